@@ -1,0 +1,38 @@
+"""FP8 GEMMs for Hopper that take BF16 and do the cast themselves."""
+
+from . import epilogues, prologues
+from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
+from ._base.fp8_tensor import FP8Tensor
+from ._base.settings import set_batch_invariant, set_sm_limit
+from ._jit.compiler import CompileError
+from ._modules.linear import FusedFP8Linear
+from ._modules.mlp import FusedFP8MLP
+from ._modules.precompile import precompile
+from ._torch.functional import linear, quantize, quantize_weight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "FP8Tensor",
+    "FusedFP8Linear",
+    "FusedFP8MLP",
+    "PerColumn",
+    "PerElement",
+    "PerRow",
+    "Scalar",
+    "epilogue",
+    "epilogues",
+    "linear",
+    "precompile",
+    "prologue",
+    "prologues",
+    "quantize",
+    "quantize_weight",
+    "set_batch_invariant",
+    "set_sm_limit",
+]
+
+# Pickles name a class by its module, so they must name the public one: the private ones may move.
+for _public in (CompileError, FP8Tensor, FusedFP8Linear, FusedFP8MLP):
+    _public.__module__ = __name__

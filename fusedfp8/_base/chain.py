@@ -1,0 +1,52 @@
+"""Lists of ops, flattened into what a torch op can take: a string, tensors and numbers."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .contract import OPS, BoundOp, Op
+
+MAX_OPERANDS = 16
+
+
+class Step(NamedTuple):
+    op: Op
+    operands: tuple[float | torch.Tensor, ...]
+
+
+class Chain(NamedTuple):
+    """`text` lists each op as `key:forms`, with a `t` for each operand in `tensors` and an `n` for each in `numbers`."""
+
+    text: str
+    tensors: list[torch.Tensor]
+    numbers: list[float]
+
+    def steps(self, stage: str | None = None) -> list[Step]:
+        sources: dict[str, Iterator[float | torch.Tensor]] = {"t": iter(self.tensors), "n": iter(self.numbers)}
+        entries = (entry.split(":") for entry in self.text.split())
+        steps = [Step(OPS[key], tuple(next(sources[form]) for form in forms)) for key, forms in entries]
+        return [step for step in steps if stage in (None, step.op.stage)]
+
+
+def flatten(prologue: Sequence[BoundOp], epilogue: Sequence[BoundOp]) -> Chain:
+    text, tensors, numbers = "", [], []
+    for stage, entries in (("prologue", prologue), ("epilogue", epilogue)):
+        for entry in entries:
+            if not isinstance(entry, BoundOp):
+                raise TypeError(f"{stage} must list ops that were called with their operands, as in [silu()]")
+            if entry.op.stage != stage:
+                raise TypeError(f"{stage} got the {entry.op.stage} {entry.op.name}; use one from fusedfp8.{stage}s")
+            text += " " + entry.op.key + ":"
+            for operand in entry.operands:
+                if isinstance(operand, torch.Tensor):
+                    text += "t"
+                    tensors.append(operand)
+                else:
+                    text += "n"
+                    numbers.append(float(operand))
+    return Chain(text, tensors, numbers)
+
+
+def is_gated(steps: Sequence[Step]) -> bool:
+    return any(step.op.gated for step in steps)

@@ -1,0 +1,169 @@
+"""The op contract: how a prologue or an epilogue is defined, and given its operands."""
+
+import enum
+import hashlib
+import inspect
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Annotated, Any
+
+import torch
+
+
+class Kind(enum.Enum):
+    """What an operand varies with."""
+
+    Scalar = enum.auto()
+    PerRow = enum.auto()
+    PerColumn = enum.auto()
+    PerElement = enum.auto()
+
+
+Scalar = Annotated[float | torch.Tensor, Kind.Scalar]
+PerRow = Annotated[torch.Tensor, Kind.PerRow]
+PerColumn = Annotated[torch.Tensor, Kind.PerColumn]
+PerElement = Annotated[torch.Tensor, Kind.PerElement]
+
+Meaning = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """The body of a device function, and where its author wrote it."""
+
+    text: str
+    file: str = field(compare=False, repr=False)
+    line: int = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Kind
+    default: float | None = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A prologue or an epilogue. Calling it with its operands makes an entry for a `linear` call's list."""
+
+    name: str
+    stage: str
+    gated: bool
+    parameters: tuple[Parameter, ...]
+    body: Cuda
+    term: Cuda | None
+    factor: Cuda | None
+    meaning: Meaning = field(compare=False, repr=False)
+    key: str = field(default="", compare=False, repr=False)
+
+    def __call__(self, *values: float | torch.Tensor, **named: float | torch.Tensor) -> "BoundOp":
+        # `inspect.Signature.bind` would do, but torch.compile cannot trace it.
+        if len(values) > len(self.parameters):
+            raise TypeError(f"{self.name} takes {len(self.parameters)} operands, not {len(values)}")
+        operands = list(values)
+        for parameter in self.parameters[len(values) :]:
+            value = named.pop(parameter.name, parameter.default)
+            if value is None:
+                raise TypeError(f"{self.name} needs its operand {parameter.name}")
+            operands.append(value)
+        if named:
+            raise TypeError(f"{self.name} got an unknown or repeated operand: {', '.join(named)}")
+        for parameter, value in zip(self.parameters, operands):
+            if isinstance(value, torch.Tensor) or (parameter.kind is Kind.Scalar and isinstance(value, (int, float))):
+                continue
+            wanted = "a number or a tensor" if parameter.kind is Kind.Scalar else "a tensor"
+            raise TypeError(f"{self.name}'s {parameter.name} must be {wanted}, not {type(value).__name__}")
+        return BoundOp(self, operands)
+
+    def as_prologue(self) -> "Op":
+        """The same function, applied to the input before its cast."""
+        return _register(replace(self, stage="prologue"))
+
+
+class BoundOp:
+    """An op with its operands."""
+
+    def __init__(self, op: Op, operands: list[float | torch.Tensor]) -> None:
+        self.op = op
+        self.operands = operands
+
+    def __repr__(self) -> str:
+        return f"<{self.op.stage} {self.op.name}>"
+
+
+# A torch op cannot take an object, so it takes keys into this table.
+OPS: dict[str, Op] = {}
+
+
+def epilogue(*, cuda: str) -> Callable[[Meaning], Op]:
+    """Define an op on the product, from the body of an FP32 device function and its meaning in PyTorch.
+
+    The decorated function takes `x`, or `gate, up`, and then operands annotated `Scalar`, `PerRow`, `PerColumn`
+    or `PerElement`. The CUDA body sees each of these names as a `float`, and returns one.
+    """
+    body = _locate("cuda", cuda, inspect.currentframe())
+    return lambda meaning: _define("epilogue", meaning, body, None, None)
+
+
+def prologue(*, cuda: str, term: str | None = None, factor: str | None = None) -> Callable[[Meaning], Op]:
+    """Define an op on the input, applied before the cast. See `epilogue`.
+
+    An op may also scale each row by a function of a sum along it. `term` is the body that gives one element's
+    term. `factor` is the body that turns `sum` and `width` into the row's factor, which is applied after the
+    GEMM. The decorated function then returns `(values, factor)`.
+    """
+    if (term is None) != (factor is None):
+        raise TypeError("term and factor must be given together")
+    frame = inspect.currentframe()
+    body = _locate("cuda", cuda, frame)
+    term_body = None if term is None else _locate("term", term, frame)
+    factor_body = None if factor is None else _locate("factor", factor, frame)
+    return lambda meaning: _define("prologue", meaning, body, term_body, factor_body)
+
+
+def _locate(argument: str, text: str, decorator: FrameType | None) -> Cuda:
+    if not isinstance(text, str) or "return" not in text:
+        raise TypeError(f"{argument} must be the body of a CUDA function that returns a float, not {text!r}")
+    assert decorator is not None and decorator.f_back is not None
+    file, call_line = decorator.f_back.f_code.co_filename, decorator.f_back.f_lineno
+    offset, opening = next((i, line.strip()) for i, line in enumerate(text.splitlines()) if line.strip())
+    found = [number for number, line in enumerate(linecache.getlines(file), 1) if opening in line]
+    # The text usually follows the call, but it may be a constant from further up.
+    line = min(found, key=lambda number: (number < call_line, abs(number - call_line)), default=call_line + offset)
+    return Cuda(text, file, max(1, line - offset))
+
+
+def _define(stage: str, meaning: Meaning, body: Cuda, term: Cuda | None, factor: Cuda | None) -> Op:
+    name = meaning.__name__
+    parameters = list(inspect.signature(meaning, eval_str=True).parameters.values())
+    names = [parameter.name for parameter in parameters]
+    gated = names[:2] == ["gate", "up"]
+    if not gated and names[:1] != ["x"]:
+        raise TypeError(f"{name} must take `x`, or `gate, up`, first")
+    if gated and term:
+        raise TypeError(f"{name} cannot both be gated and sum along a row")
+    operands = tuple(_parameter(name, parameter) for parameter in parameters[1 + gated :])
+    return _register(Op(name, stage, gated, operands, body, term, factor, meaning))
+
+
+def _parameter(op_name: str, parameter: inspect.Parameter) -> Parameter:
+    what = f"{op_name}'s {parameter.name}"
+    kind = getattr(parameter.annotation, "__metadata__", [None])[0]
+    if not isinstance(kind, Kind) or parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
+        raise TypeError(f"{what} must be a plain parameter annotated Scalar, PerRow, PerColumn or PerElement")
+    if not parameter.name.isascii():
+        raise TypeError(f"{what} must have an ASCII name, as it also names a CUDA variable")
+    if parameter.default is parameter.empty:
+        return Parameter(parameter.name, kind, None)
+    if kind is not Kind.Scalar or not isinstance(parameter.default, (int, float)):
+        raise TypeError(f"{what} may have a default only if it is a Scalar and the default is a number")
+    return Parameter(parameter.name, kind, parameter.default)
+
+
+def _register(op: Op) -> Op:
+    op = replace(op, key=hashlib.sha256(repr(op).encode()).hexdigest()[:16])
+    OPS[op.key] = op
+    return op

@@ -1,0 +1,1 @@
+"""Benchmarks: the timing method, the baselines and the suites."""

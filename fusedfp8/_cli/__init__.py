@@ -1,0 +1,1 @@
+"""The `fusedfp8` command."""

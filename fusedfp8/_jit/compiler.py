@@ -1,0 +1,54 @@
+"""NVRTC. It needs neither a GPU nor the CUDA toolkit."""
+
+import functools
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from .render import Source, headers
+
+# Contracting a multiply and an add is left to the source, or two kernels could round one op differently.
+# Warning 128, unreachable code, is what an early return on a constant is meant to produce.
+OPTIONS = ("-arch=sm_90a", "-std=c++17", "--fmad=false", "--diag-suppress=128", "--ptxas-options=-v")
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile, or strict mode forbade compiling it."""
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    try:
+        major, minor = _checked(nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise CompileError("NVRTC was not found: install a CUDA build of torch, or fusedfp8's `nvrtc` extra") from error
+    return f"{major}.{minor}"
+
+
+def compile_source(source: Source) -> Compiled:
+    names, texts = ([text.encode() for text in column] for column in zip(*headers().items()))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"{source.name} did not compile:\n{report}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Compiled(bytes(cubin), report)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

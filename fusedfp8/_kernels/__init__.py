@@ -1,0 +1,1 @@
+"""Choosing, composing and launching the SM90 kernels."""

@@ -1,0 +1,46 @@
+"""The structs of `arguments.cuh`, which explains their fields."""
+
+import ctypes
+from ctypes import c_float, c_int, c_uint32, c_void_p
+
+from .._base.chain import MAX_OPERANDS
+from .._jit.tensor_map import ALIGNMENT, TensorMap
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("floats", "values", "scales", "row_sums")),
+        *((name, c_uint32) for name in ("float_stride", "value_stride", "scale_row_stride", "scale_block_stride")),
+        ("rows", c_int),
+    )
+
+
+class PassPlan(ctypes.Structure):
+    _fields_ = (
+        ("counters", c_void_p),
+        *((name, c_int) for name in ("band_rows", "counter_shift", "batch", "first_help", "later_help", "prefetch")),
+    )
+
+
+class OpOperand(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("row_stride", c_uint32), ("number", c_float))
+
+
+class _Fields(ctypes.Structure):
+    _fields_ = (
+        *((name, TensorMap) for name in ("token_map", "weight_map", "output_map")),
+        *((name, Matrix) for name in ("tokens", "weights", "output")),
+        *((name, PassPlan) for name in ("token_pass", "weight_pass")),
+        ("departures", c_void_p),
+        *((name, c_int) for name in ("split", "prefetch_blocks", "next_may_start", "tune")),
+        ("operands", OpOperand * MAX_OPERANDS),
+    )
+
+
+class Arguments(_Fields):
+    _fields_ = (("padding", ctypes.c_char * (-ctypes.sizeof(_Fields) % ALIGNMENT)),)
+
+    @classmethod
+    def aligned(cls) -> "Arguments":
+        memory = (ctypes.c_char * (ctypes.sizeof(cls) + ALIGNMENT))()
+        return cls.from_buffer(memory, -ctypes.addressof(memory) % ALIGNMENT)

@@ -1,0 +1,154 @@
+"""The kernels that could serve a problem, and how each divides shared memory."""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._base.blocks import BLOCK, FP8, ceil_div, round_up
+from .problem import Problem
+
+MATH_WARPS = 8
+MAX_SPLIT = 8  # the largest portable cluster
+MAX_STAGES = 16
+SM_SHARED_BYTES = 228 * 1024
+RESERVED_BYTES_PER_CTA = 1024
+
+
+class Origin(enum.Enum):
+    """How an operand reaches the tensor cores; `Source` in `arguments.cuh`."""
+
+    FP8 = enum.auto()
+    SHARED_PASS = enum.auto()
+    IN_STAGE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Config:
+    tokens: int  # in a tile
+    features: int  # weight rows in a tile
+    token_origin: Origin
+    weight_origin: Origin
+    swapped: bool = False
+    multicast: str = ""  # the operand that a pair of CTAs shares: "tokens", "weights" or none
+    cast_warps: int = 3
+    ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
+    tune: int = 0
+
+    @property
+    def part_width(self) -> int:
+        """The N of one wgmma. Its product and the tile's totals must fit in registers together."""
+        width = self.tokens if self.swapped else self.features
+        return BLOCK if width == 2 * BLOCK else width
+
+    @property
+    def warps(self) -> int:
+        return MATH_WARPS + 1 + self.cast_warps
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
+        return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
+
+    @property
+    def name(self) -> str:
+        parts = ["few" if self.swapped else "many", f"{self.tokens}x{self.features}"]
+        parts += [f"pair_{self.multicast}"] * bool(self.multicast)
+        for letter, origin in (("x", self.token_origin), ("w", self.weight_origin)):
+            parts += [f"{letter}_{origin.name.lower()}"] * (origin is not Origin.FP8)
+        parts += [f"{self.cast_warps}_casters"] * (self.cast_warps != 3) + ["half_sm"] * (self.ctas_per_sm == 2)
+        return "_".join(parts) + (f"_t{self.tune}" if self.tune else "")
+
+
+class Layout(NamedTuple):
+    """`Shared` in `pipeline.cuh`, which asserts that it fits."""
+
+    stages: int
+    weight_rows_per_slot: int  # that share a scale wherever a tile starts
+    chunk_bytes: int
+    output_bytes: int
+    shared_bytes: int
+    splits: tuple[int, ...]
+
+
+@functools.lru_cache(4096)
+def layout_of(problem: Problem, config: Config) -> Layout:
+    rows_per_slot = math.gcd(BLOCK, config.features, problem.out_width if problem.gated else 0)
+    rows_per_slot = rows_per_slot if rows_per_slot >= 16 else 1
+    weight_bytes = config.features * BLOCK * (problem.weight_dtype.itemsize if config.weight_origin is Origin.IN_STAGE else 1)
+    scales = config.tokens + (config.tokens if problem.sums_rows else 4) + round_up(config.features // rows_per_slot, 4)
+    stage_bytes = weight_bytes + config.tokens * BLOCK + 4 * (scales + MATH_WARPS) + 16
+    room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - 128
+
+    chunk_bytes, splits = 0, [1]
+    if config.swapped:
+        # Each CTA of a cluster receives every CTA's sums for its share of the token pairs.
+        pairs = config.tokens // 2
+        slots = pairs + 4
+        output_bytes = slots * (config.features // 2 + 2) * 16
+        splits = [s for s in range(1, min(MAX_SPLIT, problem.k_blocks) + 1) if round_up(pairs, s) <= slots]
+    else:
+        if problem.out_dtype == FP8:
+            chunk_bytes = BLOCK
+        elif problem.out_dtype.itemsize == 2 and problem.out_width % 8 == 0:
+            chunk_bytes = math.gcd(BLOCK, 2 * config.part_width)
+        # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
+        chunk_for_all = MATH_WARPS * 16 * max(chunk_bytes, 1)
+        spare = room - min(MAX_STAGES, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
+        if config.tune & 4:
+            spare += stage_bytes
+        output_bytes = min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 16
+    stages = min(MAX_STAGES, (room - output_bytes) // stage_bytes)
+    return Layout(stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + 128, tuple(splits))
+
+
+def tile_columns(problem: Problem, config: Config) -> int:
+    return config.features // (1 + problem.gated)
+
+
+@functools.lru_cache(256)
+def legal_configs(problem: Problem) -> tuple[Config, ...]:
+    return tuple(config for config in (*_many_token_configs(problem), *_few_token_configs(problem)) if _fits(problem, config))
+
+
+def _plain_origins(problem: Problem) -> tuple[Origin, Origin]:
+    tokens, weights = (Origin.FP8 if dtype == FP8 else Origin.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_dtype))
+    return tokens, weights
+
+
+def _many_token_configs(problem: Problem) -> Iterator[Config]:
+    tiles = [(256, width) for width in (64, 96, 112, 128)] + [(128, width) for width in (32, 64, 96, 112, 128, 160, 176, 192, 256)]
+    for (tokens, features), multicast in itertools.product(tiles, ("", "tokens", "weights")):
+        yield Config(tokens, features, *_plain_origins(problem), multicast=multicast)
+
+
+def _few_token_configs(problem: Problem) -> Iterator[Config]:
+    plain_tokens, plain_weights = _plain_origins(problem)
+    weights = plain_weights
+    if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0:
+        weights = Origin.IN_STAGE
+    for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
+        for origin in (plain_tokens, *[Origin.IN_STAGE] * (plain_tokens is not Origin.FP8 and tokens <= 64)):
+            config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
+            if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
+                yield config()
+                if origin is Origin.IN_STAGE and tokens >= 16 and weights is Origin.FP8 and tokens * features <= 8192:
+                    yield config(cast_warps=7)
+                if weights is Origin.FP8 and tokens * features <= 4096:
+                    yield config(ctas_per_sm=2)
+
+
+def _fits(problem: Problem, config: Config) -> bool:
+    layout = layout_of(problem, config)
+    # A gate needs its up block in the same tile, and an FP8 output its whole scale block.
+    if (problem.gated and config.features != 2 * BLOCK) or (problem.out_dtype == FP8 and config.features % BLOCK):
+        return False
+    # Unswapped, there are no registers for a scale per column.
+    if not config.swapped and layout.weight_rows_per_slot == 1:
+        return False
+    if config.token_origin is Origin.IN_STAGE and layout.stages * ceil_div(config.tokens, 16) < config.cast_warps:
+        return False
+    return layout.stages >= (2 if config.weight_origin is Origin.IN_STAGE else 3)

@@ -1,0 +1,42 @@
+"""Launches the stand-alone cast."""
+
+import math
+
+import torch
+
+from .._base.blocks import BLOCK, ceil_div, empty_token_scales, weight_scale_shape
+from .._jit.driver import Launcher, current_stream, on_device
+from .addressing import addressable, empty_values, row_stride
+from .arguments import Matrix
+from .plan import STRIP_ROWS
+from .source import quantize_source
+
+WARPS = 4
+
+
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values, scale = empty_values(x, x.shape), empty_token_scales(x, x.shape)
+    cast_tokens(x, values, scale, math.prod(x.shape[:-1]))
+    return values.contiguous(), scale
+
+
+def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, scale_block_stride: int) -> None:
+    rows = math.prod(x.shape[:-1])
+    strips = ceil_div(rows, STRIP_ROWS) * ceil_div(x.shape[-1], BLOCK)
+    _launch(x, values, scale, Matrix(rows=rows, scale_block_stride=scale_block_stride), 1, ceil_div(strips, WARPS))
+
+
+def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    values = empty_values(weight, weight.shape)
+    scale = weight.new_empty(weight_scale_shape(weight.shape), dtype=torch.float32)
+    _launch(weight, values, scale, Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1]), BLOCK, scale.numel())
+    return values.contiguous(), scale
+
+
+def _launch(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, scale_rows: int, grid: int) -> None:
+    x, device = addressable(x), x.get_device()
+    matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()
+    matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)
+    with on_device(device):
+        source = quantize_source(x.dtype, x.shape[-1], scale_rows)
+        Launcher(source, device, [matrix], grid=grid, threads=32 * WARPS)(current_stream(device))

@@ -1,0 +1,41 @@
+"""How a config's tiles cover a problem and the card."""
+
+from typing import NamedTuple
+
+from .._base.blocks import ceil_div
+from .config import Config, tile_columns
+from .problem import Problem
+
+
+class Tiling(NamedTuple):
+    config: Config
+    split: int
+    cluster: int  # CTAs
+    cluster_tokens: int
+    cluster_columns: int
+    down: int  # clusters' worth of tiles
+    across: int
+    waves: int
+    clusters: int  # launched
+
+    @property
+    def ctas(self) -> int:
+        return self.clusters * self.cluster
+
+
+def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tiling | None:
+    """None if one cluster needs more SMs than there are."""
+    cluster = 2 if config.multicast else split
+    if cluster > sms:
+        return None
+    cluster_tokens = config.tokens * (1 + (config.multicast == "weights"))
+    cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
+    down, across = ceil_div(m, cluster_tokens), ceil_div(problem.out_width, cluster_columns)
+    waves = ceil_div(down * across, resident_clusters(cluster, config.ctas_per_sm, sms))
+    # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
+    clusters = ceil_div(down * across, waves)
+    return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
+
+
+def resident_clusters(cluster: int, ctas_per_sm: int, sms: int) -> int:
+    return sms // cluster

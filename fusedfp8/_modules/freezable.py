@@ -1,0 +1,79 @@
+"""What every module with FP8 weights shares: freezing, and keeping frozen weights intact."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from .._base.blocks import FP8
+from .._base.fp8_tensor import FP8Tensor
+from .._torch.functional import quantize_weight
+
+SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
+
+
+class Freezable(nn.Module):
+    """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it."""
+
+    _weight_names: ClassVar[tuple[str, ...]]
+
+    @property
+    def frozen(self) -> bool:
+        return self._weight_names[0] + SCALE_SUFFIX in self._buffers
+
+    def freeze(self) -> Self:
+        """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules."""
+        if not self.frozen:
+            # All are cast before any is replaced, so a failure leaves the module as it was.
+            for name, cast in [(name, quantize_weight(getattr(self, name))) for name in self._weight_names]:
+                setattr(self, name, nn.Parameter(cast.data, requires_grad=False))
+                self.register_buffer(name + SCALE_SUFFIX, cast.scale)
+        return self
+
+    def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return getattr(self, name), self._buffers.get(name + SCALE_SUFFIX)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`.to(dtype)` would convert FP8 values and round their scales. They follow only a change of device."""
+        kept = [part for name in self._weight_names for part in self._weight_parts(name)] if self.frozen else []
+
+        def apply(tensor: torch.Tensor) -> torch.Tensor:
+            if not any(tensor is each for each in kept):
+                return fn(tensor)
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        return super()._apply(apply, recurse)  # type: ignore[no-any-return]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A plain copy between FP8 and floats would drop the scales. A module that refuses is left unchanged."""
+        try:
+            for name in self._weight_names:
+                state_dict.update(self._entries_to_load(state_dict, prefix, name))
+        except (TypeError, ValueError) as error:
+            errors: list[str] = rest[-1]
+            errors.append(f"{prefix}{name}: {error}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _entries_to_load(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, torch.Tensor]:
+        key, scale_key = prefix + name, prefix + name + SCALE_SUFFIX
+        weight, scale = state_dict.get(key), state_dict.get(scale_key)
+        own, own_scale = self._weight_parts(name)
+        if weight is None:
+            if scale is not None:
+                raise ValueError(f"the checkpoint has {scale_key} but not the values it scales")
+            return {}
+        if own_scale is None:
+            if weight.dtype == FP8:
+                raise ValueError("the checkpoint is FP8, so call freeze() on the module before loading it")
+            return {}
+        if weight.shape != own.shape:
+            raise ValueError(f"the checkpoint's shape must be {list(own.shape)}, not {list(weight.shape)}")
+        if scale is None and weight.dtype == FP8:
+            raise ValueError(f"the checkpoint is FP8 but lacks {scale_key}")
+        if scale is not None and scale.shape != own_scale.shape:
+            raise ValueError(f"{scale_key} must be {list(own_scale.shape)}, not {list(scale.shape)}")
+        cast = quantize_weight(weight if own.is_meta else weight.to(own.device)) if scale is None else FP8Tensor(weight, scale)
+        return {key: cast.data, scale_key: cast.scale}

@@ -1,0 +1,55 @@
+"""`FusedFP8MLP`."""
+
+import math
+from typing import cast
+
+import torch
+from torch import nn
+
+from .._base.blocks import FP8
+from .._torch.functional import linear_of_parts, parts
+from ..epilogues import residual, swiglu
+from ..prologues import rms_norm
+from .freezable import Freezable
+
+
+class FusedFP8MLP(Freezable):
+    """`x + down(silu(gate(h)) * up(h))` with `h = rms_norm(x)`, in two launches.
+
+    `gate_up` is `[2 * intermediate, hidden]`, gate rows first, and `down` is `[hidden, intermediate]`.
+    """
+
+    _weight_names = ("gate_up", "down")
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        eps: float = 1e-6,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (("hidden", hidden), ("intermediate", intermediate)):
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} must be a positive int, not {size!r}")
+        self.hidden, self.intermediate, self.eps = hidden, intermediate, eps
+        self.norm_weight = nn.Parameter(torch.empty(hidden, device=device, dtype=dtype))
+        self.gate_up = nn.Parameter(torch.empty(2 * intermediate, hidden, device=device, dtype=dtype))
+        self.down = nn.Parameter(torch.empty(hidden, intermediate, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.norm_weight)
+        for weight in (self.gate_up, self.down):
+            nn.init.kaiming_uniform_(weight, a=math.sqrt(5))  # as nn.Linear does
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        norm = rms_norm(self.norm_weight, self.eps)
+        inner = linear_of_parts(x, None, *self._weight_parts("gate_up"), None, norm, swiglu(), FP8)
+        # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
+        return cast(torch.Tensor, linear_of_parts(*parts("x", inner), *self._weight_parts("down"), None, (), residual(x), x.dtype))
+
+    def extra_repr(self) -> str:
+        return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, frozen={self.frozen}"

@@ -1,0 +1,60 @@
+"""The GEMM and its ops."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .._base.blocks import BLOCK, FP8
+from .._base.call import LinearCall, Result
+from .._base.chain import Step
+from .._base.contract import Kind
+from .cast import quantize, quantize_weight
+
+
+def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The ops' meaning on `x [rows, width]`, and the row factor if the last op makes one."""
+    factor = None
+    for op, operands in steps:
+        rows, width = x.shape[0], x.shape[1] // (1 + op.gated)
+        shapes = {Kind.Scalar: (), Kind.PerRow: (rows, 1), Kind.PerColumn: (width,), Kind.PerElement: (rows, width)}
+        values = [
+            operand.to(x.dtype).reshape(shapes[parameter.kind]) if isinstance(operand, torch.Tensor) else operand
+            for parameter, operand in zip(op.parameters, operands)
+        ]
+        result = op.meaning(*((x[:, :width], x[:, width:]) if op.gated else (x,)), *values)
+        x, factor = result if op.term else (result, None)
+    return x, factor
+
+
+def block_product(x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` in FP32, scaled and added block by block as the kernel does."""
+    column_scale = weight_scale.repeat_interleave(BLOCK, dim=0)[: len(weight)]
+    total = x_scale.new_zeros(len(x), len(weight))
+    for block in range(x_scale.shape[1]):
+        columns = slice(block * BLOCK, (block + 1) * BLOCK)
+        # In FP64 a block's sum is exact, so it depends neither on the batch nor on the BLAS.
+        product = (x[:, columns].double() @ weight[:, columns].double().T).float()
+        total += product * (x_scale[:, block, None] * column_scale[:, block])
+    return total
+
+
+def linear(call: LinearCall) -> Result:
+    with torch.autocast(call.x.device.type, enabled=False):
+        out = _unrounded(call).reshape(call.out_shape)
+        if call.accumulate_into is not None:
+            return [call.accumulate_into.add_(out)]
+        return list(quantize(out.bfloat16())) if call.out_dtype == FP8 else [out.to(call.out_dtype).contiguous()]
+
+
+def _unrounded(call: LinearCall) -> torch.Tensor:
+    rows = math.prod(call.x.shape[:-1])
+    x, factor = call.x.reshape(rows, call.x.shape[-1]), None
+    if call.x_scale is None:
+        x, factor = apply_steps(call.chain.steps("prologue"), x.float())
+        x, x_scale = quantize(x)
+    else:
+        x_scale = call.x_scale.reshape(rows, call.x_scale.shape[-1])
+    weight = quantize_weight(call.weight) if call.weight_scale is None else (call.weight, call.weight_scale)
+    product = block_product(x, x_scale, *weight)
+    return apply_steps(call.chain.steps("epilogue"), product if factor is None else product * factor)[0]

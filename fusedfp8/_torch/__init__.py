@@ -1,0 +1,1 @@
+"""The torch ops, their gradients, and the public functions on top of them."""

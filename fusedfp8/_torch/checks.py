@@ -1,0 +1,123 @@
+"""What the ops accept. Every device runs the same checks, before any work."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .._base.blocks import FLOAT_DTYPES, FP8, token_scale_shape, weight_scale_shape
+from .._base.call import LinearCall
+from .._base.chain import MAX_OPERANDS, Step, is_gated
+from .._base.contract import Kind
+
+# Row and column indices are 32-bit, with room to round up to a tile. Offsets into memory are 64-bit.
+MAX_ROWS = 2**30
+MAX_WIDTH = 2**24
+
+
+def check_float(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype == FP8:
+        raise TypeError(f"{name} must be BF16, FP16 or FP32; FP8 data goes in an FP8Tensor, with its scales")
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be BF16, FP16 or FP32, not {tensor.dtype}")
+
+
+def check_size(name: str, tensor: torch.Tensor) -> None:
+    # A symbolic size is checked when the op runs; a test here would only add a guard.
+    rows, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    if (isinstance(rows, int) and rows > MAX_ROWS) or (isinstance(width, int) and width > MAX_WIDTH):
+        raise ValueError(f"{name} may have at most {MAX_ROWS} rows and {MAX_WIDTH} columns, not {list(tensor.shape)}")
+
+
+def check_quantize(x: torch.Tensor) -> None:
+    check_float("x", x)
+    if x.ndim < 1:
+        raise ValueError("x must be [..., K], not a scalar")
+    check_size("x", x)
+
+
+def check_quantize_weight(weight: torch.Tensor) -> None:
+    check_float("weight", weight)
+    if weight.ndim not in (2, 3):
+        raise ValueError(f"weight must be [N, K] or [E, N, K], not {list(weight.shape)}")
+    check_size("weight", weight)
+
+
+def check_linear(call: LinearCall) -> None:
+    x, weight = call.x, call.weight
+    prologue, epilogue = call.chain.steps("prologue"), call.chain.steps("epilogue")
+    if x.ndim < 1:
+        raise ValueError("x must be [..., K], not a scalar")
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be [N, K], not {list(weight.shape)}")
+    _check_input("x", x, call.x_scale, token_scale_shape(x.shape), "1x128 blocks, as `quantize` gives", x)
+    _check_input("weight", weight, call.weight_scale, weight_scale_shape(weight.shape), "128x128 blocks, as `quantize_weight` gives", x)
+
+    n, k = weight.shape
+    if is_gated(prologue) and x.shape[-1] != 2 * k:
+        raise ValueError(f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}")
+    if not is_gated(prologue) and x.shape[-1] != k:
+        raise ValueError(f"x's last dimension must be weight's K: x is {list(x.shape)} and weight is {list(weight.shape)}")
+    if is_gated(epilogue) and n % 2:
+        raise ValueError(f"weight must have an even number of rows, [gate; up], for a gated epilogue, not {n}")
+    if prologue and call.x_scale is not None:
+        raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
+    if len(call.chain.tensors) + len(call.chain.numbers) > MAX_OPERANDS:
+        raise ValueError(f"prologue, bias and epilogue may have at most {MAX_OPERANDS} operands in all")
+    _check_steps("prologue", prologue, x, x.shape[-1])
+    _check_steps("epilogue", epilogue, x, n)
+    _check_output(call)
+
+
+def _check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
+    if tensor.device != x.device:
+        raise ValueError(f"{name} must be on x's device, {x.device}, not on {tensor.device}")
+
+
+def _check_input(name: str, data: torch.Tensor, scale: torch.Tensor | None, scale_shape: tuple[int, ...], blocks: str, x: torch.Tensor) -> None:
+    _check_device(name, data, x)
+    check_size(name, data)
+    if scale is None:
+        return check_float(name, data)
+    _check_device(f"{name}'s scale", scale, x)
+    if data.dtype != FP8 or scale.dtype != torch.float32:
+        raise TypeError(f"{name} must have {FP8} data and FP32 scales, not {data.dtype} and {scale.dtype}")
+    if scale.shape != scale_shape:
+        raise ValueError(f"{name}'s scale must be {list(scale_shape)}, for {blocks}, not {list(scale.shape)}")
+
+
+def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int) -> None:
+    if sum(op.gated for op, _ in steps) > 1:
+        raise ValueError(f"{stage} may have only one gated op")
+    rows = tuple(x.shape[:-1])
+    for index, (op, operands) in enumerate(steps):
+        if op.term and index < len(steps) - 1:
+            raise ValueError(f"{op.name} must be last in {stage}, as its row factor is applied after the GEMM")
+        width //= 1 + op.gated
+        shapes = {
+            Kind.Scalar: [(), (1,)],
+            Kind.PerRow: [rows, (*rows, 1)],
+            Kind.PerColumn: [(width,)],
+            Kind.PerElement: [(*rows, width)],
+        }
+        for parameter, operand in zip(op.parameters, operands):
+            if isinstance(operand, torch.Tensor):
+                name = op.name if op.name == parameter.name else f"{op.name}'s {parameter.name}"
+                check_float(name, operand)
+                _check_device(name, operand, x)
+                if not any(operand.shape == shape for shape in shapes[parameter.kind]):
+                    wanted = list(shapes[parameter.kind][0])
+                    raise ValueError(f"{name} is {parameter.kind.name}, so it must be {wanted}, not {list(operand.shape)}")
+
+
+def _check_output(call: LinearCall) -> None:
+    if call.out_dtype not in (*FLOAT_DTYPES, FP8):
+        raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")
+    into = call.accumulate_into
+    if into is None:
+        return
+    _check_device("accumulate_into", into, call.x)
+    if into.dtype != torch.float32:
+        raise TypeError(f"accumulate_into must be FP32, not {into.dtype}")
+    if into.shape != call.out_shape:
+        raise ValueError(f"accumulate_into must have the output's shape, {list(call.out_shape)}, not {list(into.shape)}")

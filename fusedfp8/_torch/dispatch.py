@@ -1,0 +1,64 @@
+"""Sends a call to the kernels or to the reference, and remembers the decision."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Hashable
+
+import torch
+
+from .._base import settings
+from .._base.call import LinearCall, Result, Runner
+from .._kernels import linear as kernel_linear
+from .._kernels import quantize as kernel_cast
+from .._reference import cast as reference_cast
+from .._reference import linear as reference_linear
+from .checks import check_linear, check_quantize, check_quantize_weight
+
+HOPPER = (9, 0)
+MAX_REMEMBERED = 4096
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.runners: dict[Hashable, Runner] = {}
+
+
+_per_thread = _PerThread()
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if torch.version.cuda and torch.cuda.get_device_capability(device) == HOPPER:
+        return True
+    name = torch.cuda.get_device_name(device)
+    warnings.warn(f"fusedfp8's kernels need a Hopper GPU; on {name} it runs its slow PyTorch reference", stacklevel=2)
+    return False
+
+
+def linear(call: LinearCall) -> Result:
+    # Calls with one key pass the same checks and need the same launch, so a warm call repeats neither.
+    layouts = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in call.tensors()]
+    key = (settings.current, call.chain.text, call.out_dtype, *layouts)
+    runners = _per_thread.runners
+    runner = runners.get(key)
+    if runner is None:
+        check_linear(call)
+        has_products = call.x.numel() > 0 and call.weight.numel() > 0
+        runner = kernel_linear.prepare(call) if has_products and is_hopper(call.x.device) else reference_linear.linear
+        if len(runners) >= MAX_REMEMBERED:
+            del runners[next(iter(runners))]
+        runners[key] = runner
+    return runner(call)
+
+
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    check_quantize(x)
+    return (kernel_cast if x.numel() and is_hopper(x.device) else reference_cast).quantize(x)
+
+
+def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    check_quantize_weight(weight)
+    return (kernel_cast if weight.numel() and is_hopper(weight.device) else reference_cast).quantize_weight(weight)

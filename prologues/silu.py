@@ -1,0 +1,3 @@
+from fusedfp8 import epilogues
+
+silu = epilogues.silu.as_prologue()

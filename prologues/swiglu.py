@@ -1,0 +1,3 @@
+from fusedfp8 import epilogues
+
+swiglu = epilogues.swiglu.as_prologue()

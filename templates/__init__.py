@@ -1,0 +1,1 @@
+"""The CUDA core (`.cuh`) and the Jinja that composes it (`.j2`)."""

@@ -1,0 +1,53 @@
+// What a launch passes at run time. `_kernels/arguments.py` mirrors these structs field by field.
+#pragma once
+#include "ptx.cuh"
+
+// The side of a scale block, and the slice of K that one pipeline stage holds.
+constexpr int BLOCK = 128;
+
+// How an operand reaches the tensor cores.
+enum class Source {
+    FP8,          // it is FP8 already
+    SHARED_PASS,  // the whole grid casts it once, into a workspace
+    IN_STAGE,     // each CTA casts what it consumes, in shared memory
+};
+
+// The tokens, the weights or the output. Strides count elements.
+struct Matrix {
+    void* floats;
+    u8* values;       // E4M3
+    float* scales;
+    float* row_sums;  // a prologue's sum over each row of each block, laid out like the scales
+    u32 float_stride, value_stride, scale_row_stride, scale_block_stride;
+    int rows;
+};
+
+// The shared pass over one operand.
+struct PassPlan {
+    u32* counters;
+    int band_rows;      // rows that are cast together, block by block along K
+    int counter_shift;  // log2 of the blocks along K that share a counter
+    int batch;          // tickets that a cast warp draws at once
+    int first_help;     // tickets that a CTA's math warps take before their first tile
+    int later_help;     // and before each later one
+    int prefetch;       // tickets whose input is prefetched while the previous kernel ends
+};
+
+// An operand of a prologue or an epilogue: a tensor, or a number.
+struct OpOperand {
+    const void* data;
+    u32 row_stride;
+    float number;
+};
+
+struct Arguments {
+    TensorMap token_map, weight_map, output_map;
+    Matrix tokens, weights, output;
+    PassPlan token_pass, weight_pass;
+    u32* departures;      // counts the CTAs that are done with the counters
+    int split;            // CTAs that divide one tile's K
+    int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
+    int next_may_start;   // whether the next kernel may take free SMs before this one ends
+    int tune;
+    OpOperand operands[16];
+};

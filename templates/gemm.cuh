@@ -1,0 +1,78 @@
+// output = epilogue(cast(prologue(tokens)) @ cast(weights).T), in one persistent, warp-specialized kernel.
+//
+//                     float tokens                    float weights
+//                      |        |                      |        |
+//     cast warps   shared pass  |                  shared pass  |        shared_pass.cuh
+//                      |        | few tokens           |        | few tokens
+//   FP8 tokens --> workspace    |    FP8 weights --> workspace  |
+//                      |        |                      |        |
+//     loader warp     TMA       | cast warps          TMA      TMA       loader.cuh
+//                      v        v                      v        v
+//                  [ ring of stages: 128 columns of K each, and their scales ]   pipeline.cuh, stage_cast.cuh
+//                                         |
+//     math warps       wgmma, then total += product * scales             mainloop.cuh
+//                                         |
+//                      epilogue and store                                store_many.cuh, store_few.cuh
+//
+//   barrier        signalled by                                    awaited by        meaning
+//   full[s]        loader's TMA bytes and scale copies;            math warps        stage s may be read
+//                  cast warps, if they write the stage
+//   empty[s]       math warps, of both CTAs in a pair              loader; cast      stage s may be overwritten
+//                                                                  warps likewise
+//   counters       any warp of the grid that cast a unit           loader            the workspace holds that block
+//   sums_landed    bytes sent by the cluster's math warps          math warps        all splits of K have arrived
+//   sums_read      the cluster's math warps                        math warps        the next tile's sums may be sent
+//
+// `gemm.cu.j2` defines the constants, the operands' descriptions, `wgmma` and `TileStore` ahead of this file.
+#pragma once
+#include "loader.cuh"
+
+DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
+    Mainloop mainloop = {shared, warp};
+    TileStore store = {args, shared, warp};
+    // The host launches no more clusters than there are tiles, so every CTA reaches its last tile and departs.
+    for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
+        help_shared_pass(args, shared, warp, schedule.is_first());
+        if (schedule.is_last()) depart(args, warp);
+        const Tile tile = schedule.tile();
+        prefetch_epilogue(args, tile);
+        Totals totals = {};
+        mainloop.run(tile, totals);
+        store.run(schedule, tile, totals);
+    }
+    store.drain();
+}
+
+DEVICE void run_producer_warp(const Arguments& args, Shared& shared, int warp) {
+    if (warp == LOADER_WARP) {
+        Loader{args, shared}.run();
+    } else {
+        if constexpr (HAS_SHARED_PASS) run_shared_pass(args);
+        if constexpr (Tokens::SOURCE == Source::IN_STAGE) cast_tokens_into_stages(args, shared, warp - LOADER_WARP - 1);
+    }
+    depart(args, warp);
+}
+
+DEVICE void gemm(const Arguments& args) {
+    extern __shared__ __align__(1024) u8 shared_bytes[];
+    Shared& shared = *(Shared*)shared_bytes;
+    const int warp = warp_index();
+
+    if (threadIdx.x == 0) shared.init_barriers(args.split);
+    if constexpr (Tokens::SOURCE != Source::FP8) prefetch_tokens(args, warp);
+    __syncthreads();
+    if (SWAPPED || PAIRED) cluster_arrive();
+    if (warp == LOADER_WARP) prefetch_weights(args);
+    if (SWAPPED || PAIRED) cluster_wait();
+
+    wait_for_previous_kernel();
+    if (args.next_may_start == 1) let_next_kernel_start();
+
+    if (warp < MATH_WARPS) {
+        if constexpr (MATH_REGISTERS > 0) grow_registers<MATH_REGISTERS>();
+        run_math_warp(args, shared, warp);
+    } else {
+        if constexpr (MATH_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
+        run_producer_warp(args, shared, warp);
+    }
+}

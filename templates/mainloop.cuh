@@ -1,0 +1,116 @@
+// The math warps' loop along K.
+//
+// wgmma multiplies 64 rows of A by up to 256 rows of B. Tokens are A and weights B, unless SWAPPED: then a few
+// tokens take B's narrow side, and no tensor-core work goes to padding.
+//
+// The tensor cores add FP8 products in about 14 bits, and every block has its own scales. So each block's product
+// starts from zero, and is then scaled and added to an FP32 total. While one warpgroup does that, the other multiplies.
+#pragma once
+#include "stage_cast.cuh"
+
+template <bool FIRST, class A, class B> struct Pick { using Type = A; };
+template <class A, class B> struct Pick<false, A, B> { using Type = B; };
+using SideA = Pick<SWAPPED, Weights, Tokens>::Type;
+using SideB = Pick<SWAPPED, Tokens, Weights>::Type;
+
+// A tile is PARTS_A x PARTS_B parts of 128 x PART_WIDTH. Warp w has rows 16w to 16w + 15 of each.
+constexpr int PART_ROWS = 16 * MATH_WARPS;
+constexpr int PARTS_A = SideA::TILE_ROWS / PART_ROWS, PARTS_B = SideB::TILE_ROWS / PART_WIDTH;
+
+// A lane's share of a part. For each group g of eight columns, element 4g + 2h + e is at
+// row lane / 4 + 8h and column 8g + 2 (lane % 4) + e.
+constexpr int GROUPS = PART_WIDTH / 8;
+using Fragment = float[4 * GROUPS];
+
+DEVICE int fragment_row(int warp, int h) { return warp * 16 + lane_index() / 4 + 8 * h; }
+DEVICE int fragment_column(int group) { return 8 * group + lane_index() % 4 * 2; }
+
+struct Totals {
+    Fragment part[PARTS_A][PARTS_B];
+    float row_sum;  // the prologue's, for token `summed_token`
+};
+
+// Each thread adds up one token's row sums. Unswapped, it is a token of its own warp's rows.
+DEVICE int summed_token(int warp) {
+    return (SWAPPED ? threadIdx.x : lane_index() / 16 * PART_ROWS + warp * 16 + lane_index() % 16) % Tokens::TILE_ROWS;
+}
+
+// The scales of a lane's two rows and of its columns.
+struct FragmentScales {
+    static constexpr bool PER_COLUMN = SideB::ROWS_PER_SLOT == 1;
+    static constexpr int COLUMNS = PER_COLUMN ? 2 * GROUPS : PART_WIDTH / SideB::ROWS_PER_SLOT;
+    float row[2], column[COLUMNS];
+
+    DEVICE void load(const StageScales& stage, int warp, int a, int b) {
+        const float *rows = SWAPPED ? stage.weights : stage.tokens, *columns = SWAPPED ? stage.tokens : stage.weights;
+        UNROLL for (int h = 0; h < 2; ++h)
+            row[h] = rows[(a * PART_ROWS + (SideA::ROWS_PER_SLOT == 1 ? fragment_row(warp, h) : warp * 16)) / SideA::ROWS_PER_SLOT];
+        UNROLL for (int i = 0; i < COLUMNS; ++i)
+            column[i] = columns[PER_COLUMN ? b * PART_WIDTH + fragment_column(i / 2) + i % 2 : b * COLUMNS + i];
+    }
+
+    DEVICE float of(int element) const {
+        const int group = element / 4;
+        return row[element / 2 % 2] * column[PER_COLUMN ? 2 * group + element % 2 : 8 * group / SideB::ROWS_PER_SLOT];
+    }
+};
+
+struct Mainloop {
+    static constexpr bool CASTS_WEIGHTS = Weights::SOURCE == Source::IN_STAGE;
+    static constexpr int A_STAGE_BYTES = SWAPPED ? WEIGHT_STAGE_BYTES : TOKEN_STAGE_BYTES;
+    static constexpr int B_STAGE_BYTES = SWAPPED ? TOKEN_STAGE_BYTES : WEIGHT_STAGE_BYTES;
+
+    Shared& shared;
+    const int warp;
+    // Shuffled so that the compiler builds descriptors in uniform registers, where wgmma wants them.
+    const u32 first_a = __shfl_sync(ALL_LANES, descriptor_address((SWAPPED ? shared.weights[0] : shared.tokens[0]) + warp / 4 * 64 * BLOCK), 0);
+    const u32 first_b = __shfl_sync(ALL_LANES, descriptor_address(SWAPPED ? shared.tokens[0] : shared.weights[0]), 0);
+    Ring ring;
+
+    DEVICE void start_product(Fragment& product, int a, int b) const {
+        const u64 rows = descriptor(first_a + (ring.stage * A_STAGE_BYTES + a * PART_ROWS * BLOCK) / 16);
+        const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16);
+        pin(product);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < BLOCK; k += 32) wgmma(product, rows + k / 16, columns + k / 16, k > 0);
+        wgmma_commit();
+    }
+
+    DEVICE void run(const Tile& tile, Totals& totals) {
+        Fragment product;
+        float next_weight_scale;
+        if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
+
+#pragma unroll K_UNROLL
+        for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) {
+            if (!CASTS_WEIGHTS) ring.wait_until_full(shared);
+            UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
+                const int a = part / PARTS_B, b = part % PARTS_B;
+                const bool last = part == PARTS_A * PARTS_B - 1;
+                start_product(product, a, b);
+
+                // Everything up to the wait runs in the tensor cores' shadow.
+                const float weight_scale = next_weight_scale;
+                if constexpr (CASTS_WEIGHTS) {
+                    Ring next = ring;
+                    next.advance();
+                    if (block + 1 < tile.end_block) next_weight_scale = cast_weights_in_stage(shared, next, warp);
+                }
+                FragmentScales scales;
+                scales.load(shared.scales[ring.stage], warp, a, b);
+                if (CASTS_WEIGHTS) scales.row[0] = scales.row[1] = weight_scale;
+                if (SUMS_ROWS && part == 0) totals.row_sum += shared.scales[ring.stage].row_sums[summed_token(warp)];
+                if (last) {
+                    // Without the fence the stage can be released, and refilled, while these loads are still queued.
+                    if (!(TUNE & 1)) fence_async_shared();
+                    __syncwarp();
+                }
+                wgmma_wait();
+                pin(product);
+                if (last) ring.release(shared);
+
+                UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[a][b][i] = fmaf(product[i], scales.of(i), totals.part[a][b][i]);
+            }
+        }
+    }
+};

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import fusedfp8
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The reference and the kernels must pass the same tests."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_default_settings():
+    torch.manual_seed(0)
+    yield
+    fusedfp8.set_sm_limit(None)
+    fusedfp8.set_batch_invariant(False)

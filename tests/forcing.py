@@ -1,0 +1,57 @@
+"""Runs a call on a kernel of the test's choosing, not the cost model's."""
+
+import contextlib
+from unittest import mock
+
+from fusedfp8._jit.parallel import compile_all
+from fusedfp8._kernels import linear as kernel_linear
+from fusedfp8._kernels.config import layout_of, legal_configs
+from fusedfp8._kernels.source import gemm_source
+from fusedfp8._kernels.tiling import tile
+from fusedfp8._torch import dispatch
+
+
+@contextlib.contextmanager
+def _choosing(choose):
+    with mock.patch.object(kernel_linear, "choose", choose), mock.patch.object(dispatch._per_thread, "runners", {}):
+        yield
+
+
+def problem_of(run):
+    class Found(Exception):
+        pass
+
+    def choose(problem, *_, **__):
+        raise Found(problem)
+
+    try:
+        with _choosing(choose):
+            run()
+    except Found as found:
+        return found.args[0]
+    raise AssertionError("the call did not reach the kernels")
+
+
+def forced(config, split=1):
+    return _choosing(lambda problem, m, sms, **_: tile(problem, m, config, split, sms))
+
+
+def one_of_each_family(configs):
+    """The smallest and largest tile for each way of moving the operands."""
+    families = {}
+    for config in sorted(configs, key=lambda config: (config.tokens * config.features, config.tokens)):
+        key = (config.swapped, config.multicast, config.token_origin, config.weight_origin, config.cast_warps, config.ctas_per_sm)
+        families.setdefault(key, []).append(config)
+    return list(dict.fromkeys(config for family in families.values() for config in (family[0], family[-1])))
+
+
+def on_every_kernel(run, select=list):
+    """Yields `(config, split, run())` for the legal kernels: unsplit, and at the smallest, an odd and the largest split."""
+    problem = problem_of(run)
+    configs = select(legal_configs(problem))
+    compile_all(gemm_source(problem, config) for config in configs)
+    for config in configs:
+        splits = layout_of(problem, config).splits
+        for split in sorted({*splits[:3], splits[-1]}):
+            with forced(config, split):
+                yield config, split, run()

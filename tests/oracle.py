@@ -1,0 +1,69 @@
+"""Inputs on which a wrong kernel cannot hide, and element-by-element checks."""
+
+import torch
+
+from fusedfp8 import FP8Tensor
+from fusedfp8._reference import cast as reference
+
+FP8 = torch.float8_e4m3fn
+# Half a unit in the last place, relative; and FP16's smallest step.
+ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-23}
+UNDERFLOW = {torch.float16: 2.0**-24}
+
+
+def _varied(rows, width, block_rows, device, dtype):
+    """Every scale block has its own magnitude, so a wrong scale index shows."""
+    exponents = torch.rand(-(-rows // block_rows), -(-width // 128), device=device) * 6 - 4
+    magnitude = (2**exponents).repeat_interleave(block_rows, 0)[:rows].repeat_interleave(128, 1)[:, :width]
+    return (torch.randn(rows, width, device=device) * magnitude).to(dtype)
+
+
+def tokens(m, k, device, dtype=torch.bfloat16):
+    return _varied(m, k, 1, device, dtype)
+
+
+def weights(n, k, device, dtype=torch.bfloat16):
+    return _varied(n, k, 128, device, dtype) / 16
+
+
+def cast_tokens(x):
+    return x if isinstance(x, FP8Tensor) else FP8Tensor(*reference.quantize(x))
+
+
+def cast_weights(w):
+    return w if isinstance(w, FP8Tensor) else FP8Tensor(*reference.quantize_weight(w))
+
+
+def product(x, w):
+    """The FP64 product of the dequantized operands, and how far the tensor cores' sums may be from it."""
+    x, w = cast_tokens(x).dequantize().double(), cast_weights(w).dequantize().double()
+    return x @ w.T, 2.0**-9 * (x.abs() @ w.abs().T)
+
+
+def assert_within(out, expected, slack):
+    assert out.shape == expected.shape
+    limit = slack + ROUNDING[out.dtype] * (expected.abs() + slack) + UNDERFLOW.get(out.dtype, 0)
+    wrong = ~((out.double() - expected).abs() <= limit)
+    assert not wrong.any(), f"{int(wrong.sum())} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}"
+
+
+def assert_product(out, x, w, bias=None):
+    expected, slack = product(x, w)
+    assert_within(out, expected if bias is None else expected + bias.double(), slack)
+
+
+def assert_same_bits(a, b):
+    """NaNs count as equal, whatever their sign and payload."""
+    if isinstance(a, FP8Tensor):
+        assert_same_bits(a.scale, b.scale)
+        a, b = a.data, b.data
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    a, b = a.float(), b.to(a.device).float()
+    differ = (a.view(torch.int32) != b.view(torch.int32)) & ~(a.isnan() & b.isnan())
+    assert not differ.any(), f"{int(differ.sum())} of {differ.numel()} differ, first at {differ.nonzero()[0].tolist()}"
+
+
+def poison_free_memory():
+    """The next outputs and workspaces start as NaN, in every dtype, so an element that is not written shows."""
+    blocks = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in [1 << 26, 1 << 22] + [1 << 19] * 8]
+    del blocks

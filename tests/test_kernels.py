@@ -1,0 +1,61 @@
+"""Every kernel that the cost model could pick, against the oracle and against each other."""
+
+import oracle
+import pytest
+import torch
+from forcing import on_every_kernel, one_of_each_family
+
+import fusedfp8
+
+pytestmark = pytest.mark.gpu
+
+
+def check_every_kernel(x, w, select, bias=None, **options):
+    def run():
+        oracle.poison_free_memory()
+        return fusedfp8.linear(x, w, bias, **options)
+
+    by_split = {}
+    for config, split, out in on_every_kernel(run, select):
+        try:
+            oracle.assert_product(out, x, w, bias)
+            # The split alone sets the order of the sum.
+            oracle.assert_same_bits(out, by_split.setdefault(split, out))
+        except AssertionError as error:
+            raise AssertionError(f"{config.name}, split {split}: {error}") from None
+
+
+def test_every_tile_shape():
+    # Odd tile counts both ways, a ragged last block, and more blocks than any ring has stages.
+    w = oracle.cast_weights(oracle.weights(1096, 2232, "cuda"))
+    for m in (1, 37, 601):
+        check_every_kernel(oracle.tokens(m, 2232, "cuda"), w, list)
+
+
+@pytest.mark.parametrize("fp8_tokens", [False, True])
+@pytest.mark.parametrize("fp8_weights", [False, True])
+@pytest.mark.parametrize("sm_limit", [None, 8])
+def test_every_source_of_operands(fp8_tokens, fp8_weights, sm_limit):
+    fusedfp8.set_sm_limit(sm_limit)  # with few SMs each CTA has many tiles
+    w, bias = oracle.weights(1096, 1232, "cuda"), torch.randn(1096, device="cuda")
+    for m in (3, 777):
+        x = oracle.tokens(m, 1232, "cuda")
+        check_every_kernel(oracle.cast_tokens(x) if fp8_tokens else x, oracle.cast_weights(w) if fp8_weights else w, one_of_each_family, bias)
+
+
+@pytest.mark.parametrize(("dtype", "n", "k"), [(torch.float16, 264, 520), (torch.float32, 264, 520), (torch.bfloat16, 261, 523)])
+def test_other_dtypes_and_unaligned_rows(dtype, n, k):
+    check_every_kernel(oracle.tokens(300, k, "cuda", dtype), oracle.weights(n, k, "cuda", dtype), one_of_each_family)
+
+
+def test_bits_repeat_with_alternating_inputs():
+    # A stage that is released too early gives the other input's values, or scales, in a few runs of many.
+    w = oracle.cast_weights(oracle.weights(2048, 2048, "cuda"))
+    inputs = [oracle.tokens(2048, 2048, "cuda") for _ in range(2)]
+
+    def run():
+        first = [fusedfp8.linear(x, w) for x in inputs]
+        return sum((fusedfp8.linear(inputs[i % 2], w) != first[i % 2]).sum() for i in range(60))
+
+    for config, split, differing in on_every_kernel(run, one_of_each_family):
+        assert differing == 0, f"{config.name}, split {split}"
