@@ -16,8 +16,7 @@ enum class Source {
 struct Matrix {
     void* floats;
     u8* values;       // E4M3
-    float* scales;
-    float* row_sums;  // a prologue's sum over each row of each block, laid out like the scales
+    float* scales;    // in a workspace, followed by a prologue's sum over each cell, laid out alike
     u32 float_stride, value_stride, scale_row_stride, scale_block_stride;
     int rows;
 };
@@ -41,13 +40,17 @@ struct OpOperand {
 };
 
 struct Arguments {
-    TensorMap token_map, weight_map, output_map;
+    TensorMap token_map, token_scale_map, weight_map, output_map;
     Matrix tokens, weights, output;
     PassPlan token_pass, weight_pass;
     u32* departures;      // counts the CTAs that are done with the counters
     int split;            // CTAs that divide one tile's K
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
     int next_may_start;   // whether the next kernel may take free SMs before this one ends
-    int tune;
+    int early_stages;     // filled with weights before the first tokens are cast
+    int token_bytes;      // that TMA brings for each stage
+    int token_scales_by_tma;
+    int weights_read_once;  // and so need not stay in L2
+    u64* trace;
     OpOperand operands[16];
 };

@@ -66,6 +66,10 @@ template <class T> struct Cell {
         UNROLL for (int h = 0; h < 2; ++h) half[h] = stream_run<WIDTH, READ_ONCE>(row, cell_column(block, h));
     }
 
+    DEVICE void load_staged(const u8* tile, int row) {
+        UNROLL for (int h = 0; h < 2; ++h) half[h] = *(const Run<T, 8>*)cell_column(0, h).in((const T*)tile + row * BLOCK);
+    }
+
     DEVICE Magnitude amax() const {
         if constexpr (SAME<T, FP32>) {
             float top = half[0][0];
@@ -86,6 +90,7 @@ struct Encoded {
     uint2 half[2];
     float scale, row_sum;
 
+    Encoded() = default;
     template <class T> DEVICE Encoded(const Cell<T>& cell, Scale by, float sum = 0)
         : half{by.encode(cell.half[0]), by.encode(cell.half[1])}, scale(by.value), row_sum(sum) {}
 
@@ -105,6 +110,11 @@ struct Encoded {
 // Rows past the end repeat the last one. They are never stored, and they cannot change a block's amax.
 template <class Operand> DEVICE const typename Operand::Float* source_row(const Matrix& matrix, int row) {
     return step_by((const typename Operand::Float*)matrix.floats, min(row, matrix.rows - 1), matrix.float_stride);
+}
+
+template <class Operand> DEVICE const float* scale_at(const Matrix& matrix, int row, int block) {
+    const u32 scale_row = (u32)min(row, matrix.rows - 1) / Operand::SCALE_ROWS;
+    return step_by(step_by(matrix.scales, block, matrix.scale_block_stride), scale_row, matrix.scale_row_stride);
 }
 
 // ---- One scale for each cell: the tokens
@@ -145,10 +155,10 @@ template <class Operand> struct RawCell {
 // The corner of a strip or of a weight block.
 struct Place { int row, block; };
 
-// One warp casts `count` strips of STEPS steps. As soon as a step's registers are free they load a later step,
+// One warp casts `count` strips. As soon as a step's registers are free they load a later step,
 // so the warp keeps its loads in flight while it computes.
-template <class Operand, int STEPS, class PlaceOf, class Store>
-DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int count, PlaceOf place_of, Store store) {
+template <class Operand, class PlaceOf> DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int count, PlaceOf place_of) {
+    constexpr int STEPS = STRIP_ROWS / STEP_ROWS;
     // What a cast warp's registers hold, less the room that a prologue's FP32 values take.
     constexpr int BYTES_IN_FLIGHT = Operand::WIDTH % 8 ? 0 : Operand::Prologue::EMPTY ? 128 : 64;
     constexpr int FITTING = BYTES_IN_FLIGHT / sizeof(RawCell<Operand>), DEPTH = smaller(STEPS, FITTING ? FITTING : 1);
@@ -165,20 +175,15 @@ DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int cou
             const Encoded encoded = held[step % DEPTH].cast(operands, min(row, matrix.rows - 1), strip.block);
             if (step + DEPTH < STEPS) load(strip, step + DEPTH);
             else if (next < count) load(ahead, step + DEPTH - STEPS);
-            store(encoded, row, strip.block);
+
+            encoded.store_values<Operand::WIDTH>(matrix, row, strip.block);
+            const bool stores = lane_index() % 8 == 0 && row < matrix.rows;
+            store_if(stores, step_by(matrix.scales, strip.block, matrix.scale_block_stride) + (u32)row, encoded.scale);
+            if (Operand::Prologue::SUMS_ROWS)
+                store_if(stores, step_by(matrix.scales, ceil_div(Operand::WIDTH, BLOCK) + strip.block, matrix.scale_block_stride) + (u32)row, encoded.row_sum);
         }
         strip = ahead;
     }
-}
-
-template <class Operand, class PlaceOf>
-DEVICE void cast_strips_to_global(const Matrix& matrix, const OpOperand* operands, int count, PlaceOf place_of) {
-    cast_strips<Operand, STRIP_ROWS / STEP_ROWS>(matrix, operands, count, place_of, [&](const Encoded& encoded, int row, int block) {
-        encoded.store_values<Operand::WIDTH>(matrix, row, block);
-        const bool stores = lane_index() % 8 == 0 && row < matrix.rows;
-        store_if(stores, step_by(matrix.scales, block, matrix.scale_block_stride) + (u32)row, encoded.scale);
-        if (Operand::Prologue::SUMS_ROWS) store_if(stores, step_by(matrix.row_sums, block, matrix.scale_block_stride) + (u32)row, encoded.row_sum);
-    });
 }
 
 // ---- One scale for 128x128: the weights

@@ -36,11 +36,15 @@ DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
         if (schedule.is_last()) depart(args, warp);
         const Tile tile = schedule.tile();
         prefetch_epilogue(args, tile);
+        if (TUNE & 64 && schedule.is_first()) stamp(args, 3), mainloop.ring.wait_until_full(shared), stamp(args, 4);
         Totals totals = {};
         mainloop.run(tile, totals);
+        stamp(args, 5);
         store.run(schedule, tile, totals);
     }
+    stamp(args, 6);
     store.drain();
+    stamp(args, 7);
 }
 
 DEVICE void run_producer_warp(const Arguments& args, Shared& shared, int warp) {
@@ -48,9 +52,9 @@ DEVICE void run_producer_warp(const Arguments& args, Shared& shared, int warp) {
         Loader{args, shared}.run();
     } else {
         if constexpr (HAS_SHARED_PASS) run_shared_pass(args);
-        if constexpr (Tokens::SOURCE == Source::IN_STAGE) cast_tokens_into_stages(args, shared, warp - LOADER_WARP - 1);
+        if constexpr (Tokens::SOURCE == Source::IN_STAGE) cast_tokens_in_stages(args, shared, warp - LOADER_WARP - 1);
+        depart(args, warp);
     }
-    depart(args, warp);
 }
 
 DEVICE void gemm(const Arguments& args) {
@@ -58,14 +62,16 @@ DEVICE void gemm(const Arguments& args) {
     Shared& shared = *(Shared*)shared_bytes;
     const int warp = warp_index();
 
-    if (threadIdx.x == 0) shared.init_barriers(args.split);
-    if constexpr (Tokens::SOURCE != Source::FP8) prefetch_tokens(args, warp);
-    __syncthreads();
-    if (SWAPPED || PAIRED) cluster_arrive();
+    stamp(args, 0);
+    if (warp == 0) shared.init_barriers(threadIdx.x, args.split);
     if (warp == LOADER_WARP) prefetch_weights(args);
-    if (SWAPPED || PAIRED) cluster_wait();
+    else if (Tokens::SOURCE != Source::FP8 && warp > 0) prefetch_tokens(args, warp - 1 - (warp > LOADER_WARP));
+    __syncthreads();
+    if (SWAPPED || PAIRED) cluster_arrive(), cluster_wait();
+    stamp(args, 1);
 
     wait_for_previous_kernel();
+    stamp(args, 2);
     if (args.next_may_start == 1) let_next_kernel_start();
 
     if (warp < MATH_WARPS) {

@@ -1,5 +1,5 @@
-// The loader warp fills the ring. One lane drives TMA for the FP8 tiles. All lanes fetch the scales, four bytes
-// at a time, because TMA would demand a layout that checkpoints do not have.
+// The loader warp fills the ring. One lane drives TMA; the whole warp polls the shared pass and fetches the scales
+// that TMA cannot address.
 #pragma once
 #include "schedule.cuh"
 #include "shared_pass.cuh"
@@ -11,12 +11,16 @@ constexpr int WEIGHT_BOX_ROWS = Weights::TILE_ROWS / WEIGHT_BOXES;
 // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
 DEVICE void prefetch_weights(const Arguments& args) {
     if (lane_index() == 0) {
-        prefetch_map(args.weight_map);
-        if (Tokens::SOURCE != Source::IN_STAGE) prefetch_map(args.token_map);
+        prefetch_map(args.weight_map), prefetch_map(args.token_map);
+        if (args.token_scales_by_tma) prefetch_map(args.token_scale_map);
     }
+    if (Weights::SOURCE == Source::SHARED_PASS) return;
     const Schedule schedule(args);
-    if (Weights::SOURCE == Source::SHARED_PASS || !schedule.has_tile()) return;
     const Tile tile = schedule.tile();
+    if constexpr (Weights::SOURCE == Source::FP8) {
+        const int block = min(tile.first_block + lane_index() / 2 * 2, tile.end_block - 1);
+        prefetch_line(scale_at<Weights>(args.weights, tile.weight_row(lane_index() % 2 * (Weights::TILE_ROWS - 1)), block));
+    }
     const int end = min(tile.end_block, tile.first_block + args.prefetch_blocks);
     if (elect_one()) {
         NO_UNROLL for (int block = tile.first_block; block < end; ++block)
@@ -30,74 +34,95 @@ struct Loader {
     Shared& shared;
     Frontier<Tokens> token_frontier = {token_pass(args)};
     Frontier<Weights> weight_frontier = {weight_pass(args)};
+    const int rank = Schedule(args).rank();
+    const u64 weight_policy = eviction_policy(args.weights_read_once);
+    Ring ring;
 
-    // Slots past the operand's end repeat its last scale; their products are never stored.
-    template <class Operand, class RowOf>
-    DEVICE static void copy_scales(float* to, const float* from, const Matrix& matrix, int block, RowOf row_of) {
-        constexpr int SLOTS = Operand::TILE_ROWS / Operand::ROWS_PER_SLOT;
-        UNROLL for (int first = 0; first < SLOTS; first += 32) {
-            const int slot = first + lane_index(), row = min(row_of(slot * Operand::ROWS_PER_SLOT), matrix.rows - 1);
-            if (SLOTS % 32 == 0 || slot < SLOTS)
-                copy_float(to + slot, step_by(step_by(from, block, matrix.scale_block_stride), (u32)row / Operand::SCALE_ROWS, matrix.scale_row_stride));
+    DEVICE void load_weights(const Tile& tile, int block, int stage) const {
+        UNROLL for (int i = 0; i < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++i) {
+            const int first = (Weights::MULTICAST ? rank : i) * WEIGHT_BOX_ROWS;
+            tma_load<Weights::MULTICAST>(shared.weights[stage] + first * BLOCK, args.weight_map, block * BLOCK, tile.weight_row(first), shared.full[stage], weight_policy);
         }
     }
 
-    DEVICE void load_weights(const Tile& tile, int block, int stage, int rank) {
-        weight_frontier.wait_for(block);
+    // Makes the loader's one arrival on the stage. Bytes may land before they are announced.
+    DEVICE void load_tokens(const Tile& tile, int block, int stage) const {
+        u8* to = shared.tokens[stage];
+        Barrier& full = shared.full[stage];
+        if constexpr (Tokens::SOURCE == Source::IN_STAGE) {
+            Barrier& landed = shared.floats_landed[stage];
+            landed.arrive_and_expect(args.token_bytes);
+            UNROLL for (int half = 0; half <= Tokens::Prologue::GATED; ++half)
+                tma_load<false>(to + half * TOKEN_TILE_BYTES, args.token_map, half * Tokens::WIDTH + block * BLOCK, tile.token, landed);
+            full.arrive_and_expect(WEIGHT_STAGE_BYTES);
+        } else {
+            const int first = Tokens::MULTICAST ? rank * Tokens::TILE_ROWS / 2 : 0;
+            full.arrive_and_expect(WEIGHT_STAGE_BYTES + args.token_bytes);
+            tma_load<Tokens::MULTICAST>(to + first * BLOCK, args.token_map, block * BLOCK, tile.token + first, full);
+            if (Tokens::SOURCE == Source::SHARED_PASS || args.token_scales_by_tma)
+                tma_load<false>(shared.token_scales[stage], args.token_scale_map, tile.token, block, full);
+            if (SUMS_ROWS) tma_load<false>(shared.row_sums[stage], args.token_scale_map, tile.token, K_BLOCKS + block, full);
+        }
+    }
+
+    // Four bytes at a time, from any layout. Ordinary copies are slow beside wgmma, so the weights' scales are
+    // fetched for a run of blocks at once, and the tokens' only if their owner laid them out against TMA.
+    DEVICE void copy_scales(const Tile& tile, int block, int count, bool of_tokens) const {
+        if constexpr (Weights::SOURCE != Source::IN_STAGE) {
+            NO_UNROLL for (u32 i = lane_index(); i < count * WEIGHT_SLOTS; i += 32) {
+                const int ahead = i / WEIGHT_SLOTS, slot = i % WEIGHT_SLOTS;
+                copy_float(&shared.weight_scales[(ring.count + ahead) % SCALE_RING][slot],
+                           scale_at<Weights>(args.weights, tile.weight_row(slot * Weights::ROWS_PER_SLOT), block + ahead));
+            }
+        }
+        if (of_tokens) {
+            NO_UNROLL for (int i = lane_index(); i < Tokens::TILE_ROWS; i += 32)
+                copy_float(&shared.token_scales[ring.stage][i], scale_at<Tokens>(args.tokens, tile.token + i, block));
+        }
+        if (of_tokens || lane_index() < count * WEIGHT_SLOTS) shared.full[ring.stage].hold_for_copies();
+        __syncwarp();  // every hold, before the arrival that could end the phase
+    }
+
+    // The weights need not wait for the tokens' cast, so at the start they go ahead.
+    DEVICE int load_first_weights(const Tile& tile) {
+        if (Tokens::SOURCE != Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS) return 0;
+        const int count = min(args.early_stages, tile.end_block - tile.first_block);
         if (elect_one()) {
-            Barrier& full = shared.full[stage];
-            full.arrive_and_expect(WEIGHT_STAGE_BYTES + (Tokens::SOURCE == Source::IN_STAGE ? 0 : TOKEN_STAGE_BYTES));
-            const u64 policy = eviction_policy(args.tune & 1);
-            UNROLL for (int i = 0; i < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++i) {
-                const int first = (Weights::MULTICAST ? rank : i) * WEIGHT_BOX_ROWS;
-                u8* to = shared.weights[stage] + first * BLOCK;
-                if (Weights::MULTICAST) tma_load_to_pair(to, args.weight_map, block * BLOCK, tile.weight_row(first), full, policy);
-                else tma_load(to, args.weight_map, block * BLOCK, tile.weight_row(first), full, policy);
-            }
+            NO_UNROLL for (int stage = 0; stage < count; ++stage) load_weights(tile, tile.first_block + stage, stage);
         }
-        if constexpr (Weights::SOURCE != Source::IN_STAGE)
-            copy_scales<Weights>(shared.scales[stage].weights, args.weights.scales, args.weights, block, [&](int i) { return tile.weight_row(i); });
+        return count;
     }
 
-    DEVICE void load_tokens(const Tile& tile, int block, int stage, int rank) {
-        if constexpr (Tokens::SOURCE != Source::IN_STAGE) {
-            token_frontier.wait_for(block);
+    DEVICE void load_tile(const Tile& tile, int weights_from) {
+        const bool copies_token_scales = Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
+        token_frontier.enter(tile.token);
+        weight_frontier.enter(tile.column);
+        NO_UNROLL for (int first = tile.first_block, end; first < tile.end_block; first = end) {
+            end = min(tile.end_block, first + (copies_token_scales ? 1 : SCALE_RUN));
+            end = token_frontier.wait_for(first, weight_frontier.wait_for(first, end));
+            ring.wait_until_empty(shared);
+            copy_scales(tile, first, end - first, copies_token_scales);
             if (elect_one()) {
-                const int first = Tokens::MULTICAST ? rank * Tokens::TILE_ROWS / 2 : 0;
-                u8* to = shared.tokens[stage] + first * BLOCK;
-                if (Tokens::MULTICAST) tma_load_to_pair(to, args.token_map, block * BLOCK, tile.token + first, shared.full[stage], eviction_policy(false));
-                else tma_load(to, args.token_map, block * BLOCK, tile.token, shared.full[stage], eviction_policy(false));
+                Ring at = ring;
+                NO_UNROLL for (int block = first; block < end; ++block, at.advance()) {
+                    at.wait_until_empty(shared);
+                    load_tokens(tile, block, at.stage);
+                    if (block >= weights_from) load_weights(tile, block, at.stage);
+                }
             }
-            auto row_of = [&](int i) { return tile.token + i; };
-            copy_scales<Tokens>(shared.scales[stage].tokens, args.tokens.scales, args.tokens, block, row_of);
-            if (SUMS_ROWS) copy_scales<Tokens>(shared.scales[stage].row_sums, args.tokens.row_sums, args.tokens, block, row_of);
+            __syncwarp();
+            ring.advance_by(end - first);
         }
-        shared.full[stage].arrive_after_copies();
     }
 
     DEVICE void run() {
-        Ring ring;
         for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
             const Tile tile = schedule.tile();
-            const int rank = schedule.rank();
-            token_frontier.enter(tile.token);
-            weight_frontier.enter(tile.column);
-
-            // The weights need not wait for the tokens' cast, so at the start they fill the whole ring.
-            int weights_loaded = tile.first_block;
-            if (Tokens::SOURCE == Source::SHARED_PASS && schedule.is_first()) {
-                NO_UNROLL for (int stage = 0; stage < STAGES && weights_loaded < tile.end_block; ++stage) load_weights(tile, weights_loaded++, stage, rank);
-            }
-            NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) {
-                if (block >= weights_loaded) {
-                    ring.wait_until_empty(shared);
-                    load_weights(tile, block, ring.stage, rank);
-                }
-                load_tokens(tile, block, ring.stage, rank);
-            }
+            load_tile(tile, tile.first_block + (schedule.is_first() ? load_first_weights(tile) : 0));
         }
         if (args.next_may_start == 2) let_next_kernel_start();
-        // A CTA must outlive the copies into its shared memory, and its partner's signals to its barriers.
-        NO_UNROLL for (int i = 0; i < STAGES; ++i, ring.advance()) ring.wait_until_empty(shared);
+        depart(args, LOADER_WARP);
+        // A CTA must outlive its partner's signals to its barriers.
+        NO_UNROLL for (int i = 0; PAIRED && i < STAGES; ++i, ring.advance()) ring.wait_until_empty(shared);
     }
 };

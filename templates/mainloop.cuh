@@ -41,8 +41,9 @@ struct FragmentScales {
     static constexpr int COLUMNS = PER_COLUMN ? 2 * GROUPS : PART_WIDTH / SideB::ROWS_PER_SLOT;
     float row[2], column[COLUMNS];
 
-    DEVICE void load(const StageScales& stage, int warp, int a, int b) {
-        const float *rows = SWAPPED ? stage.weights : stage.tokens, *columns = SWAPPED ? stage.tokens : stage.weights;
+    DEVICE void load(const Shared& shared, Ring ring, int warp, int a, int b) {
+        const float *tokens = shared.token_scales[ring.stage], *weights = shared.weight_scales[ring.count % SCALE_RING];
+        const float *rows = SWAPPED ? weights : tokens, *columns = SWAPPED ? tokens : weights;
         UNROLL for (int h = 0; h < 2; ++h)
             row[h] = rows[(a * PART_ROWS + (SideA::ROWS_PER_SLOT == 1 ? fragment_row(warp, h) : warp * 16)) / SideA::ROWS_PER_SLOT];
         UNROLL for (int i = 0; i < COLUMNS; ++i)
@@ -68,8 +69,8 @@ struct Mainloop {
     Ring ring;
 
     DEVICE void start_product(Fragment& product, int a, int b) const {
-        const u64 rows = descriptor(first_a + (ring.stage * A_STAGE_BYTES + a * PART_ROWS * BLOCK) / 16);
-        const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16);
+        const u64 rows = descriptor(first_a + (ring.stage * A_STAGE_BYTES + a * PART_ROWS * BLOCK) / 16, GROUP_ROWS * BLOCK);
+        const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16, SWAPPED ? TOKEN_GROUP_BYTES : GROUP_ROWS * BLOCK);
         pin(product);
         wgmma_begin();
         UNROLL for (int k = 0; k < BLOCK; k += 32) wgmma(product, rows + k / 16, columns + k / 16, k > 0);
@@ -81,25 +82,30 @@ struct Mainloop {
         float next_weight_scale;
         if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
 
+        bool known_full = CASTS_WEIGHTS;
 #pragma unroll K_UNROLL
-        for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) {
-            if (!CASTS_WEIGHTS) ring.wait_until_full(shared);
+        for (int block = tile.first_block; block < tile.end_block; ++block) {
+            if (!known_full) ring.wait_until_full(shared);
+            Ring next = ring;
             UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1;
+                FragmentScales scales;
+                if (TUNE & 128) scales.load(shared, ring, warp, a, b);
                 start_product(product, a, b);
+                if (TUNE & 256) __syncwarp();
 
                 // Everything up to the wait runs in the tensor cores' shadow.
                 const float weight_scale = next_weight_scale;
+                if (last) next.advance();
                 if constexpr (CASTS_WEIGHTS) {
-                    Ring next = ring;
-                    next.advance();
                     if (block + 1 < tile.end_block) next_weight_scale = cast_weights_in_stage(shared, next, warp);
+                } else if (last && !(TUNE & 2)) {
+                    known_full = next.is_full(shared);
                 }
-                FragmentScales scales;
-                scales.load(shared.scales[ring.stage], warp, a, b);
+                if (!(TUNE & 128)) scales.load(shared, ring, warp, a, b);
                 if (CASTS_WEIGHTS) scales.row[0] = scales.row[1] = weight_scale;
-                if (SUMS_ROWS && part == 0) totals.row_sum += shared.scales[ring.stage].row_sums[summed_token(warp)];
+                if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
                 if (last) {
                     // Without the fence the stage can be released, and refilled, while these loads are still queued.
                     if (!(TUNE & 1)) fence_async_shared();
@@ -111,6 +117,7 @@ struct Mainloop {
 
                 UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[a][b][i] = fmaf(product[i], scales.of(i), totals.part[a][b][i]);
             }
+            ring = next;
         }
     }
 };

@@ -26,12 +26,14 @@ template <class T, int COUNT> struct alignas(smaller(16, COUNT * sizeof(T))) Run
     }
 };
 
-template <class T> DEVICE Run<T, 2> round_pair(float first, float second) {
-    Run<T, 2> pair;
-    if constexpr (SAME<T, FP32>) pair = {__float_as_uint(first), __float_as_uint(second)};
-    else if constexpr (SAME<T, BF16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair.word[0]) : "f"(first), "f"(second));
-    else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair.word[0]) : "f"(first), "f"(second));
-    return pair;
+template <class T, int COUNT> DEVICE Run<T, COUNT> round_run(const float* v) {
+    Run<T, COUNT> run;
+    UNROLL for (int i = 0; i < run.WORDS; ++i) {
+        if constexpr (SAME<T, FP32>) run.word[i] = __float_as_uint(v[i]);
+        else if constexpr (SAME<T, BF16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(run.word[i]) : "f"(v[2 * i]), "f"(v[2 * i + 1]));
+        else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(run.word[i]) : "f"(v[2 * i]), "f"(v[2 * i + 1]));
+    }
+    return run;
 }
 
 template <class T> DEVICE float load_one(const T* at) { return Run<T, 2>{at->bits}[0]; }

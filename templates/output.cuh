@@ -1,5 +1,5 @@
 // What happens to a finished sum, in either tile orientation: the epilogue, the rounding, and a plain store.
-// All of it works on pairs of neighbouring columns, as the accumulators hold them.
+// All of it works on runs of COUNT neighbouring columns.
 #pragma once
 #include "mainloop.cuh"
 
@@ -10,32 +10,32 @@ DEVICE float row_factor(const Arguments& args, int token, float sum) {
     return Tokens::Prologue::row_factor(args.operands, min(token, args.tokens.rows - 1), sum);
 }
 
-// Replaces the two sums at `pair` with their outputs. `up` is read only by a gated epilogue.
-DEVICE void finish_pair(const Arguments& args, int token, Column column, float factor, float* pair, const float* up) {
-    float x[2] = {pair[0], pair[1]}, other[2] = {up[0], up[1]}, unused[2];
-    if (SUMS_ROWS) x[0] *= factor, x[1] *= factor, other[0] *= factor, other[1] *= factor;
+// Replaces the sums at `run` with their outputs. `up` is read only by a gated epilogue.
+template <int COUNT> DEVICE void finish_run(const Arguments& args, int token, Column column, float factor, float* run, const float* up) {
+    float x[COUNT], other[COUNT], unused[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = SUMS_ROWS ? run[i] * factor : run[i], other[i] = SUMS_ROWS ? up[i] * factor : up[i];
     Epilogue::apply(args.operands, min(token, args.tokens.rows - 1), column, x, other, unused);
     if constexpr (FP8_OUTPUT) {
         // An FP8 output is the cast of the BF16 one. Columns past the edge must stay out of its amax.
-        const Run<BF16, 2> rounded = round_pair<BF16>(x[0], x[1]);
-        UNROLL for (int e = 0; e < 2; ++e) x[e] = Output::WIDTH % BLOCK == 0 || column + e < Output::WIDTH ? rounded[e] : 0;
+        const Run<BF16, COUNT> rounded = round_run<BF16, COUNT>(x);
+        UNROLL for (int i = 0; i < COUNT; ++i) x[i] = Output::WIDTH % BLOCK == 0 || column + i < Output::WIDTH ? rounded[i] : 0;
     }
-    pair[0] = x[0], pair[1] = x[1];
+    UNROLL for (int i = 0; i < COUNT; ++i) run[i] = x[i];
 }
 
-template <class T> DEVICE void store_pair(const Arguments& args, int token, Column column, const float* pair) {
-    if (token >= args.tokens.rows || !(column < Output::WIDTH)) return;
+template <class T, int COUNT> DEVICE void store_run(const Arguments& args, int token, Column column, const float* run) {
+    if (token >= args.tokens.rows) return;
     T* row = step_by((T*)args.output.floats, token, args.output.float_stride);
-    Run<T, 2> rounded = round_pair<T>(pair[0], pair[1]);
-    if constexpr (Output::ACCUMULATES) {
-        const Run<T, 2> before = load_run<2, Output::WIDTH>(row, column);
-        rounded = round_pair<T>(before[0] + pair[0], before[1] + pair[1]);
-    }
+    const Run<T, COUNT> before = Output::ACCUMULATES ? load_run<COUNT, Output::WIDTH>(row, column) : Run<T, COUNT>{};
+    float x[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = Output::ACCUMULATES ? before[i] + run[i] : run[i];
+    const Run<T, COUNT> rounded = round_run<T, COUNT>(x);
     if constexpr (Output::WIDTH % 8 == 0) {
-        *(Run<T, 2>*)column.in(row) = rounded;
+        if (column < Output::WIDTH) *(Run<T, COUNT>*)column.in(row) = rounded;
     } else {
-        column.in(row)[0].bits = rounded.word[0];
-        if (column + 1 < Output::WIDTH) column.in(row)[1].bits = sizeof(T) == 4 ? rounded.word[rounded.WORDS - 1] : rounded.word[0] >> 16;
+        constexpr int PER_WORD = 4 / sizeof(T);
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            if (column + i < Output::WIDTH) column.in(row)[i].bits = rounded.word[i / PER_WORD] >> i % PER_WORD * 16;
     }
 }
 

@@ -9,51 +9,65 @@ constexpr bool SUMS_ROWS = Tokens::Prologue::SUMS_ROWS;
 
 // A gated tile holds as many up rows as gate rows, and yields one output column for each pair.
 constexpr int TILE_COLUMNS = Weights::TILE_ROWS / (1 + Epilogue::GATED);
-constexpr int STRIPS_PER_STAGE = ceil_div(Tokens::TILE_ROWS, STRIP_ROWS);
 
 // Hardware barriers; 0 is `__syncthreads`.
 enum { MATH_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3 };
 
-// Weights that are cast in their stage land there as floats, and their FP8 overwrites the front.
-constexpr int WEIGHT_STAGE_BYTES = Weights::TILE_ROWS * BLOCK * (Weights::SOURCE == Source::IN_STAGE ? sizeof(Weights::Float) : 1);
-constexpr int TOKEN_STAGE_BYTES = Tokens::TILE_ROWS * BLOCK;
+// An operand that is cast in its stage lands there as floats, and is overwritten by its FP8.
+template <class Operand> constexpr int STAGED_ROW_BYTES = BLOCK * (Operand::SOURCE == Source::IN_STAGE ? sizeof(typename Operand::Float) : 1);
+constexpr int WEIGHT_STAGE_BYTES = Weights::TILE_ROWS * STAGED_ROW_BYTES<Weights>;
+constexpr int TOKEN_TILE_BYTES = Tokens::TILE_ROWS * STAGED_ROW_BYTES<Tokens>;
+constexpr int TOKEN_STAGE_BYTES = TOKEN_TILE_BYTES * (Tokens::SOURCE == Source::IN_STAGE && Tokens::Prologue::GATED ? 2 : 1);
 
-struct alignas(16) StageScales {
-    float tokens[Tokens::TILE_ROWS];
-    float row_sums[SUMS_ROWS ? Tokens::TILE_ROWS : 4];
-    float weights[ceil_div(Weights::TILE_ROWS / Weights::ROWS_PER_SLOT, 4) * 4];
-    Magnitude board[MATH_WARPS];  // for the amax of weights that are cast in the stage
-};
+// The weights' scales have a longer ring of their own, which the loader fills a run of blocks at a time.
+constexpr int WEIGHT_SLOTS = Weights::TILE_ROWS / Weights::ROWS_PER_SLOT, SCALE_RUN = SCALE_RING - STAGES + 1;
+constexpr int TOKEN_SLOTS = ceil_div(Tokens::TILE_ROWS, 32) * 32;  // TMA writes on 128-byte boundaries
 
 struct Shared {
     // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
     u8 weights[STAGES][WEIGHT_STAGE_BYTES];
     u8 tokens[STAGES][TOKEN_STAGE_BYTES];
     u8 output[OUTPUT_BYTES];
-    StageScales scales[STAGES];
-    Barrier full[STAGES], empty[STAGES];
-    Barrier sums_landed, sums_read;
-    Magnitude board[MATH_WARPS];
-    int tickets[4];
+    float token_scales[STAGES][TOKEN_SLOTS];
+    float row_sums[SUMS_ROWS ? STAGES : 1][SUMS_ROWS ? TOKEN_SLOTS : 4];
+    float weight_scales[SCALE_RING][WEIGHT_SLOTS > 2 ? ceil_div(WEIGHT_SLOTS, 4) * 4 : WEIGHT_SLOTS];
+    Magnitude board[MATH_WARPS * 2];
+    Barrier full[STAGES], empty[STAGES], floats_landed[STAGES];
+    Barrier sums_written, sums_read;
+    int tickets[3];
+    float discarded;  // the target of copies that are made only to fill L1
 
-    DEVICE void init_barriers(int split) {
-        constexpr int LOADER_ARRIVALS = 1 + 32;  // one for the TMA bytes, and each lane's for its scales
-        for (int stage = 0; stage < STAGES; ++stage) {
-            full[stage].init(LOADER_ARRIVALS + (Tokens::SOURCE == Source::IN_STAGE ? STRIPS_PER_STAGE : 0));
-            empty[stage].init(MATH_WARPS * (1 + PAIRED));
+    // Thread `index` sets up its own stage's.
+    DEVICE void init_barriers(int index, int split) {
+        if (index < STAGES) {
+            full[index].init(1 + (Tokens::SOURCE == Source::IN_STAGE ? CAST_WARPS : 0));
+            empty[index].init(MATH_WARPS * (1 + PAIRED));
+            floats_landed[index].init(1);
         }
-        sums_landed.init(1);
-        sums_read.init(MATH_WARPS * split);
-        fence_barrier_init();  // before another CTA of the cluster can signal them
+        if (index == 0) sums_written.init(MATH_WARPS * split), sums_read.init(MATH_WARPS * split);
+        fence_barrier_init();  // before TMA, or another CTA of the cluster, can signal them
     }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is short");
 
+DEVICE void stamp(const Arguments& args, int slot) {
+    if (!(TUNE & 64) || threadIdx.x || !args.trace) return;
+    u64 now;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+    args.trace[blockIdx.x * 16 + slot] = now, args.trace[blockIdx.x * 16 + 8 + slot] = clock64();
+}
+
 // A position in the ring. Each role keeps its own, and all visit the stages in the same order.
 struct Ring {
-    u32 stage = 0, lap = 0;
+    u32 stage = 0, lap = 0, count = 0;
 
-    DEVICE void advance() { if (++stage == STAGES) stage = 0, lap ^= 1; }
+    DEVICE void advance() {
+        ++count;
+        if (++stage == STAGES) stage = 0, lap ^= 1;
+    }
+
+    DEVICE void advance_by(u32 stages) { count += stages, lap ^= (stage + stages) / STAGES % 2, stage = (stage + stages) % STAGES; }
+    DEVICE bool is_full(Shared& shared) const { return shared.full[stage].test(lap); }
     DEVICE void wait_until_full(Shared& shared) const { shared.full[stage].wait(lap); }
     // A new barrier counts as having finished the phase before its first, so the first lap does not wait.
     DEVICE void wait_until_empty(Shared& shared) const { shared.empty[stage].wait(lap ^ 1); }

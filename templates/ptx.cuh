@@ -24,6 +24,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is warp-uniform, which keeps it in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
+// What is derived from this copy cannot be hoisted out of a loop, where it would hold registers.
+DEVICE int fresh_lane_index() {
+    int lane = lane_index();
+    asm volatile("" : "+r"(lane));
+    return lane;
+}
+
 DEVICE bool elect_one() {
     u32 chosen;
     asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
@@ -44,6 +51,12 @@ DEVICE u32 address_in_cta(const void* pointer, int rank) {
     u32 address;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
     return address;
+}
+
+DEVICE float4 load_from_cta(const float* at, int rank) {
+    float4 v;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address_in_cta(at, rank)));
+    return v;
 }
 
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
@@ -72,18 +85,31 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
 
-    // Arrives once this thread's earlier `copy_float` calls have landed.
-    DEVICE void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory"); }
+    // Keeps the current phase open until this thread's earlier `copy_float` calls have landed.
+    DEVICE void hold_for_copies() { asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory"); }
 
     DEVICE void wait(u32 parity) {
         asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                      ::"r"(shared_address(this)), "r"(parity) : "memory");
     }
 
-    // As `wait`, for data that other CTAs of the cluster wrote.
-    DEVICE void wait_for_cluster(u32 parity) {
-        asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
-                     ::"r"(shared_address(this)), "r"(parity) : "memory");
+    DEVICE bool test(u32 parity) {
+        u32 done;
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done) : "r"(shared_address(this)), "r"(parity) : "memory");
+        return done;
+    }
+
+    // These two order shared memory across the cluster. Their fences leave global memory out, which makes them cheap.
+    DEVICE void release_to_cluster(int ctas) {
+        __syncwarp();
+        asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+        if (lane_index() < ctas) asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, lane_index())) : "memory");
+    }
+
+    DEVICE void acquire_from_cluster(u32 parity) {
+        asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+                     "fence.acquire.sync_restrict::shared::cluster.cluster;" ::"r"(shared_address(this)), "r"(parity) : "memory");
     }
 };
 
@@ -108,21 +134,20 @@ DEVICE void tma_prefetch(const TensorMap& map, int column, int row) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
 }
 
-DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrier& landed, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
+// With TO_PAIR, one read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
+template <bool TO_PAIR> DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrier& landed, u64 policy = eviction_policy(false)) {
+    if constexpr (TO_PAIR)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                     " [%0], [%1, {%2, %3}], [%4], 3, %5;"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
 }
 
-// One read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
-DEVICE void tma_load_to_pair(void* to, const TensorMap& map, int column, int row, Barrier& landed, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-                 " [%0], [%1, {%2, %3}], [%4], %5, %6;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "h"((u16)0b11), "l"(policy) : "memory");
-}
-
-DEVICE void tma_store(const TensorMap& map, int column, int row, const void* from, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4; cp.async.bulk.commit_group;"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)), "l"(policy) : "memory");
+DEVICE void tma_store(const TensorMap& map, int column, int row, const void* from) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
 
 // Returns when all but this thread's PENDING latest stores have left shared memory.
@@ -132,25 +157,15 @@ DEVICE void copy_float(float* to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Writes into another CTA's shared memory and counts the bytes on its barrier, so the sender needs no fence.
-DEVICE void send(float4* to, int rank, const float* values, Barrier& landed) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-                 ::"r"(address_in_cta(to, rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
-                   "r"(address_in_cta(&landed, rank)) : "memory");
-}
-
-DEVICE void send(float* to, int rank, float value, Barrier& landed) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
-                 ::"r"(address_in_cta(to, rank)), "f"(value), "r"(address_in_cta(&landed, rank)) : "memory");
-}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where byte `offset` of a tile lies once TMA's swizzle for rows of ROW_BYTES has permuted its 16-byte pieces.
 template <int ROW_BYTES> DEVICE int swizzled(int offset) { return offset ^ (offset >> 7 & (ROW_BYTES / 16 - 1)) << 4; }
 
 // Four 8x8 matrices of 16-bit values, from the accumulator's layout. Each lane names one row's address.
-DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
+DEVICE void store_matrices(void* row, const u32 (&v)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+                 ::"r"(shared_address(row)), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
 }
 
 // An `if` around these would be a branch, and the compiler does not interleave work across branches.
@@ -181,9 +196,9 @@ DEVICE u32 increment_acquire_release(u32* counter) {
 // ---- wgmma
 
 // An operand is named by a descriptor. Its low word holds the address in units of 16 bytes; its high word says
-// that rows are 128 bytes, swizzled, and that groups of eight rows lie 1024 bytes apart.
+// that rows are 128 bytes, swizzled, and how far apart the groups of eight rows lie.
 DEVICE u32 descriptor_address(const void* tile) { return (shared_address(tile) >> 4 & 0x3fff) | 1 << 16; }
-DEVICE u64 descriptor(u32 address) { return address | 64ull << 32 | 1ull << 62; }
+DEVICE u64 descriptor(u32 address, u64 group_bytes) { return address | group_bytes / 16 << 32 | 1ull << 62; }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -13,7 +13,7 @@ template <class Operand> DEVICE void quantize(Matrix matrix) {
     if constexpr (Operand::SCALE_ROWS == 1) {
         const u32 strip = blockIdx.x * QUANTIZE_WARPS + warp_index();
         const Place place = {int(strip / BLOCKS * STRIP_ROWS), int(strip % BLOCKS)};
-        if (place.row < matrix.rows) cast_strips_to_global<Operand>(matrix, nullptr, 1, [&](int) { return place; });
+        if (place.row < matrix.rows) cast_strips<Operand>(matrix, nullptr, 1, [&](int) { return place; });
     } else {
         __shared__ Magnitude board[QUANTIZE_WARPS];
         const int blocks_each = ceil_div(matrix.rows, BLOCK) * BLOCKS, block = blockIdx.x % blocks_each;

@@ -61,7 +61,8 @@ DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weights, 
 // The first units' input, spread over all warps of the grid.
 DEVICE void prefetch_tokens(const Arguments& args, int warp) {
     constexpr int LINE = 128 / sizeof(Tokens::Float);
-    NO_UNROLL for (int ticket = warp * gridDim.x + blockIdx.x; ticket < args.token_pass.prefetch; ticket += WARPS * gridDim.x) {
+    const int ticket = warp * gridDim.x + blockIdx.x;
+    if (ticket < args.token_pass.prefetch) {
         const Place strip = token_pass(args).locate(ticket);
         const Tokens::Float* row = source_row<Tokens>(args.tokens, strip.row + lane_index() / 2);
         UNROLL for (int offset = 0; offset < BLOCK; offset += 2 * LINE) {
@@ -74,15 +75,14 @@ DEVICE void prefetch_tokens(const Arguments& args, int warp) {
 // Casts up to 32 strips. Each lane locates one, and returns it for publishing.
 DEVICE Place cast_token_units(const Arguments& args, int first, int count) {
     const Place mine = token_pass(args).locate(first + min(lane_index(), count - 1));
-    cast_strips_to_global<Tokens>(args.tokens, args.operands, count, [&](int i) {
+    cast_strips<Tokens>(args.tokens, args.operands, count, [&](int i) {
         return Place{__shfl_sync(ALL_LANES, mine.row, i), __shfl_sync(ALL_LANES, mine.block, i)};
     });
     __syncwarp();  // every lane's stores, before another lane publishes them
     return mine;
 }
 
-// A cast warp's share of the tokens, until the tickets below `until` are drawn.
-DEVICE void cast_tokens_until(const Arguments& args, int until) {
+DEVICE void cast_remaining_tokens(const Arguments& args) {
     const Pass<Tokens> pass = token_pass(args);
     // The first draw is one strip, since every tile is waiting for it. Later ones are larger, to share a fence.
     int drawn = 1, ticket = lane_index() == 0 ? pass.draw(drawn) : 0;
@@ -90,7 +90,7 @@ DEVICE void cast_tokens_until(const Arguments& args, int until) {
         const int first = __shfl_sync(ALL_LANES, ticket, 0), count = min(drawn, pass.units() - first);
         if (count <= 0) return;
         const Place mine = cast_token_units(args, first, count);
-        const bool again = first + count < until;
+        const bool again = first + count < pass.units();
         // Drawn before publishing, so that the two trips to L2 overlap.
         drawn = pass.plan.batch;
         if (again && lane_index() == 0) ticket = pass.draw(drawn);
@@ -111,15 +111,10 @@ DEVICE void cast_remaining_weights(const Arguments& args) {
     }
 }
 
-// The cast warps' job. The first band of tokens meets all the weights before any other band is needed.
+// The cast warps' job. Tokens come first, since the math warps are the faster at weights.
 DEVICE void run_shared_pass(const Arguments& args) {
-    constexpr bool BOTH = Tokens::SOURCE == Weights::SOURCE;
-    NO_UNROLL for (int round = 0; round <= BOTH; ++round) {
-        if constexpr (Tokens::SOURCE == Source::SHARED_PASS)
-            cast_tokens_until(args, BOTH && round == 0 ? token_pass(args).band_height(0) * K_BLOCKS : token_pass(args).units());
-        if constexpr (Weights::SOURCE == Source::SHARED_PASS)
-            if (round == 0) cast_remaining_weights(args);
-    }
+    if constexpr (Tokens::SOURCE == Source::SHARED_PASS) cast_remaining_tokens(args);
+    if constexpr (Weights::SOURCE == Source::SHARED_PASS) cast_remaining_weights(args);
 }
 
 // ---- Help from the math warps, which would otherwise only wait
@@ -178,17 +173,21 @@ template <class Operand> struct Frontier {
         if (Operand::SOURCE == Source::SHARED_PASS && pass.band_of(row) != band) band = pass.band_of(row), end = 0;
     }
 
-    DEVICE void wait_for(int block) {
-        if (Operand::SOURCE != Source::SHARED_PASS || block < end) return;
-        u32 missing;
-        do {
-            // Each lane looks at one block, so one trip to L2 usually answers for the next 32.
-            const int mine = min(block + lane_index(), K_BLOCKS - 1);
-            missing = __ballot_sync(ALL_LANES, load_acquire(pass.counter(band, mine)) != pass.full_count(band, mine));
-        } while (missing & 1);
-        end = block + (missing ? __ffs(missing) - 1 : 32);
-        __syncwarp();          // each lane's acquire, before any lane's loads
-        fence_async_global();  // the cast's ordinary stores, before TMA reads them
+    // Waits for `block`, and returns how far the loader may go towards `wanted_end`.
+    DEVICE int wait_for(int block, int wanted_end) {
+        if (Operand::SOURCE != Source::SHARED_PASS) return wanted_end;
+        if (block >= end) {
+            u32 missing;
+            do {
+                // Each lane looks at one block, so one trip to L2 usually answers for the next 32.
+                const int mine = min(block + lane_index(), K_BLOCKS - 1);
+                missing = __ballot_sync(ALL_LANES, load_acquire(pass.counter(band, mine)) != pass.full_count(band, mine));
+            } while (missing & 1);
+            end = block + (missing ? __ffs(missing) - 1 : 32);
+            __syncwarp();          // each lane's acquire, before any lane's loads
+            fence_async_global();  // the cast's ordinary stores, before TMA reads them
+        }
+        return min(end, wanted_end);
     }
 };
 

@@ -3,34 +3,49 @@
 #pragma once
 #include "schedule.cuh"
 
-// The cast warps' job when tokens are few. They take the strips of successive stages in turn.
-DEVICE void cast_tokens_into_stages(const Arguments& args, Shared& shared, int cast_warp) {
-    // A warp skips stages. Were it to skip a whole lap, the barrier's parity would mislead it.
-    static_assert(Tokens::SOURCE != Source::IN_STAGE || STAGES * STRIPS_PER_STAGE >= CAST_WARPS);
-    constexpr int STEPS = smaller(Tokens::TILE_ROWS, STRIP_ROWS) / STEP_ROWS;
+// wgmma finds each group of eight rows by a stride, so a group's FP8 can overwrite the front of its own floats.
+constexpr int GROUP_ROWS = 8, TOKEN_GROUP_BYTES = GROUP_ROWS * STAGED_ROW_BYTES<Tokens>;
 
-    Ring ring;
-    int strip = cast_warp;  // counted from the current stage's first
-    for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
-        const Tile tile = schedule.tile();
-        NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, strip -= STRIPS_PER_STAGE, ring.advance()) {
-            NO_UNROLL for (; strip < STRIPS_PER_STAGE; strip += CAST_WARPS) {
-                ring.wait_until_empty(shared);
-                const Place place = {tile.token + strip * STRIP_ROWS, block};
-                if (place.row < args.tokens.rows)
-                    cast_strips<Tokens, STEPS>(args.tokens, args.operands, 1, [&](int) { return place; }, [&](const Encoded& encoded, int row, int) {
-                        encoded.store_values(shared.tokens[ring.stage], row - tile.token);
-                        if (lane_index() % 8 == 0) {
-                            shared.scales[ring.stage].tokens[row - tile.token] = encoded.scale;
-                            if (SUMS_ROWS) shared.scales[ring.stage].row_sums[row - tile.token] = encoded.row_sum;
-                        }
-                    });
-                fence_async_shared();  // these stores, before wgmma reads them
-                __syncwarp();
-                if (lane_index() == 0) shared.full[ring.stage].arrive();
-            }
+DEVICE void cast_token_group(const Arguments& args, Shared& shared, int stage, int group, Place place) {
+    u8* floats = shared.tokens[stage] + group * TOKEN_GROUP_BYTES;
+    Encoded encoded[GROUP_ROWS / STEP_ROWS];
+    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
+        const int row = step * STEP_ROWS + row_in_step();
+        RawCell<Tokens> cell;
+        UNROLL for (int half = 0; half <= Tokens::Prologue::GATED; ++half) cell.part[half].load_staged(floats + half * TOKEN_TILE_BYTES, row);
+        encoded[step] = cell.cast(args.operands, min(place.row + row, args.tokens.rows - 1), place.block);
+    }
+    __syncwarp();  // every lane's reads, before any lane overwrites them
+    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
+        const int row = step * STEP_ROWS + row_in_step();
+        encoded[step].store_values(floats, row);
+        if (lane_index() % 8 == 0) {
+            shared.token_scales[stage][group * GROUP_ROWS + row] = encoded[step].scale;
+            if (SUMS_ROWS) shared.row_sums[stage][group * GROUP_ROWS + row] = encoded[step].row_sum;
         }
     }
+    fence_async_shared();  // these accesses, before wgmma reads the stage and TMA refills it
+}
+
+// The cast warps' job when tokens are few. They take the groups of successive stages in turn. Each signals every
+// stage, even one it had no part in: a warp that fell a lap behind would be misled by the barriers' parity.
+DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cast_warp) {
+    Ring ring;
+    int group = cast_warp;  // counted from the current stage's first
+    for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
+        const Tile tile = schedule.tile();
+        const int groups = ceil_div(min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), GROUP_ROWS);
+        // Once the weights are streaming, a load that misses L1 queues behind them for microseconds.
+        NO_UNROLL for (int column = tile.first_block * BLOCK + (cast_warp * 32 + lane_index()) * 8; column < tile.end_block * BLOCK; column += CAST_WARPS * 32 * 8)
+            Tokens::Prologue::warm(args.operands, {column}, &shared.discarded);
+        NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, group -= groups, ring.advance()) {
+            shared.floats_landed[ring.stage].wait(ring.lap);
+            NO_UNROLL for (; group < groups; group += CAST_WARPS) cast_token_group(args, shared, ring.stage, group, {tile.token + group * GROUP_ROWS, block});
+            __syncwarp();
+            if (lane_index() == 0) shared.full[ring.stage].arrive();
+        }
+    }
+    wait_for_copies();
 }
 
 // The math warps turn the float block in a full stage into FP8, in place, and return its scale.
@@ -41,12 +56,10 @@ DEVICE float cast_weights_in_stage(Shared& shared, Ring ring, int warp) {
     const int first_row = warp * STRIP_ROWS + row_in_step();
 
     Slab<Weights, STRIP_ROWS / STEP_ROWS> slab;
-    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_ROWS; ++step)
-        UNROLL for (int h = 0; h < 2; ++h)
-            slab.cell[step].half[h] = *(Run<Weights::Float, 8>*)cell_column(0, h).in((Weights::Float*)stage + (first_row + step * STEP_ROWS) * BLOCK);
+    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_ROWS; ++step) slab.cell[step].load_staged(stage, first_row + step * STEP_ROWS);
 
     // Past this barrier every warp has read its floats, so they may be overwritten.
-    const Scale scale(Team<MATH_WARPS>{MATH_BARRIER, warp}.largest(slab.amax(), shared.scales[ring.stage].board));
+    const Scale scale(Team<MATH_WARPS>{MATH_BARRIER, warp}.largest(slab.amax(), shared.board + ring.count % 2 * MATH_WARPS));
     UNROLL for (int step = 0; step < STRIP_ROWS / STEP_ROWS; ++step)
         Encoded(slab.cell[step], scale).store_values(stage, first_row + step * STEP_ROWS);
     fence_async_shared();  // these accesses, before wgmma reads the stage and TMA refills it

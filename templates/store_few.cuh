@@ -1,104 +1,86 @@
 // The end of a swapped tile, whose K may be split over a cluster.
 //
-// Tokens go in pairs, as the accumulators hold them, and the pairs are dealt out to the cluster's CTAs. Every CTA
-// sends its sums to each pair's owner, who adds them in rank order, so the bits are the same on every run.
-// The trip through shared memory also turns the tile around: a warp ends up with 128 columns of two tokens.
+// Every CTA lays its sums in its own shared memory, token by token, which turns the tile the right way round. The
+// tokens are then dealt out to the cluster's warps. A warp adds 128 columns of a token from all CTAs in rank order,
+// so the bits are the same on every run, and finishes them.
 #pragma once
 #include "output.cuh"
 
 struct TileStore {
-    static constexpr int MAX_SPLIT = 8;
-    // One float4 holds two tokens of weight rows r and r + 8. A slot holds one CTA's sums for one pair of tokens,
-    // and then their row sums.
-    static constexpr int ROW_SUMS_AT = Weights::TILE_ROWS / 2, SLOT_VECTORS = ROW_SUMS_AT + 2;
-    static constexpr int SLOT_BYTES = 16 * ROW_SUMS_AT + (SUMS_ROWS ? 8 : 0);
-    static constexpr int COLUMN_BLOCKS = ceil_div(TILE_COLUMNS, BLOCK);
+    // The four spare floats keep the transposing stores off each other's banks. The first holds the row sum.
+    static constexpr int ROW_SUM_AT = Weights::TILE_ROWS, ROW_FLOATS = ROW_SUM_AT + 4;
+    static constexpr int COLUMN_BLOCKS = TILE_COLUMNS / BLOCK;
+    static_assert(OUTPUT_BYTES >= Tokens::TILE_ROWS * ROW_FLOATS * 4);
 
     const Arguments& args;
     Shared& shared;
     const int warp;
     u32 parity = 0;
 
-    // pair / split, without a division: exact for the 64 pairs that a tile can have.
-    const int reciprocal = 1024 / args.split + 1;
-    DEVICE int turn_of(int pair) const { return pair * reciprocal >> 10; }
-    DEVICE int owner_of(int pair) const { return pair - turn_of(pair) * args.split; }
-    DEVICE float4* slot(int turn, int sender) const { return (float4*)shared.output + (turn * args.split + sender) * SLOT_VECTORS; }
+    DEVICE float* sums(int token) const { return (float*)shared.output + token * ROW_FLOATS; }
 
-    DEVICE void send_sums(const Totals& totals, int pairs, int rank) const {
-        UNROLL for (int group = 0; group < GROUPS; ++group) {
-            const int pair = fragment_column(group) / 2;
-            UNROLL for (int a = 0; a < PARTS_A; ++a)
-                if (pair < pairs)
-                    send(slot(turn_of(pair), rank) + a * 64 + warp * 8 + lane_index() / 4, owner_of(pair), totals.part[a][0] + 4 * group, shared.sums_landed);
+    DEVICE void lay_out(const Totals& totals) const {
+        UNROLL for (int a = 0; a < PARTS_A; ++a)
+            UNROLL for (int i = 0; i < 4 * GROUPS; ++i)
+                sums(fragment_column(i / 4) + i % 2)[a * PART_ROWS + fragment_row(warp, i / 2 % 2)] = totals.part[a][0][i];
+        if (SUMS_ROWS && threadIdx.x < Tokens::TILE_ROWS) sums(threadIdx.x)[ROW_SUM_AT] = totals.row_sum;
+    }
+
+    template <bool SPLIT> DEVICE float4 add_up(const float* at) const {
+        if constexpr (!SPLIT) return *(const float4*)at;
+        float4 sum = load_from_cta(at, 0);
+        NO_UNROLL for (int first = 1; first < args.split; first += 4) {
+            // Loaded together, since each is a trip to another SM. Adding -0 changes no bit.
+            float4 more[4];
+            UNROLL for (int i = 0; i < 4; ++i) more[i] = first + i < args.split ? load_from_cta(at, first + i) : float4{-0.f, -0.f, -0.f, -0.f};
+            UNROLL for (int i = 0; i < 4; ++i) sum.x += more[i].x, sum.y += more[i].y, sum.z += more[i].z, sum.w += more[i].w;
         }
-        const int pair = threadIdx.x / 2;
-        if (SUMS_ROWS && pair < pairs)
-            send((float*)(slot(turn_of(pair), rank) + ROW_SUMS_AT) + threadIdx.x % 2, owner_of(pair), totals.row_sum, shared.sums_landed);
-    }
-
-    DEVICE float4 add_up(int turn, int vector) const {
-        float4 sum = slot(turn, 0)[vector];
-        UNROLL for (int sender = 1; sender < MAX_SPLIT; ++sender)
-            if (sender < args.split) {
-                const float4 more = slot(turn, sender)[vector];
-                sum.x += more.x, sum.y += more.y, sum.z += more.z, sum.w += more.w;
-            }
         return sum;
-    }
-
-    // A lane's columns c, c + 1, c + 8 and c + 9, for each of two tokens.
-    struct Columns { float of_token[2][4]; };
-
-    DEVICE Columns add_up_columns(int turn, int first_row) const {
-        const float4 even = add_up(turn, first_row / 2 + 2 * lane_index()), odd = add_up(turn, first_row / 2 + 2 * lane_index() + 1);
-        return {{{even.x, odd.x, even.z, odd.z}, {even.y, odd.y, even.w, odd.w}}};
     }
 
     template <class T> DEVICE void store_row(int token, int column, const float (&v)[4]) const {
         if constexpr (SAME<T, E4M3>) {
             const Scale scale(largest_among<32>(magnitude(larger_magnitude(larger_magnitude(v[0], v[1]), larger_magnitude(v[2], v[3])))));
             if (lane_index() == 0) store_output_scale(args, token, column, scale);
-            UNROLL for (int h = 0; h < 2; ++h)
-                if (token < args.tokens.rows && column + 8 * h < Output::WIDTH)
-                    *(u16*)(step_by(args.output.values, token, args.output.value_stride) + column + 8 * h) = scale.encode(v[2 * h], v[2 * h + 1]);
+            if (token < args.tokens.rows && column < Output::WIDTH)
+                *(u32*)(step_by(args.output.values, token, args.output.value_stride) + column) = scale.encode(v[0], v[1]) | scale.encode(v[2], v[3]) << 16;
         } else {
-            UNROLL for (int h = 0; h < 2; ++h) store_pair<T>(args, token, {column, 8 * h}, v + 2 * h);
+            store_run<T, 4>(args, token, {column}, v);
         }
     }
 
-    DEVICE void finish_block(const Tile& tile, int turn, int rank, int first_column) const {
-        Columns x = add_up_columns(turn, first_column);
-        const Columns up = Epilogue::GATED ? add_up_columns(turn, TILE_COLUMNS + first_column) : x;
-        const float4 row_sums = SUMS_ROWS ? add_up(turn, ROW_SUMS_AT) : float4{};
-        const int token = tile.token + 2 * (turn * args.split + rank);
-        const int column = tile.column + first_column + lane_index() / 4 * 16 + lane_index() % 4 * 2;
-        UNROLL for (int t = 0; t < 2; ++t) {
-            const float factor = row_factor(args, token + t, t ? row_sums.y : row_sums.x);
-            UNROLL for (int h = 0; h < 2; ++h) finish_pair(args, token + t, {column, 8 * h}, factor, x.of_token[t] + 2 * h, up.of_token[t] + 2 * h);
+    // An item is 128 columns of one token. A warp works on BATCH at once, to overlap their latencies.
+    template <bool SPLIT, int BATCH> DEVICE void finish_items(const Tile& tile, int rank) const {
+        const int items = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token) * COLUMN_BLOCKS, warps = MATH_WARPS * args.split;
+        NO_UNROLL for (int first = warp * args.split + rank; first < items; first += BATCH * warps) {
+            float4 x[BATCH];
+            int token[BATCH], column[BATCH];
+            UNROLL for (int i = 0; i < BATCH; ++i) {
+                const u32 item = min(first + i * warps, items - 1);
+                const int offset = item % COLUMN_BLOCKS * BLOCK + 4 * lane_index();
+                const float* row = sums(item / COLUMN_BLOCKS);
+                token[i] = first + i * warps < items ? tile.token + item / COLUMN_BLOCKS : args.tokens.rows;
+                column[i] = tile.column + offset;
+                x[i] = add_up<SPLIT>(row + offset);
+                const float4 up = Epilogue::GATED ? add_up<SPLIT>(row + TILE_COLUMNS + offset) : x[i];
+                const float factor = SUMS_ROWS ? row_factor(args, token[i], add_up<SPLIT>(row + ROW_SUM_AT).x) : 1;
+                finish_run<4>(args, token[i], {column[i]}, factor, &x[i].x, &up.x);
+            }
+            UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(token[i], column[i], {x[i].x, x[i].y, x[i].z, x[i].w});
         }
-        UNROLL for (int t = 0; t < 2; ++t) store_row<Output::Type>(token + t, column, x.of_token[t]);
     }
 
     DEVICE void run(const Schedule& schedule, const Tile& tile, Totals& totals) {
-        const int rank = schedule.rank(), pairs = ceil_div(min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), 2);
-        const int turns = turn_of(pairs - rank + args.split - 1);
-
-        shared.sums_read.wait_for_cluster(parity ^ 1);
-        if (threadIdx.x == 0) shared.sums_landed.arrive_and_expect(turns * args.split * SLOT_BYTES);
-        send_sums(totals, pairs, rank);
-        shared.sums_landed.wait_for_cluster(parity);
+        shared.sums_read.acquire_from_cluster(parity ^ 1);
+        lay_out(totals);
+        shared.sums_written.release_to_cluster(args.split);
+        shared.sums_written.acquire_from_cluster(parity);
         parity ^= 1;
-
-        NO_UNROLL for (int item = warp; item < turns * COLUMN_BLOCKS; item += MATH_WARPS)
-            finish_block(tile, item / COLUMN_BLOCKS, rank, item % COLUMN_BLOCKS * BLOCK);
-
-        // After the last tile nobody listens, and the other CTAs may be gone.
-        if (schedule.is_last()) return;
-        fence_async_shared();  // these reads, before the next tile's sums overwrite them
-        __syncwarp();
-        if (lane_index() < args.split) shared.sums_read.arrive_in_cta(lane_index());
+        if (args.split > 1) finish_items<true, 1>(tile, schedule.rank());
+        else finish_items<false, smaller(4, Tokens::TILE_ROWS * COLUMN_BLOCKS / MATH_WARPS)>(tile, 0);
+        shared.sums_read.release_to_cluster(args.split);
     }
 
-    DEVICE void drain() const {}
+    // A CTA must outlive the others' reads of its sums.
+    DEVICE void drain() const { shared.sums_read.wait(parity ^ 1); }
 };

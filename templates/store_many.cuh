@@ -12,11 +12,14 @@ struct TileStore {
     const Arguments& args;
     Shared& shared;
     const int warp;
-    u32 chunks = 0;
+    u32 chunks = 0, lane = 0;
+
+    DEVICE int row_in_warp(int h) const { return lane / 4 + 8 * h; }
+    DEVICE int first_column() const { return lane % 4 * 2; }
 
     DEVICE void finish_part(Fragment& part, const Fragment& up, int token, int column, const float (&factor)[2]) const {
         UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
-            finish_pair(args, token + fragment_row(0, i / 2 % 2), {column + fragment_column(0), i / 4 * 8}, factor[i / 2 % 2], part + i, up + i);
+            finish_run<2>(args, token + row_in_warp(i / 2 % 2), {column + first_column(), i / 4 * 8}, factor[i / 2 % 2], part + i, up + i);
     }
 
     template <class Fill> DEVICE void store_chunk(int token, int column, Fill fill) {
@@ -26,42 +29,43 @@ struct TileStore {
         fill(buffer);
         fence_async_shared();  // the fill, before TMA reads it
         __syncwarp();
-        if (lane_index() == 0) tma_store(args.output_map, column, token, buffer, eviction_policy(TUNE & 2));
+        if (lane_index() == 0) tma_store(args.output_map, column, token, buffer);
     }
 
     template <class T> DEVICE void store_part(const Fragment& part, int token, int column) {
         if constexpr (!Output::CHUNK_BYTES) {
             UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
-                store_pair<T>(args, token + fragment_row(0, i / 2 % 2), {column + fragment_column(0), i / 4 * 8}, part + i);
+                store_run<T, 2>(args, token + row_in_warp(i / 2 % 2), {column + first_column(), i / 4 * 8}, part + i);
         } else if constexpr (SAME<T, E4M3>) {
             // Four lanes hold a whole 1x128 block of each of their two rows.
             float top[2] = {};
             UNROLL for (int i = 0; i < 4 * GROUPS; ++i) top[i / 2 % 2] = larger_magnitude(top[i / 2 % 2], part[i]);
             const Scale scale[2] = {Scale(largest_among<4>(magnitude(top[0]))), Scale(largest_among<4>(magnitude(top[1])))};
             UNROLL for (int h = 0; h < 2; ++h)
-                if (lane_index() % 4 == 0) store_output_scale(args, token + fragment_row(0, h), column, scale[h]);
+                if (lane_index() % 4 == 0) store_output_scale(args, token + row_in_warp(h), column, scale[h]);
             store_chunk(token, column, [&](u8* buffer) {
                 UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
-                    *(u16*)(buffer + swizzled<BLOCK>(fragment_row(0, i / 2 % 2) * BLOCK + fragment_column(i / 4))) = scale[i / 2 % 2].encode(part[i], part[i + 1]);
+                    *(u16*)(buffer + swizzled<BLOCK>(row_in_warp(i / 2 % 2) * BLOCK + i / 4 * 8 + first_column())) = scale[i / 2 % 2].encode(part[i], part[i + 1]);
             });
         } else {
             UNROLL for (int first = 0; first < PART_WIDTH; first += CHUNK_COLUMNS)
                 store_chunk(token, column + first, [&](u8* buffer) {
                     UNROLL for (int offset = 0; offset < CHUNK_COLUMNS; offset += 16) {
-                        auto pair = [&](int i) { return round_pair<T>(part[(first + offset) / 2 + 2 * i], part[(first + offset) / 2 + 2 * i + 1]).word[0]; };
-                        const int at = lane_index() % 16 * CHUNK_BYTES + (offset + lane_index() / 16 * 8) * 2;
-                        store_matrices(buffer + swizzled<CHUNK_BYTES>(at), pair(0), pair(1), pair(2), pair(3));
+                        const Run<T, 8> pairs = round_run<T, 8>(part + (first + offset) / 2);
+                        const int at = lane % 16 * CHUNK_BYTES + (offset + lane / 16 * 8) * 2;
+                        store_matrices(buffer + swizzled<CHUNK_BYTES>(at), pairs.word);
                     }
                 });
         }
     }
 
     DEVICE void run(const Schedule&, const Tile& tile, Totals& totals) {
+        lane = fresh_lane_index();
         const float own_factor = row_factor(args, tile.token + summed_token(warp), totals.row_sum);
         UNROLL for (int a = 0; a < PARTS_A; ++a) {
             const int token = tile.token + a * PART_ROWS + warp * 16;
             float factor[2];
-            UNROLL for (int h = 0; h < 2; ++h) factor[h] = SUMS_ROWS ? __shfl_sync(ALL_LANES, own_factor, 16 * a + fragment_row(0, h)) : 1;
+            UNROLL for (int h = 0; h < 2; ++h) factor[h] = SUMS_ROWS ? __shfl_sync(ALL_LANES, own_factor, 16 * a + row_in_warp(h)) : 1;
             UNROLL for (int b = 0; b < OUTPUT_PARTS; ++b) {
                 finish_part(totals.part[a][b], totals.part[a][PARTS_B - 1], token, tile.column + b * PART_WIDTH, factor);
                 store_part<Output::Type>(totals.part[a][b], token, tile.column + b * PART_WIDTH);

@@ -5,7 +5,7 @@ from unittest import mock
 
 from fusedfp8._jit.parallel import compile_all
 from fusedfp8._kernels import linear as kernel_linear
-from fusedfp8._kernels.config import layout_of, legal_configs
+from fusedfp8._kernels.config import legal_configs, splits_of
 from fusedfp8._kernels.source import gemm_source
 from fusedfp8._kernels.tiling import tile
 from fusedfp8._torch import dispatch
@@ -51,7 +51,7 @@ def on_every_kernel(run, select=list):
     configs = select(legal_configs(problem))
     compile_all(gemm_source(problem, config) for config in configs)
     for config in configs:
-        splits = layout_of(problem, config).splits
+        splits = splits_of(problem, config)
         for split in sorted({*splits[:3], splits[-1]}):
             with forced(config, split):
                 yield config, split, run()

@@ -23,6 +23,14 @@ def weight_scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], ceil_div(shape[-2], BLOCK), ceil_div(shape[-1], BLOCK))
 
 
+def scale_block_stride(tokens: int) -> int:
+    """Token scales are stored block by block, on 16-byte boundaries: TMA reads one block of many tokens at a time."""
+    return round_up(tokens, 4)
+
+
 def empty_token_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Scales for tokens of this shape, stored block by block: a tile reads one block of many tokens at a time."""
-    return like.new_empty((ceil_div(shape[-1], BLOCK), *shape[:-1]), dtype=torch.float32).movedim(0, -1)
+    strides, tokens = [], 1
+    for size in reversed(shape[:-1]):
+        strides.insert(0, tokens)
+        tokens = tokens * size
+    return like.new_empty_strided(token_scale_shape(shape), (*strides, scale_block_stride(tokens)), dtype=torch.float32)

@@ -30,7 +30,7 @@ class CastTokens:
 
     def fill(self, x: torch.Tensor) -> "CastTokens":
         """One bandwidth-bound kernel, with dependent launch."""
-        cast_tokens(x, self.values, self.scale, self.scale.stride(1))
+        cast_tokens(x, self.values, self.scale)
         return self
 
 

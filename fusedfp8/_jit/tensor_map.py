@@ -39,7 +39,7 @@ class MatrixMap:
             2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             4: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT32,
         }[dtype.itemsize]
-        swizzle = swizzles[f"CU_TENSOR_MAP_SWIZZLE_{f'{box[1] * dtype.itemsize}B' if swizzled else 'NONE'}"]
+        swizzle = getattr(swizzles, "CU_TENSOR_MAP_SWIZZLE_" + (f"{box[1] * dtype.itemsize}B" if swizzled else "NONE"))
         pointer, number = ctypes.c_void_p, ctypes.c_uint32
         self.target = ctypes.addressof(target)
         self.address = 0

@@ -10,10 +10,14 @@ MAX_STRIDE = 2**31 - 1
 
 def matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
     """The strides of `tensor` with its leading dimensions merged, if no copy is needed for that."""
-    try:
-        rows, columns = tensor.view(-1, tensor.shape[-1]).stride()
-    except RuntimeError:
-        return None
+    if tensor.ndim == 2:
+        rows, columns = tensor.stride()
+    else:
+        try:
+            # A view may report any stride for a dimension of one.
+            rows, columns = tensor.view(-1, tensor.shape[-1]).stride(0), tensor.stride(-1)
+        except RuntimeError:
+            return None
     return (rows, columns) if max(rows, columns) <= MAX_STRIDE else None
 
 

@@ -9,7 +9,7 @@ from .._jit.tensor_map import ALIGNMENT, TensorMap
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("floats", "values", "scales", "row_sums")),
+        *((name, c_void_p) for name in ("floats", "values", "scales")),
         *((name, c_uint32) for name in ("float_stride", "value_stride", "scale_row_stride", "scale_block_stride")),
         ("rows", c_int),
     )
@@ -28,11 +28,13 @@ class OpOperand(ctypes.Structure):
 
 class _Fields(ctypes.Structure):
     _fields_ = (
-        *((name, TensorMap) for name in ("token_map", "weight_map", "output_map")),
+        *((name, TensorMap) for name in ("token_map", "token_scale_map", "weight_map", "output_map")),
         *((name, Matrix) for name in ("tokens", "weights", "output")),
         *((name, PassPlan) for name in ("token_pass", "weight_pass")),
         ("departures", c_void_p),
-        *((name, c_int) for name in ("split", "prefetch_blocks", "next_may_start", "tune")),
+        *((name, c_int) for name in ("split", "prefetch_blocks", "next_may_start", "early_stages")),
+        *((name, c_int) for name in ("token_bytes", "token_scales_by_tma", "weights_read_once")),
+        ("trace", c_void_p),
         ("operands", OpOperand * MAX_OPERANDS),
     )
 

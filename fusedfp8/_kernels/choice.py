@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from .config import Config, layout_of, legal_configs
+from .config import Config, legal_configs, splits_of
 from .cost import predict
 from .problem import Problem
 from .tiling import Tiling, tile
@@ -18,7 +18,7 @@ def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, ma
     options = (
         tile(problem, m, config, split, sms)
         for config in configs
-        for split in (layout_of(problem, config).splits if may_split else (1,))
+        for split in (splits_of(problem, config) if may_split else (1,))
     )
     return [option for option in options if option]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._base.blocks import BLOCK, FP8, ceil_div, round_up
+from .._base.blocks import BLOCK, FP8, round_up
 from .problem import Problem
 
 MATH_WARPS = 8
@@ -71,25 +71,29 @@ class Layout(NamedTuple):
     chunk_bytes: int
     output_bytes: int
     shared_bytes: int
-    splits: tuple[int, ...]
+    scale_ring: int
 
 
 @functools.lru_cache(4096)
 def layout_of(problem: Problem, config: Config) -> Layout:
     rows_per_slot = math.gcd(BLOCK, config.features, problem.out_width if problem.gated else 0)
     rows_per_slot = rows_per_slot if rows_per_slot >= 16 else 1
-    weight_bytes = config.features * BLOCK * (problem.weight_dtype.itemsize if config.weight_origin is Origin.IN_STAGE else 1)
-    scales = config.tokens + (config.tokens if problem.sums_rows else 4) + round_up(config.features // rows_per_slot, 4)
-    stage_bytes = weight_bytes + config.tokens * BLOCK + 4 * (scales + MATH_WARPS) + 16
-    room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - 128
+    slots = config.features // rows_per_slot
+    scale_ring = 64 if slots <= 2 else 32 if slots <= 16 else 8
+    scale_ring_bytes = 4 * scale_ring * (round_up(slots, 4) if slots > 2 else slots)
+    weight_bytes, token_bytes = config.features * BLOCK, config.tokens * BLOCK
+    if config.weight_origin is Origin.IN_STAGE:
+        weight_bytes *= problem.weight_dtype.itemsize
+    if config.token_origin is Origin.IN_STAGE:
+        token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
+    stage_bytes = weight_bytes + token_bytes + 4 * round_up(config.tokens, 32) * (1 + problem.sums_rows) + 3 * 8
+    fixed_bytes = scale_ring_bytes + 128
+    room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
+    most_stages = min(MAX_STAGES, scale_ring)
 
-    chunk_bytes, splits = 0, [1]
+    chunk_bytes = 0
     if config.swapped:
-        # Each CTA of a cluster receives every CTA's sums for its share of the token pairs.
-        pairs = config.tokens // 2
-        slots = pairs + 4
-        output_bytes = slots * (config.features // 2 + 2) * 16
-        splits = [s for s in range(1, min(MAX_SPLIT, problem.k_blocks) + 1) if round_up(pairs, s) <= slots]
+        output_bytes = config.tokens * (config.features + 4) * 4
     else:
         if problem.out_dtype == FP8:
             chunk_bytes = BLOCK
@@ -97,12 +101,16 @@ def layout_of(problem: Problem, config: Config) -> Layout:
             chunk_bytes = math.gcd(BLOCK, 2 * config.part_width)
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * max(chunk_bytes, 1)
-        spare = room - min(MAX_STAGES, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
+        spare = room - min(most_stages, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
         if config.tune & 4:
             spare += stage_bytes
-        output_bytes = min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 16
-    stages = min(MAX_STAGES, (room - output_bytes) // stage_bytes)
-    return Layout(stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + 128, tuple(splits))
+        output_bytes = min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 128
+    stages = min(most_stages, (room - output_bytes) // stage_bytes)
+    return Layout(stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + fixed_bytes, scale_ring)
+
+
+def splits_of(problem: Problem, config: Config) -> range:
+    return range(1, (min(MAX_SPLIT, problem.k_blocks) if config.swapped else 1) + 1)
 
 
 def tile_columns(problem: Problem, config: Config) -> int:
@@ -131,11 +139,11 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
     if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0:
         weights = Origin.IN_STAGE
     for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        for origin in (plain_tokens, *[Origin.IN_STAGE] * (plain_tokens is not Origin.FP8 and tokens <= 64)):
+        for origin in (plain_tokens, *[Origin.IN_STAGE] * (plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0)):
             config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
             if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
                 yield config()
-                if origin is Origin.IN_STAGE and tokens >= 16 and weights is Origin.FP8 and tokens * features <= 8192:
+                if origin is Origin.IN_STAGE and tokens >= 32 and weights is Origin.FP8 and tokens * features <= 8192:
                     yield config(cast_warps=7)
                 if weights is Origin.FP8 and tokens * features <= 4096:
                     yield config(ctas_per_sm=2)
@@ -148,7 +156,5 @@ def _fits(problem: Problem, config: Config) -> bool:
         return False
     # Unswapped, there are no registers for a scale per column.
     if not config.swapped and layout.weight_rows_per_slot == 1:
-        return False
-    if config.token_origin is Origin.IN_STAGE and layout.stages * ceil_div(config.tokens, 16) < config.cast_warps:
         return False
     return layout.stages >= (2 if config.weight_origin is Origin.IN_STAGE else 3)

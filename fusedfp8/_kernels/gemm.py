@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, empty_token_scales, round_up
+from .._base.blocks import BLOCK, FP8, ceil_div, empty_token_scales, round_up, scale_block_stride
 from .._base.call import LinearCall, Result
 from .._base.contract import Kind
 from .._jit.driver import Launcher, current_stream, is_current, on_device, primary_context
@@ -12,7 +12,7 @@ from .._jit.tensor_map import MatrixMap
 from . import counters
 from .addressing import ALIGNMENT, empty_values, matrix_strides, row_stride
 from .arguments import Arguments, Matrix, PassPlan
-from .config import Origin, layout_of
+from .config import Config, Origin, layout_of
 from .plan import Plan
 from .problem import Problem
 from .source import gemm_source
@@ -21,9 +21,11 @@ from .source import gemm_source
 class _Input:
     """The tokens or the weights: where their floats, values and scales are on each call."""
 
+    map: MatrixMap
+
     def __init__(self, matrix: Matrix, origin: Origin, data: torch.Tensor, scale: torch.Tensor | None, k: int) -> None:
-        self.matrix, self.origin = matrix, origin
-        self.map: MatrixMap | None = None
+        self.matrix = matrix
+        self.scale_map: MatrixMap | None = None
         self.workspace_bytes = 0
         matrix.rows = math.prod(data.shape[:-1])
         matrix.float_stride = matrix.value_stride = row_stride(data)
@@ -32,12 +34,11 @@ class _Input:
         elif origin is Origin.SHARED_PASS:
             matrix.value_stride = round_up(k, ALIGNMENT)
 
-    def reserve(self, scale_count: int, scale_strides: tuple[int, int], planes: int) -> None:
-        """Room for the shared pass: the values, then the scales, then perhaps the row sums."""
+    def reserve(self, scale_count: int, scale_strides: tuple[int, int]) -> None:
+        """Room for the shared pass: the values, then the scales."""
         self.matrix.scale_row_stride, self.matrix.scale_block_stride = scale_strides
         self.scales_offset = round_up(self.matrix.rows * self.matrix.value_stride, 128)
-        self.row_sums_offset = self.scales_offset + round_up(4 * scale_count, 128)
-        self.workspace_bytes = self.scales_offset + planes * round_up(4 * scale_count, 128)
+        self.workspace_bytes = self.scales_offset + round_up(4 * scale_count, 128)
 
     def bind(self, data: torch.Tensor, scale: torch.Tensor | None, workspace: int) -> None:
         matrix, address = self.matrix, data.data_ptr()
@@ -47,9 +48,10 @@ class _Input:
             matrix.floats = address
             if self.workspace_bytes:
                 matrix.values = address = workspace
-                matrix.scales, matrix.row_sums = workspace + self.scales_offset, workspace + self.row_sums_offset
-        if self.map:
-            self.map.point_at(address)
+                matrix.scales = workspace + self.scales_offset
+        self.map.point_at(address)
+        if self.scale_map:
+            self.scale_map.point_at(matrix.scales)
 
 
 class Gemm:
@@ -63,11 +65,14 @@ class Gemm:
         tiling, config = plan.tiling, plan.tiling.config
         arguments.token_pass, arguments.weight_pass = PassPlan(0, *plan.token_pass), PassPlan(0, *plan.weight_pass)
         arguments.split, arguments.prefetch_blocks = tiling.split, plan.prefetch_blocks
-        arguments.next_may_start, arguments.tune = plan.next_may_start, plan.tune
+        arguments.next_may_start, arguments.early_stages = plan.next_may_start, plan.early_stages
+        arguments.weights_read_once = plan.weights_read_once
         self.token_pass, self.weight_pass, self.output = arguments.token_pass, arguments.weight_pass, arguments.output
 
         with on_device(self.device):
-            self._describe_inputs(call, problem, plan)
+            self.tokens = self._describe_tokens(call, problem, config)
+            self.weights = self._describe_weights(call, problem, config)
+            self.workspace_bytes = self.tokens.workspace_bytes + self.weights.workspace_bytes
             self._describe_output(call, problem, plan)
             self._describe_operands(call)
             self.launch = Launcher(
@@ -80,23 +85,42 @@ class Gemm:
                 cluster=tiling.cluster if config.swapped or config.multicast else 0,
             )
 
-    def _describe_inputs(self, call: LinearCall, problem: Problem, plan: Plan) -> None:
-        arguments, config, k, blocks = self.arguments, plan.tiling.config, problem.k, problem.k_blocks
-        self.tokens = tokens = _Input(arguments.tokens, config.token_origin, call.x, call.x_scale, k)
-        self.weights = weights = _Input(arguments.weights, config.weight_origin, call.weight, call.weight_scale, k)
-        m, n = tokens.matrix.rows, weights.matrix.rows
-        if tokens.origin is Origin.SHARED_PASS:
-            tokens.reserve(m * blocks, (1, m), 1 + problem.sums_rows)
-        if weights.origin is Origin.SHARED_PASS:
-            weights.reserve(ceil_div(n, BLOCK) * blocks, (blocks, 1), 1)
-        self.workspace_bytes = tokens.workspace_bytes + weights.workspace_bytes
+    def _describe_tokens(self, call: LinearCall, problem: Problem, config: Config) -> _Input:
+        arguments = self.arguments
+        tokens = _Input(arguments.tokens, config.token_origin, call.x, call.x_scale, problem.k)
+        matrix, m = tokens.matrix, tokens.matrix.rows
+        # TMA is slow to fill rows past the end with zeros, and nothing needs them.
+        box_rows = config.tokens // 2 if config.multicast == "tokens" else min(config.tokens, m)
+        rows = config.tokens if config.multicast == "tokens" else box_rows
+        if config.token_origin is Origin.IN_STAGE:
+            shape, dtype = (m, call.x.shape[-1]), problem.x_dtype
+            tokens.map = MatrixMap(arguments.token_map, dtype, shape, matrix.float_stride, (box_rows, BLOCK), swizzled=False)
+            arguments.token_bytes = rows * BLOCK * dtype.itemsize * (1 + problem.gated_input)
+            return tokens
 
-        if tokens.origin is not Origin.IN_STAGE:
-            box = (config.tokens // (1 + (config.multicast == "tokens")), BLOCK)
-            tokens.map = MatrixMap(arguments.token_map, FP8, (m, k), tokens.matrix.value_stride, box)
+        planes = 1 + problem.sums_rows
+        if config.token_origin is Origin.SHARED_PASS:
+            tokens.reserve(planes * problem.k_blocks * scale_block_stride(m), (1, scale_block_stride(m)))
+        tokens.map = MatrixMap(arguments.token_map, FP8, (m, problem.k), matrix.value_stride, (box_rows, BLOCK))
+        arguments.token_bytes = rows * BLOCK
+        scale_address = 0 if call.x_scale is None else call.x_scale.data_ptr()
+        stride = matrix.scale_block_stride
+        if (m == 1 or matrix.scale_row_stride == 1) and stride >= m and (4 * stride) % ALIGNMENT == scale_address % ALIGNMENT == 0:
+            shape, box = (planes * problem.k_blocks, m), (1, config.tokens)
+            tokens.scale_map = MatrixMap(arguments.token_scale_map, torch.float32, shape, stride, box, swizzled=False)
+            arguments.token_scales_by_tma = True
+            arguments.token_bytes += planes * 4 * config.tokens
+        return tokens
+
+    def _describe_weights(self, call: LinearCall, problem: Problem, config: Config) -> _Input:
+        weights = _Input(self.arguments.weights, config.weight_origin, call.weight, call.weight_scale, problem.k)
+        shape = (weights.matrix.rows, problem.k)
+        if config.weight_origin is Origin.SHARED_PASS:
+            weights.reserve(ceil_div(shape[0], BLOCK) * problem.k_blocks, (problem.k_blocks, 1))
         box = (config.features // (1 + (config.multicast == "weights" or problem.gated)), BLOCK)
-        dtype = problem.weight_dtype if weights.origin is Origin.IN_STAGE else FP8
-        weights.map = MatrixMap(arguments.weight_map, dtype, (n, k), weights.matrix.value_stride, box, swizzled=dtype == FP8)
+        dtype = problem.weight_dtype if config.weight_origin is Origin.IN_STAGE else FP8
+        weights.map = MatrixMap(self.arguments.weight_map, dtype, shape, weights.matrix.value_stride, box, swizzled=dtype == FP8)
+        return weights
 
     def _describe_output(self, call: LinearCall, problem: Problem, plan: Plan) -> None:
         m, width, dtype = self.tokens.matrix.rows, problem.out_width, problem.out_dtype
@@ -104,7 +128,7 @@ class Gemm:
         if call.accumulate_into is not None:
             stride = row_stride(call.accumulate_into) or 0
         self.output.float_stride = self.output.value_stride = stride
-        self.output.scale_block_stride = m
+        self.output.scale_block_stride = scale_block_stride(m)
         self.output_map = None
         if chunk_bytes := layout_of(problem, plan.tiling.config).chunk_bytes:
             self.output_map = MatrixMap(self.arguments.output_map, dtype, (m, width), stride, (16, chunk_bytes // dtype.itemsize))

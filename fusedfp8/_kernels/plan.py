@@ -29,7 +29,8 @@ class Plan(NamedTuple):
     weight_pass: PassPlan
     prefetch_blocks: int
     next_may_start: int
-    tune: int = 0
+    early_stages: int
+    weights_read_once: bool
 
 
 def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False, band: int = 0) -> Plan:
@@ -37,10 +38,9 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
     weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
     config = tiling.config
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
-    prefetch_blocks = ceil_div(8 << 20, stage_bytes * ceil_div(tiling.ctas, min(tiling.down, token_pass.band_rows // tiling.cluster_tokens)))
-    prefetch_blocks = min(prefetch_blocks, max(8, layout_of(problem, config).stages))
+    prefetch_blocks = ceil_div(32 << 10, stage_bytes)
     # A kernel that started early would take the SMs that a limit is meant to keep free.
-    return Plan(tiling, token_pass, weight_pass, prefetch_blocks, next_may_start=0 if limited else 1)
+    return Plan(tiling, token_pass, weight_pass, prefetch_blocks, 0 if limited else 1, layout_of(problem, config).stages, tiling.down == 1)
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
@@ -94,10 +94,9 @@ def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> PassPlan
     band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
     blocks = ceil_div(min(band_rows, problem.n), BLOCK) * problem.k_blocks
     share = ceil_div(blocks, tiling.ctas)
-    by_cast_warps = config.cast_warps * problem.k_blocks * config.tokens * config.features / 32768 * 0.75 / 20
     return PassPlan(
         band_rows,
         _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS),
         first_help=share,
-        later_help=max(0, math.ceil(share - by_cast_warps)),
+        later_help=share,
     )

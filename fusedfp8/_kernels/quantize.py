@@ -16,14 +16,14 @@ WARPS = 4
 
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values, scale = empty_values(x, x.shape), empty_token_scales(x, x.shape)
-    cast_tokens(x, values, scale, math.prod(x.shape[:-1]))
+    cast_tokens(x, values, scale)
     return values.contiguous(), scale
 
 
-def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, scale_block_stride: int) -> None:
+def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
     rows = math.prod(x.shape[:-1])
     strips = ceil_div(rows, STRIP_ROWS) * ceil_div(x.shape[-1], BLOCK)
-    _launch(x, values, scale, Matrix(rows=rows, scale_block_stride=scale_block_stride), 1, ceil_div(strips, WARPS))
+    _launch(x, values, scale, Matrix(rows=rows, scale_block_stride=scale.stride(-1)), 1, ceil_div(strips, WARPS))
 
 
 def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -102,7 +102,7 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         output=output,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        k_unroll=1 if config.swapped else 2 if config.tune & 16 else 8 if config.tune & 32 else 4,
+        k_unroll=2 if config.tune & 16 else 4 if config.tune & 32 else 1,
         argument_bytes=ctypes.sizeof(Arguments),
     )
 

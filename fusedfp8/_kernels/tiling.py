@@ -31,11 +31,13 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
     cluster_tokens = config.tokens * (1 + (config.multicast == "weights"))
     cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
     down, across = ceil_div(m, cluster_tokens), ceil_div(problem.out_width, cluster_columns)
-    waves = ceil_div(down * across, resident_clusters(cluster, config.ctas_per_sm, sms))
+    waves = ceil_div(down * across, resident_clusters(cluster, sms))
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
     clusters = ceil_div(down * across, waves)
     return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
 
 
-def resident_clusters(cluster: int, ctas_per_sm: int, sms: int) -> int:
-    return sms // cluster
+def resident_clusters(cluster: int, sms: int) -> int:
+    """A cluster lies within one group of SMs, and the groups' leftovers are lost. The shares were measured on an H100."""
+    usable_share = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}[cluster]
+    return max(1, round(sms * usable_share) // cluster)

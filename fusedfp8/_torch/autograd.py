@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 import torch
 
 from .._base.blocks import FP8
+from .._base.call import LinearCall
+from .._base.chain import Chain
 from . import library
 
 
@@ -24,7 +26,7 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any) -> tuple[torch.Tensor, ...]:
         ctx.inputs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-        result = library.linear(*tensors[:4], chain, list(tensors[4:]), numbers, out_dtype)
+        result = library.linear(LinearCall(*tensors[:4], Chain(chain, list(tensors[4:]), numbers), out_dtype))
         if out_dtype == FP8:
             ctx.mark_non_differentiable(result[0])
         return tuple(result)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._base.blocks import FP8
+from .._base.call import LinearCall
 from .._base.chain import flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
@@ -67,8 +68,8 @@ def linear_of_parts(
     if bias is not None:
         _require_tensor("bias", bias)
         epilogue = [BoundOp(add_bias, [bias]), *epilogue]
-    chain, operands, numbers = flatten(_as_list("prologue", prologue), epilogue)
-    tensors = (x, x_scale, weight, weight_scale, *operands)
+    chain = flatten(_as_list("prologue", prologue), epilogue)
+    tensors = (x, x_scale, weight, weight_scale, *chain.tensors)
     needs_gradient = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
 
     if into is not None:
@@ -77,7 +78,7 @@ def linear_of_parts(
             raise TypeError(f"out_dtype must be FP32 or None with accumulate_into, not {out_dtype}")
         if needs_gradient or (torch.is_grad_enabled() and into.requires_grad):
             raise RuntimeError("accumulate_into has no gradient: detach the inputs, or use torch.no_grad()")
-        library.accumulate(x, x_scale, weight, weight_scale, chain, operands, numbers, into)
+        library.accumulate(x, x_scale, weight, weight_scale, *chain, into)
         return into
 
     if out_dtype is None:
@@ -85,9 +86,9 @@ def linear_of_parts(
     elif not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
     if needs_gradient:
-        result = autograd.Linear.apply(chain, numbers, out_dtype, *tensors)
+        result = autograd.Linear.apply(chain.text, chain.numbers, out_dtype, *tensors)
     else:
-        result = library.linear(x, x_scale, weight, weight_scale, chain, operands, numbers, out_dtype)
+        result = library.linear(LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype))
     return FP8Tensor(*result) if out_dtype == FP8 else result[0]
 
 

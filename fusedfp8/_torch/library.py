@@ -13,6 +13,7 @@ from . import dispatch
 from .checks import check_linear, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -56,7 +57,24 @@ def _fake_quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 _INPUTS = "Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, str chain, Tensor[] tensors, float[] numbers"
 
-linear = define(f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", _returning(dispatch.linear), _returning(_fake_linear))
+_linear = define(f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", _returning(dispatch.linear), _returning(_fake_linear))
 accumulate = define(f"accumulate({_INPUTS}, Tensor(a!) into) -> ()", _accumulating(dispatch.linear), _accumulating(_fake_linear))
 quantize = define("quantize(Tensor x) -> (Tensor, Tensor)", dispatch.quantize, _fake_quantize)
 quantize_weight = define("quantize_weight(Tensor weight) -> (Tensor, Tensor)", dispatch.quantize_weight, _fake_quantize_weight)
+
+
+def linear(call: LinearCall) -> Result:
+    if _nothing_is_watching(call):
+        return dispatch.linear(call)
+    return _linear(call.x, call.x_scale, call.weight, call.weight_scale, *call.chain, call.out_dtype)  # type: ignore[no-any-return]
+
+
+def _nothing_is_watching(call: LinearCall) -> bool:
+    """Whether the dispatcher would only hand the call on. That trip takes a third of a small call's host time."""
+    if torch.compiler.is_compiling() or not call.x.is_cuda:
+        return False
+    for tensor in call.tensors():
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+            return False
+    core = torch._C
+    return not (core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
