@@ -64,13 +64,21 @@ DEVICE void gemm(const Arguments& args) {
 
     stamp(args, 0);
     if (warp == 0) shared.init_barriers(threadIdx.x, args.split);
+    if (TUNE & 256) {
+        if (warp < 8 && ((const int*)&args.tokens)[16 * warp] == 0x7fffabcd) shared.discarded = 0;
+        __syncthreads();
+        if (SWAPPED || PAIRED) cluster_arrive();
+    }
     if (warp == LOADER_WARP) prefetch_weights(args);
     else if (Tokens::SOURCE != Source::FP8 && warp > 0) prefetch_tokens(args, warp - 1 - (warp > LOADER_WARP));
-    __syncthreads();
-    if (SWAPPED || PAIRED) cluster_arrive(), cluster_wait();
+    if (!(TUNE & 256)) {
+        __syncthreads();
+        if (SWAPPED || PAIRED) cluster_arrive(), cluster_wait();
+    }
     stamp(args, 1);
 
     wait_for_previous_kernel();
+    if (TUNE & 256 && (SWAPPED || PAIRED)) cluster_wait();
     stamp(args, 2);
     if (args.next_may_start == 1) let_next_kernel_start();
 

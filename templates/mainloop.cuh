@@ -68,7 +68,7 @@ struct Mainloop {
     const u32 first_b = __shfl_sync(ALL_LANES, descriptor_address(SWAPPED ? shared.tokens[0] : shared.weights[0]), 0);
     Ring ring;
 
-    DEVICE void start_product(Fragment& product, int a, int b) const {
+    DEVICE void start_product(Fragment& product, Ring ring, int a, int b) const {
         const u64 rows = descriptor(first_a + (ring.stage * A_STAGE_BYTES + a * PART_ROWS * BLOCK) / 16, GROUP_ROWS * BLOCK);
         const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16, SWAPPED ? TOKEN_GROUP_BYTES : GROUP_ROWS * BLOCK);
         pin(product);
@@ -77,7 +77,73 @@ struct Mainloop {
         wgmma_commit();
     }
 
+    template <int COUNT> DEVICE void run_overlapped(Totals& totals) {
+        Fragment product[2];
+        ring.wait_until_full(shared);
+        start_product(product[0], ring, 0, 0);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            FragmentScales scales;
+            scales.load(shared, ring, warp, 0, 0);
+            if (SUMS_ROWS) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
+            Ring next = ring;
+            next.advance();
+            if (i + 1 < COUNT) next.wait_until_full(shared), start_product(product[(i + 1) % 2], next, 0, 0);
+            if (!(TUNE & 8)) fence_async_shared();
+            __syncwarp();
+            if (i + 1 < COUNT) wgmma_wait<1>();
+            else wgmma_wait<0>();
+            pin(product[i % 2]);
+            ring.release(shared);
+            UNROLL for (int j = 0; j < 4 * GROUPS; ++j) totals.part[0][0][j] = fmaf(product[i % 2][j], scales.of(j), totals.part[0][0][j]);
+            pin(totals.part[0][0]);
+            ring = next;
+        }
+    }
+
+    DEVICE void run_from_registers(const Tile& tile, Totals& totals) {
+        Fragment product;
+        u32 rows[4][4];
+        const u32 own = shared_address(shared.tokens[0]) + swizzled<BLOCK>((warp * 16 + lane_index() % 16) * BLOCK + lane_index() / 16 * 16);
+        auto load_rows = [&](Ring at) {
+            at.wait_until_full(shared);
+            UNROLL for (int k = 0; k < 4; ++k)
+                asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(rows[k][0]), "=r"(rows[k][1]), "=r"(rows[k][2]), "=r"(rows[k][3]) : "r"((own ^ k * 32) + at.stage * A_STAGE_BYTES) : "memory");
+        };
+        load_rows(ring);
+#pragma unroll K_UNROLL
+        for (int block = tile.first_block; block < tile.end_block; ++block) {
+            Ring next = ring;
+            next.advance();
+            UNROLL for (int b = 0; b < PARTS_B; ++b) {
+                const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16, GROUP_ROWS * BLOCK);
+                pin(product);
+                wgmma_begin();
+                UNROLL for (int k = 0; k < 4; ++k) wgmma(product, rows[k], columns + 2 * k, k > 0);
+                wgmma_commit();
+                FragmentScales scales;
+                scales.load(shared, ring, warp, 0, b);
+                if (b == PARTS_B - 1) fence_async_shared(), __syncwarp();
+                wgmma_wait<0>();
+                pin(product);
+                if (b == PARTS_B - 1) {
+                    ring.release(shared);
+                    if (block + 1 < tile.end_block) load_rows(next);
+                }
+                UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[0][b][i] = fmaf(product[i], scales.of(i), totals.part[0][b][i]);
+            }
+            ring = next;
+        }
+    }
+
     DEVICE void run(const Tile& tile, Totals& totals) {
+        if constexpr (TUNE & 4) return run_from_registers(tile, totals);
+        if constexpr (TUNE & 1) {
+            int left = tile.end_block - tile.first_block;
+            constexpr int RUN = K_UNROLL == 1 ? 4 : K_UNROLL == 2 ? 2 : 8;
+            NO_UNROLL for (; left >= RUN; left -= RUN) run_overlapped<RUN>(totals);
+            NO_UNROLL for (; left > 0; --left) run_overlapped<1>(totals);
+            return;
+        }
         Fragment product;
         float next_weight_scale;
         if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
@@ -92,8 +158,7 @@ struct Mainloop {
                 const bool last = part == PARTS_A * PARTS_B - 1;
                 FragmentScales scales;
                 if (TUNE & 128) scales.load(shared, ring, warp, a, b);
-                start_product(product, a, b);
-                if (TUNE & 256) __syncwarp();
+                start_product(product, ring, a, b);
 
                 // Everything up to the wait runs in the tensor cores' shadow.
                 const float weight_scale = next_weight_scale;
@@ -108,10 +173,10 @@ struct Mainloop {
                 if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
                 if (last) {
                     // Without the fence the stage can be released, and refilled, while these loads are still queued.
-                    if (!(TUNE & 1)) fence_async_shared();
+                    fence_async_shared();
                     __syncwarp();
                 }
-                wgmma_wait();
+                wgmma_wait<0>();
                 pin(product);
                 if (last) ring.release(shared);
 

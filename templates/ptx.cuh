@@ -53,9 +53,11 @@ DEVICE u32 address_in_cta(const void* pointer, int rank) {
     return address;
 }
 
-DEVICE float4 load_from_cta(const float* at, int rank) {
-    float4 v;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(address_in_cta(at, rank)));
+// Otherwise it gives -0, which changes no bit of a sum.
+DEVICE float4 load_from_cta_if(bool condition, const float* at, int rank) {
+    float4 v = {-0.f, -0.f, -0.f, -0.f};
+    asm volatile("{.reg .pred p; .reg .b32 at; setp.ne.b32 p, %4, 0; @p mapa.shared::cluster.u32 at, %5, %6; @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"
+                 : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "r"((int)condition), "r"(shared_address(at)), "r"(rank));
     return v;
 }
 
@@ -202,7 +204,7 @@ DEVICE u64 descriptor(u32 address, u64 group_bytes) { return address | group_byt
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving any use of these registers across this point.
 template <int COUNT> DEVICE void pin(float (&values)[COUNT]) {

@@ -1,8 +1,8 @@
 // The end of a swapped tile, whose K may be split over a cluster.
 //
 // Every CTA lays its sums in its own shared memory, token by token, which turns the tile the right way round. The
-// tokens are then dealt out to the cluster's warps. A warp adds 128 columns of a token from all CTAs in rank order,
-// so the bits are the same on every run, and finishes them.
+// tokens are then dealt out to the CTAs. Each adds up its own in rank order, so the bits are the same on every run,
+// and finishes them.
 #pragma once
 #include "output.cuh"
 
@@ -26,16 +26,26 @@ struct TileStore {
         if (SUMS_ROWS && threadIdx.x < Tokens::TILE_ROWS) sums(threadIdx.x)[ROW_SUM_AT] = totals.row_sum;
     }
 
-    template <bool SPLIT> DEVICE float4 add_up(const float* at) const {
-        if constexpr (!SPLIT) return *(const float4*)at;
-        float4 sum = load_from_cta(at, 0);
-        NO_UNROLL for (int first = 1; first < args.split; first += 4) {
-            // Loaded together, since each is a trip to another SM. Adding -0 changes no bit.
-            float4 more[4];
-            UNROLL for (int i = 0; i < 4; ++i) more[i] = first + i < args.split ? load_from_cta(at, first + i) : float4{-0.f, -0.f, -0.f, -0.f};
-            UNROLL for (int i = 0; i < 4; ++i) sum.x += more[i].x, sum.y += more[i].y, sum.z += more[i].z, sum.w += more[i].w;
+    // Leaves in this CTA the whole sums of the tokens it was dealt: `rank`, `rank + split` and so on.
+    // Each load is a trip to another SM, so a thread makes up to eight at once.
+    template <int MOST_CTAS> DEVICE void add_up(int tokens, int rank) const {
+        constexpr int QUADS = Weights::TILE_ROWS / 4 + SUMS_ROWS, THREADS = MATH_WARPS * 32;
+        constexpr int BATCH = smaller(8 / MOST_CTAS, ceil_div(Tokens::TILE_ROWS * QUADS, THREADS * (MOST_CTAS / 2 + 1)));
+        auto token_of = [&](u32 index) { return rank + index / QUADS * args.split; };
+        NO_UNROLL for (u32 first = threadIdx.x; token_of(first) < tokens; first += BATCH * THREADS) {
+            float* at[BATCH];
+            float4 part[BATCH][MOST_CTAS];
+            UNROLL for (int i = 0; i < BATCH; ++i) {
+                const u32 index = first + i * THREADS;
+                at[i] = sums(token_of(index)) + index % QUADS * 4;
+                UNROLL for (int cta = 0; cta < MOST_CTAS; ++cta) part[i][cta] = load_from_cta_if(cta < args.split && token_of(index) < tokens, at[i], cta);
+            }
+            UNROLL for (int i = 0; i < BATCH; ++i) {
+                float4 sum = part[i][0];
+                UNROLL for (int cta = 1; cta < MOST_CTAS; ++cta) sum = {sum.x + part[i][cta].x, sum.y + part[i][cta].y, sum.z + part[i][cta].z, sum.w + part[i][cta].w};
+                if (token_of(first + i * THREADS) < tokens) *(float4*)at[i] = sum;
+            }
         }
-        return sum;
     }
 
     template <class T> DEVICE void store_row(int token, int column, const float (&v)[4]) const {
@@ -49,38 +59,46 @@ struct TileStore {
         }
     }
 
-    // An item is 128 columns of one token. A warp works on BATCH at once, to overlap their latencies.
-    template <bool SPLIT, int BATCH> DEVICE void finish_items(const Tile& tile, int rank) const {
-        const int items = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token) * COLUMN_BLOCKS, warps = MATH_WARPS * args.split;
-        NO_UNROLL for (int first = warp * args.split + rank; first < items; first += BATCH * warps) {
+    // An item is 128 columns of one token. A warp works on several at once, to overlap their latencies.
+    DEVICE void finish_items(const Tile& tile, int tokens, int rank) const {
+        constexpr int BATCH = smaller(4, Tokens::TILE_ROWS * COLUMN_BLOCKS / MATH_WARPS);
+        auto token_of = [&](u32 item) { return int(rank + item / COLUMN_BLOCKS * args.split); };
+        const int offset = warp % COLUMN_BLOCKS * BLOCK + 4 * lane_index(), column = tile.column + offset;
+        NO_UNROLL for (int first = warp; token_of(first) < tokens; first += BATCH * MATH_WARPS) {
             float4 x[BATCH];
-            int token[BATCH], column[BATCH];
+            int token[BATCH];
             UNROLL for (int i = 0; i < BATCH; ++i) {
-                const u32 item = min(first + i * warps, items - 1);
-                const int offset = item % COLUMN_BLOCKS * BLOCK + 4 * lane_index();
-                const float* row = sums(item / COLUMN_BLOCKS);
-                token[i] = first + i * warps < items ? tile.token + item / COLUMN_BLOCKS : args.tokens.rows;
-                column[i] = tile.column + offset;
-                x[i] = add_up<SPLIT>(row + offset);
-                const float4 up = Epilogue::GATED ? add_up<SPLIT>(row + TILE_COLUMNS + offset) : x[i];
-                const float factor = SUMS_ROWS ? row_factor(args, token[i], add_up<SPLIT>(row + ROW_SUM_AT).x) : 1;
-                finish_run<4>(args, token[i], {column[i]}, factor, &x[i].x, &up.x);
+                const int mine = token_of(first + i * MATH_WARPS);
+                const float* row = sums(mine < tokens ? mine : token_of(first));
+                token[i] = mine < tokens ? tile.token + mine : args.tokens.rows;
+                x[i] = *(const float4*)(row + offset);
+                const float4 up = *(const float4*)(row + Epilogue::GATED * TILE_COLUMNS + offset);
+                finish_run<4>(args, token[i], {column}, SUMS_ROWS ? row_factor(args, token[i], row[ROW_SUM_AT]) : 1, &x[i].x, &up.x);
             }
-            UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(token[i], column[i], {x[i].x, x[i].y, x[i].z, x[i].w});
+            UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(token[i], column, {x[i].x, x[i].y, x[i].z, x[i].w});
         }
     }
 
     DEVICE void run(const Schedule& schedule, const Tile& tile, Totals& totals) {
-        shared.sums_read.acquire_from_cluster(parity ^ 1);
+        const int tokens = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), rank = schedule.rank();
+        if (!schedule.is_first()) {
+            sync_warps(MATH_BARRIER, MATH_WARPS);  // the last tile's sums have been read, here and by the other CTAs
+            drain();
+        }
         lay_out(totals);
-        shared.sums_written.release_to_cluster(args.split);
-        shared.sums_written.acquire_from_cluster(parity);
-        parity ^= 1;
-        if (args.split > 1) finish_items<true, 1>(tile, schedule.rank());
-        else finish_items<false, smaller(4, Tokens::TILE_ROWS * COLUMN_BLOCKS / MATH_WARPS)>(tile, 0);
-        shared.sums_read.release_to_cluster(args.split);
+        if (args.split > 1) {
+            shared.sums_written.release_to_cluster(args.split);
+            shared.sums_written.acquire_from_cluster(parity);
+            parity ^= 1;
+            if (args.split == 2) add_up<2>(tokens, rank);
+            else if (args.split <= 4) add_up<4>(tokens, rank);
+            else add_up<8>(tokens, rank);
+            shared.sums_read.release_to_cluster(args.split);
+        }
+        sync_warps(MATH_BARRIER, MATH_WARPS);
+        finish_items(tile, tokens, rank);
     }
 
     // A CTA must outlive the others' reads of its sums.
-    DEVICE void drain() const { shared.sums_read.wait(parity ^ 1); }
+    DEVICE void drain() const { shared.sums_read.acquire_from_cluster(parity ^ 1); }
 };

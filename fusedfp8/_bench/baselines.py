@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -32,6 +33,9 @@ class CastTokens:
         """One bandwidth-bound kernel, with dependent launch."""
         cast_tokens(x, self.values, self.scale)
         return self
+
+
+Gemm = Callable[[CastTokens, FP8Tensor, torch.Tensor], None]
 
 
 def deep_gemm_accepts(n: int, k: int) -> bool:

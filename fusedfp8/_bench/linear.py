@@ -1,12 +1,18 @@
 """One linear layer: fusedfp8 beside BF16 and the unfused FP8 pipelines."""
 
-import torch
+import functools
 
+import torch
+from torch import nn
+
+from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
+from .._modules.linear import FusedFP8Linear
 from .._torch.functional import linear, quantize_weight
+from ..epilogues import gelu, relu, silu
 from . import baselines
 from .baselines import CastTokens
-from .timing import Contender, Method, copies_for, race
+from .timing import Contender, Method, Row, copies_for, host_microseconds, race
 
 STANDARD_WEIGHTS = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 STANDARD_TOKENS = (1, 16, 64, 128, 512, 4096)
@@ -17,8 +23,10 @@ def random_bf16(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def frozen_copies(weight: torch.Tensor, copies: int) -> list[FP8Tensor]:
-    return [quantize_weight(weight) for _ in range(copies)]
+def cold_operands(m: int, n: int, k: int) -> tuple[list[torch.Tensor], list[FP8Tensor]]:
+    """Tokens and frozen weights, in enough copies to push each other out of L2."""
+    copies = range(copies_for((m + n) * k))
+    return [random_bf16(m, k) for _ in copies], [quantize_weight(random_bf16(n, k)) for _ in copies]
 
 
 def contenders(m: int, n: int, k: int) -> tuple[dict[str, Contender], int]:
@@ -41,9 +49,34 @@ def contenders(m: int, n: int, k: int) -> tuple[dict[str, Contender], int]:
     return runs, copies
 
 
-def measure(m: int, n: int, k: int, method: Method) -> tuple[dict[str, float], dict[str, float]]:
-    """Microseconds, and speed-ups."""
+def against_unfused(m: int, n: int, k: int, method: Method) -> Row:
     times = race(*contenders(m, n, k), method)
     unfused = [time for name, time in times.items() if name.startswith("cast +")]
     ratios = {"vs unfused": min(unfused) / times["frozen"]} if unfused else {}
-    return times, ratios | {"vs BF16": times["BF16"] / times["frozen"], "unfrozen vs BF16": times["BF16"] / times["unfrozen"]}
+    ratios |= {"vs BF16": times["BF16"] / times["frozen"], "unfrozen vs BF16": times["BF16"] / times["unfrozen"]}
+    return Row(m, (n, k), times, ratios)
+
+
+def epilogue_cost(m: int, n: int, k: int, method: Method) -> Row:
+    x, weights = cold_operands(m, n, k)
+    bias = random_bf16(n)
+    activations = {"ReLU": relu(), "SiLU": silu(), "GELU tanh": gelu("tanh"), "GELU": gelu()}
+
+    def with_bias(ops: list[BoundOp]) -> Contender:
+        return lambda i: linear(x[i], weights[i], bias, epilogue=ops)
+
+    runs: dict[str, Contender] = {"plain": lambda i: linear(x[i], weights[i]), "bias": with_bias([])}
+    times = race(runs | {f"bias + {name}": with_bias([op]) for name, op in activations.items()}, len(x), method)
+    return Row(m, (n, k), times, {f"{name} / plain": times[name] / times["plain"] for name in list(times)[1:]})
+
+
+def host_cost(m: int, n: int, k: int, method: Method) -> Row:
+    x = random_bf16(m, k)
+    times, ratios = {}, {}
+    for case, bias, gradients in (("no bias", False, False), ("bias", True, False), ("bias with gradient", True, True)):
+        plain = nn.Linear(k, n, bias, device="cuda", dtype=torch.bfloat16)
+        layers = {f"nn.Linear, {case}": plain, f"frozen, {case}": FusedFP8Linear.from_linear(plain).freeze()}
+        with torch.set_grad_enabled(gradients):
+            times |= host_microseconds({name: functools.partial(layer, x) for name, layer in layers.items()})
+        ratios[f"frozen / nn.Linear, {case}"] = times[f"frozen, {case}"] / times[f"nn.Linear, {case}"]
+    return Row(m, (n, k), times, ratios)

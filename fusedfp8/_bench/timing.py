@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -27,6 +27,16 @@ class Method:
     sustain_ms: float = 0
     pause_ms: float = 15
     kernel_between: bool = False  # an ordinary kernel after each call, which dependent launch cannot overlap
+
+
+class Row(NamedTuple):
+    """What a suite measured for one token count and shape."""
+
+    tokens: int
+    shape: tuple[int, int]
+    microseconds: dict[str, float]
+    ratios: dict[str, float]
+    notes: Mapping[str, str] = {}
 
 
 def copies_for(operand_bytes: int) -> int:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Iterable
 
+from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
 from .cost import predict
 from .problem import Problem
 from .tiling import Tiling, tile
 
-MENU_SIZE = 12
+MENU_SIZE = 11
 # The menu does not depend on the card, so it can be compiled without one and no SM limit changes it.
 MENU_SMS = 132
 MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 16384, 65536)
@@ -37,7 +38,7 @@ def menu(problem: Problem) -> tuple[Config, ...]:
 
     # The first runs on a single SM, so that every SM limit has a kernel.
     chosen = [min((config for config in times if not config.multicast), key=lambda config: times[config][0])]
-    while len(chosen) < MENU_SIZE:
+    while len(chosen) < MENU_SIZE - (problem.x_dtype == FP8):
         addition = min(times, key=lambda config: loss([*chosen, config]))
         if loss(chosen) - loss([*chosen, addition]) < 0.005:
             break

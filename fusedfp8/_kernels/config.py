@@ -51,6 +51,8 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
+        if self.tune & 2048:
+            return (232, 40) if self.token_origin is Origin.FP8 else (224, 56)
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -102,8 +104,6 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * max(chunk_bytes, 1)
         spare = room - min(most_stages, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
-        if config.tune & 4:
-            spare += stage_bytes
         output_bytes = min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 128
     stages = min(most_stages, (room - output_bytes) // stage_bytes)
     return Layout(stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + fixed_bytes, scale_ring)

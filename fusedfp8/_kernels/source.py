@@ -28,6 +28,7 @@ class Operand(NamedTuple):
     tile_rows: int = 0
     multicast: bool = False
     read_once: bool = False
+    variant: int = 0
 
     @property
     def float_type(self) -> str:
@@ -77,9 +78,10 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         problem.k,
         scale_rows=1,
         prologue="TokenOps",
+        variant=config.tune >> 9 & 3,
         tile_rows=config.tokens,
         multicast=config.multicast == "tokens",
-        read_once=config.token_origin is Origin.SHARED_PASS and not config.tune & 8,
+        read_once=config.token_origin is Origin.SHARED_PASS,
     )
     weights = Operand(
         problem.weight_dtype,
@@ -102,7 +104,7 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         output=output,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        k_unroll=2 if config.tune & 16 else 4 if config.tune & 32 else 1,
+        k_unroll=2 if config.tune & 16 else 4 if config.tune & 32 else 8 if config.tune & 4096 else 1,
         argument_bytes=ctypes.sizeof(Arguments),
     )
 

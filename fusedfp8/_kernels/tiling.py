@@ -22,6 +22,10 @@ class Tiling(NamedTuple):
     def ctas(self) -> int:
         return self.clusters * self.cluster
 
+    @property
+    def name(self) -> str:
+        return self.config.name + (f", split {self.split}" if self.split > 1 else "")
+
 
 def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tiling | None:
     """None if one cluster needs more SMs than there are."""

@@ -6,13 +6,16 @@ import torch
 
 from .._base.blocks import FP8
 from .._base.call import LinearCall
-from .._base.chain import flatten
+from .._base.chain import Chain, flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from ..epilogues import bias as add_bias
 from . import autograd, library
 
 Ops = BoundOp | Sequence[BoundOp]
+
+_NO_OPS = flatten((), ())
+_BIAS_ALONE = flatten((), [add_bias(torch.empty(0, device="meta"))]).text
 
 
 def quantize(x: torch.Tensor) -> FP8Tensor:
@@ -64,11 +67,13 @@ def linear_of_parts(
     into: torch.Tensor | None = None,
 ) -> torch.Tensor | FP8Tensor:
     """`linear` for the modules, which hold values and scales apart and should not pay to wrap them on each call."""
-    epilogue = _as_list("epilogue", epilogue)
     if bias is not None:
         _require_tensor("bias", bias)
-        epilogue = [BoundOp(add_bias, [bias]), *epilogue]
-    chain = flatten(_as_list("prologue", prologue), epilogue)
+    if prologue == () and epilogue == ():  # the usual call, spared a tenth of its host time
+        chain = _NO_OPS if bias is None else Chain(_BIAS_ALONE, [bias], [])
+    else:
+        first = [] if bias is None else [BoundOp(add_bias, [bias])]
+        chain = flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
     tensors = (x, x_scale, weight, weight_scale, *chain.tensors)
     needs_gradient = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
 
@@ -107,7 +112,7 @@ def parts(name: str, value: torch.Tensor | FP8Tensor) -> tuple[torch.Tensor, tor
     raise TypeError(f"{name} must be a tensor or an FP8Tensor, not {type(value).__name__}")
 
 
-def _as_list(name: str, ops: Ops) -> Sequence[BoundOp]:
+def as_list(name: str, ops: Ops) -> Sequence[BoundOp]:
     if isinstance(ops, (list, tuple)):
         return ops
     if isinstance(ops, BoundOp):

@@ -1,0 +1,57 @@
+"""How far the cost model's pick is from the best of the legal kernels, on the menu or not."""
+
+import dataclasses
+
+import torch
+
+from .._base.call import LinearCall
+from .._base.chain import flatten
+from .._jit.parallel import compile_all
+from .._kernels.choice import choose, tilings
+from .._kernels.config import legal_configs
+from .._kernels.cost import predict
+from .._kernels.gemm import Gemm
+from .._kernels.linear import sm_count
+from .._kernels.plan import make_plan
+from .._kernels.problem import Problem
+from .._kernels.source import gemm_source
+from .._kernels.tiling import Tiling
+from .linear import cold_operands
+from .timing import Contender, Method, Row, race
+
+# Attention's input and output projections, then the MLP's; DeepSeek-V3's are its low-rank ones and an expert's.
+MODELS = {
+    "Llama-3 8B": ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
+    "Llama-3 70B": ((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),
+    "Qwen3 4B": ((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)),
+    "DeepSeek-V3": ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)),
+}
+SWEEP_WEIGHTS = tuple(shape for shapes in MODELS.values() for shape in shapes)
+SWEEP_TOKENS = (1, 13, 32, 57, 128, 203, 512, 1111, 4096)
+# A kernel predicted to be this much slower than the best is not worth timing.
+HOPELESS = 1.3
+MOST_RIVALS = 24
+
+
+def rivals(problem: Problem, m: int, sms: int) -> list[Tiling]:
+    options = sorted(tilings(problem, m, legal_configs(problem), sms), key=lambda each: predict(problem, m, each))
+    limit = HOPELESS * predict(problem, m, options[0])
+    return [each for each in options[:MOST_RIVALS] if predict(problem, m, each) <= limit]
+
+
+def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
+    calls = [LinearCall(x, None, w.data, w.scale, flatten((), ()), x.dtype) for x, w in zip(*cold_operands(m, n, k))]
+    problem, sms = Problem.of(calls[0]), sm_count(torch.cuda.current_device())
+    pick = choose(problem, m, sms)
+    options = [pick, *rivals(problem, m, sms)]
+    compile_all(gemm_source(problem, each.config) for each in options)
+
+    def contender(tiling: Tiling) -> Contender:
+        gemm = Gemm(calls[0], problem, make_plan(problem, m, tiling))
+        return lambda i: gemm(calls[i])
+
+    quick = dataclasses.replace(method, rounds=3, pause_ms=2)
+    times = race({each: contender(each) for each in options}, len(calls), quick)
+    best = min(times, key=times.__getitem__)
+    shown = {"predicted": predict(problem, m, pick), "pick": times[pick], "best": times[best]}
+    return Row(m, (n, k), shown, {"pick / best": times[pick] / times[best]}, {"picked": pick.name, "fastest": best.name})

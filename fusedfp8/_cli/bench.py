@@ -1,0 +1,109 @@
+"""Race fusedfp8 against BF16 and the unfused FP8 pipelines, on a Hopper GPU."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+from .. import __version__
+from .._bench import baselines, linear, mlp, sweep
+from .._bench.timing import Method, Row
+from .options import count, has_hopper, shape
+
+SUSTAIN_MS = 300
+
+
+class Suite(NamedTuple):
+    measure: Callable[[int, int, int, Method], Row]
+    shapes: Sequence[tuple[int, int]]
+    tokens: Sequence[int]
+    help: str
+
+
+SUITES = {
+    "linear": Suite(linear.against_unfused, linear.STANDARD_WEIGHTS, linear.STANDARD_TOKENS, "one layer"),
+    "mlp": Suite(mlp.against_unfused, mlp.STANDARD_MLPS, (16, 4096), "a whole MLP, shaped hidden x intermediate"),
+    "epilogue": Suite(linear.epilogue_cost, [(4096, 7168)], [4096], "what a bias and an activation cost"),
+    "host": Suite(linear.host_cost, [(2048, 2048)], [16], "the host time of an eager call"),
+    "sweep": Suite(sweep.pick_against_best, sweep.SWEEP_WEIGHTS, sweep.SWEEP_TOKENS, "the cost model's picks"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    suites = "; ".join(f"{name}: {suite.help}" for name, suite in SUITES.items())
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="linear", help=suites)
+    parser.add_argument("--shapes", nargs="+", type=shape, metavar="NxK", help="weights, as in 4096x7168")
+    parser.add_argument("--tokens", nargs="+", type=count, metavar="M")
+    parser.add_argument("--sustained", action="store_true", help="run at the power limit, not in short bursts")
+    parser.add_argument("--kernel-between", action="store_true", help="put an ordinary kernel after each call")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there; - prints only JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    to_stdout = str(options.json) == "-"
+    if options.json and not to_stdout and (options.json.is_dir() or not options.json.parent.is_dir()):
+        raise ValueError(f"--json must name a file in an existing folder, not {options.json}")
+    if not has_hopper():
+        raise ValueError("it needs a Hopper GPU; `fusedfp8 demo` runs without one")
+    suite = SUITES[options.suite]
+    method = Method(kernel_between=options.kernel_between)
+    if options.sustained:
+        method = dataclasses.replace(method, rounds=3, sustain_ms=SUSTAIN_MS)
+    cases = [(m, *each) for m in options.tokens or suite.tokens for each in options.shapes or suite.shapes]
+    torch.manual_seed(0)
+    rows = [suite.measure(*case, method) for case in track(cases, "Timing", console=Console(stderr=True))]
+
+    deep_gemm = baselines.deep_gemm()
+    versions = {"fusedfp8": __version__, "torch": torch.__version__, "DeepGEMM": getattr(deep_gemm, "__version__", None)}
+    report = {
+        "suite": options.suite,
+        "card": torch.cuda.get_device_name(),
+        "versions": versions,
+        "method": dataclasses.asdict(method),
+        "rows": [row._asdict() for row in rows],
+        "geometric_means": {m: geometric_means([row for row in rows if row.tokens == m]) for m, *_ in cases},
+    }
+    if to_stdout:
+        print(json.dumps(report, indent=1))
+        return
+    Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
+    if deep_gemm is None and options.suite in ("linear", "mlp"):
+        print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1))
+
+
+def geometric_means(rows: list[Row]) -> dict[str, float]:
+    names = dict.fromkeys(name for row in rows for name in row.ratios)
+    return {name: statistics.geometric_mean(row.ratios[name] for row in rows if name in row.ratios) for name in names}
+
+
+def table(rows: list[Row], title: str) -> Table:
+    def ratios(values: dict[str, float]) -> dict[str, str]:
+        return {name: f"{value:.2f}x" for name, value in values.items()}
+
+    lines: list[dict[str, str]] = []
+    for m in dict.fromkeys(row.tokens for row in rows):
+        group = [row for row in rows if row.tokens == m]
+        for row in group:
+            times = {name: f"{value:.1f}" for name, value in row.microseconds.items()}
+            lines.append({"M": str(m), "shape": "{}x{}".format(*row.shape), **times, **ratios(row.ratios), **row.notes})
+        if len(group) > 1:
+            lines.append({"M": str(m), "shape": "geo. mean", **ratios(geometric_means(group))})
+    if len({row.tokens for row in rows}) > 1:
+        lines.append({"M": "all", "shape": "geo. mean", **ratios(geometric_means(rows))})
+    # The longest line first, since a baseline that refuses a shape leaves a gap.
+    names = dict.fromkeys(name for line in sorted(lines, key=len, reverse=True) for name in line)
+    result = Table(*(Column(name, justify="right", overflow="fold") for name in names), title=title, box=box.SIMPLE_HEAD, padding=0)
+    for line in lines:
+        result.add_row(*(line.get(name, "") for name in names), style="bold" * (line["shape"] == "geo. mean"))
+    return result

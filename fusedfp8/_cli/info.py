@@ -1,0 +1,67 @@
+"""Print the card, the versions, the cache, and the kernels chosen for a shape."""
+
+import argparse
+from importlib import metadata
+
+import torch
+from rich.console import Console
+from rich.table import Column, Table
+
+from .. import __version__
+from .._base.blocks import FP8
+from .._jit.cache import cache_dir, is_strict
+from .._jit.compiler import nvrtc_version
+from .._kernels.choice import MENU_SMS, choose
+from .._kernels.config import layout_of
+from .._kernels.cost import predict
+from .._kernels.linear import sm_count
+from .._kernels.problem import Problem
+from .._kernels.source import gemm_source
+from .options import DTYPES, add_dtypes, count, has_hopper, shape
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shape", nargs="?", type=shape, metavar="NxK", help="a weight, as in 4096x7168")
+    parser.add_argument("--tokens", nargs="+", type=count, default=[1, 16, 64, 128, 512, 4096], metavar="M")
+    add_dtypes(parser)
+    parser.add_argument("--source", action="store_true", help="print only the first token count's rendered source")
+
+
+def run(options: argparse.Namespace) -> None:
+    sms = sm_count(torch.cuda.current_device()) if has_hopper() else MENU_SMS
+    if options.source:
+        if not options.shape:
+            raise ValueError("--source needs a shape, as in 4096x7168")
+        problem = _problem(options)
+        print(gemm_source(problem, choose(problem, options.tokens[0], sms).config).text)
+        return
+    entries = list(cache_dir().glob("*.cubin"))
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
+    facts = {
+        "card": f"{card}, {sms} SMs" if has_hopper() else f"{card}; without Hopper, calls run the PyTorch reference",
+        "fusedfp8": __version__,
+        "torch": torch.__version__,
+        "cuda-bindings": metadata.version("cuda-bindings"),
+        "NVRTC": nvrtc_version(),
+        "cache": f"{cache_dir()}: {len(entries)} kernels, {sum(each.stat().st_size for each in entries) / 1e6:.1f} MB",
+        "strict": "on" if is_strict() else "off",
+    }
+    for name, fact in facts.items():
+        print(f"{name:14}{fact}")
+    if options.shape:
+        Console().print(_choices(_problem(options), options.tokens, sms))
+
+
+def _problem(options: argparse.Namespace) -> Problem:
+    (n, k), dtype = options.shape, DTYPES[options.dtype]
+    return Problem(n, k, dtype, DTYPES[options.weight_dtype], torch.bfloat16 if dtype == FP8 else dtype)
+
+
+def _choices(problem: Problem, tokens: list[int], sms: int) -> Table:
+    columns = ("M", Column("kernel", overflow="fold"), "CTAs", "waves", "stages", "est. µs")
+    table = Table(*columns, title=f"N={problem.n}, K={problem.k}, on {sms} SMs", box=None)
+    for m in tokens:
+        tiling = choose(problem, m, sms)
+        cells = (m, tiling.name, tiling.ctas, tiling.waves, layout_of(problem, tiling.config).stages)
+        table.add_row(*map(str, cells), f"{predict(problem, m, tiling):.1f}")
+    return table
