@@ -1,0 +1,84 @@
+"""What must hold of any choice of kernel, however the cost model ranks them."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import FP8
+
+from fusedfp8 import epilogues, prologues
+from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
+from fusedfp8._kernels.choice import choose, menu
+from fusedfp8._kernels.config import Origin, layout_of, legal_configs
+from fusedfp8._kernels.counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
+from fusedfp8._kernels.plan import make_plan
+from fusedfp8._kernels.problem import Problem, TypedOp
+from fusedfp8._torch.checks import MAX_ROWS, MAX_WIDTH
+
+# Hopper's limits.
+SM_SHARED_BYTES, RESERVED_BYTES_PER_CTA, MAX_THREADS, MAX_CLUSTER = 228 * 1024, 1024, 1024, 8
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+widths = st.integers(1, 600) | st.integers(1, 256).map(lambda blocks: blocks * BLOCK) | st.integers(1, MAX_WIDTH // 2)
+token_counts = st.integers(1, 300) | st.integers(1, 65536) | st.integers(1, MAX_ROWS)
+sm_counts = st.sampled_from([1, 2, 3, 78, 114, 132]) | st.integers(1, 144)
+calls = st.lists(st.tuples(token_counts, sm_counts), min_size=5, max_size=10)
+
+
+@st.composite
+def problems(draw):
+    x_dtype, weight_dtype, out_dtype = (draw(st.sampled_from([*FLOAT_DTYPES, FP8])) for _ in range(3))
+    before = [], [TypedOp(prologues.rms_norm, (torch.bfloat16, None))], [TypedOp(prologues.swiglu, ())]
+    gated, accumulates = draw(st.booleans()), out_dtype == torch.float32 and draw(st.booleans())
+    ops = draw(st.sampled_from(before)) * (x_dtype != FP8) + [TypedOp(epilogues.swiglu, ())] * gated
+    return Problem(draw(widths) * (1 + gated), draw(widths), x_dtype, weight_dtype, out_dtype, tuple(ops), accumulates)
+
+
+@seeded
+@given(problems())
+def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
+    casts = 1 + (problem.x_dtype == FP8)
+    assert 0 < len(menu(problem)) <= 12 - casts
+    assert set(menu(problem)) <= set(legal_configs(problem))
+    for config in menu(problem):
+        layout = layout_of(problem, config)
+        assert config.ctas_per_sm * (layout.shared_bytes + RESERVED_BYTES_PER_CTA) <= SM_SHARED_BYTES
+        assert layout.stages >= 2 and 32 * config.warps <= MAX_THREADS
+        assert (config.token_origin is Origin.FP8) == (problem.x_dtype == FP8)
+        assert (config.weight_origin is Origin.FP8) == (problem.weight_dtype == FP8)
+
+
+@seeded
+@given(problems(), calls, st.booleans())
+def test_the_choice_is_on_the_menu_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
+    for m, sms in calls:
+        tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
+        assert tiling.config in menu(problem)
+        assert tiling.down == ceil_div(m, tiling.cluster_tokens)
+        assert tiling.across == ceil_div(problem.out_width, tiling.cluster_columns)
+        assert tiling.clusters <= tiling.down * tiling.across <= tiling.clusters * tiling.waves
+        assert 1 <= tiling.cluster <= min(MAX_CLUSTER, sms) and 1 <= tiling.ctas <= sms * tiling.config.ctas_per_sm
+        assert 1 <= tiling.split <= (1 if batch_invariant else min(tiling.cluster, problem.k_blocks))
+
+
+@seeded
+@given(problems(), calls)
+def test_a_plan_has_whole_tiles_in_each_band_and_enough_counters(problem, calls):
+    for m, sms in calls:
+        tiling = choose(problem, m, sms)
+        plan, config = make_plan(problem, m, tiling), tiling.config
+        for origin, each, rows, tile_rows, counters in (
+            (config.token_origin, plan.token_pass, m, tiling.cluster_tokens, TOKEN_COUNTERS),
+            (config.weight_origin, plan.weight_pass, problem.n, tiling.cluster_columns, WEIGHT_COUNTERS),
+        ):
+            assert all(0 <= value < 2**31 for value in each)
+            if origin is Origin.SHARED_PASS:
+                assert each.band_rows % tile_rows == 0 and each.batch >= 1
+                assert ceil_div(rows, each.band_rows) * ceil_div(problem.k_blocks, 1 << each.counter_shift) <= counters
+
+
+def test_the_next_kernel_may_not_start_early_under_an_sm_limit():
+    problem = Problem(4096, 7168)
+    for m in (1, 4096):
+        assert make_plan(problem, m, choose(problem, m, 132)).next_may_start
+        assert not make_plan(problem, m, choose(problem, m, 100), limited=True).next_may_start

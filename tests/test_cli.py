@@ -1,0 +1,133 @@
+"""The `fusedfp8` command."""
+
+import json
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import fusedfp8
+from fusedfp8._cli.main import main
+from fusedfp8._jit import cache
+from fusedfp8._jit.compiler import Compiled
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command line, and returns what it printed."""
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(line):
+        main(line.split())
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
+
+
+def test_python_dash_m_runs_the_command(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fusedfp8", "--version"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("fusedfp8", run_name="__main__")
+    assert capsys.readouterr().out == fusedfp8.__version__ + "\n"
+
+
+def test_the_demo_says_what_it_did_without_hopper(command, no_gpu):
+    out = command("demo")
+    assert "no Hopper GPU" in out and "PyTorch reference" in out and "Compiled the SM90 kernel" in out
+    (error,) = percentages(out)
+    assert 0 < error < 6
+
+
+@pytest.mark.gpu
+def test_the_demo_prints_error_and_speed_on_hopper(command):
+    out = command("demo")
+    errors = percentages(out)
+    assert errors and all(0 < error < 6 for error in errors)
+    assert len(re.findall(r"\d\.\d\dx", out)) == len(errors)
+
+
+def test_info_names_the_card_versions_and_cache(command, folder, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setenv("FUSEDFP8_STRICT", "1")
+    facts = dict(line.split(maxsplit=1) for line in command("info").splitlines())
+    assert facts["card"].startswith(torch.cuda.get_device_name() if device == "cuda" else "none")
+    assert (facts["fusedfp8"], facts["torch"], facts["strict"]) == (fusedfp8.__version__, torch.__version__, "on")
+    assert re.fullmatch(r"\d+\.\d+", facts["NVRTC"])
+    assert facts["cache"].startswith(f"{folder}: 0 kernels")
+
+
+def test_info_shows_the_kernel_for_each_token_count_and_its_source(command):
+    kernels = dict(re.findall(r"(?m)^\s*(\d+)\s+((?:few|many)_\w+)", command("info 4096x7168 --tokens 1 8192")))
+    assert list(kernels) == ["1", "8192"] and kernels["1"].startswith("few") and kernels["8192"].startswith("many")
+    source = command("info 4096x7168 --tokens 8192 --source")
+    assert "__global__" in source and f"fusedfp8_{kernels['8192']}_n4096_k7168" in source
+
+
+@pytest.mark.parametrize(
+    ("arguments", "build"),
+    [
+        ("256x384", lambda: fusedfp8.FusedFP8Linear(384, 256, bias=False).bfloat16().freeze()),
+        ("256x384 --bias --dtype fp16 --weight-dtype fp16", lambda: fusedfp8.FusedFP8Linear(384, 256).half()),
+        ("--mlp 384x256 --workers 1", lambda: nn.Sequential(fusedfp8.FusedFP8MLP(384, 256).bfloat16().freeze())),
+    ],
+)
+def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder, monkeypatch, arguments, build):
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+    out = command(f"precompile {arguments}")
+    kernels, missing = fusedfp8.precompile(build())
+    assert missing == 0
+    assert out == f"{kernels} kernels are in {folder}; {kernels} of them are new\n"
+    assert command(f"precompile {arguments}").endswith("; 0 of them are new\n")
+    assert f"{folder}: {kernels} kernels" in command("info")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required: command"),
+        ("train", "invalid choice: 'train'"),
+        ("info 4096", "NxK: must be two sizes"),
+        ("info 0x128", "NxK: must be two sizes"),
+        ("info 128x128 --tokens 0", "--tokens: must be a whole number"),
+        ("info --dtype int8", "--dtype: invalid choice"),
+        ("info --source", "--source needs a shape"),
+        ("precompile", "name at least one weight"),
+        ("precompile 128x128 --workers 1.5", "--workers: must be a whole number"),
+        ("precompile --mlp 128x128 --dtype fp8", "--dtype cannot be fp8"),
+        ("bench --shapes 1x2x3", "--shapes: must be two sizes"),
+        ("bench --json no/such/folder.json", "--json must name a file in an existing folder"),
+        ("bench", "needs a Hopper GPU"),
+    ],
+)
+def test_a_bad_command_line_fails_with_its_reason(command, capsys, no_gpu, line, message):
+    with pytest.raises(SystemExit, match=r"^[12]$"):
+        command(line)
+    out, err = capsys.readouterr()
+    assert message in err and out == ""
+
+
+@pytest.mark.gpu
+def test_bench_prints_only_json_on_request(command):
+    report = json.loads(command("bench --shapes 512x512 --tokens 16 --json -"))
+    (row,) = report["rows"]
+    assert (report["card"], row["tokens"], row["shape"]) == (torch.cuda.get_device_name(), 16, [512, 512])
+    assert row["microseconds"].keys() >= {"frozen", "unfrozen", "BF16"}
+    assert report["geometric_means"]["16"] == pytest.approx(row["ratios"])

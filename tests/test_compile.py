@@ -1,0 +1,55 @@
+"""Every kernel family compiles for sm_90a, and ptxas takes none of its slow ways out. No GPU is needed."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import FP8
+
+from fusedfp8 import epilogues, prologues
+from fusedfp8._jit.compiler import compile_source
+from fusedfp8._kernels.config import legal_configs
+from fusedfp8._kernels.problem import Problem, TypedOp
+from fusedfp8._kernels.source import gemm_source, quantize_source
+
+BF16 = torch.bfloat16
+NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swiglu, ())
+PROBLEMS = {
+    "frozen": Problem(4096, 7168),
+    "float_weights": Problem(4096, 7168, weight_dtype=BF16),
+    "fp8_tokens": Problem(4096, 7168, x_dtype=FP8),
+    "mlp_gate_up": Problem(2 * 14336, 4096, out_dtype=FP8, ops=NORM_AND_GATE),
+    "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
+}
+
+
+def largest_of_each_family(problem):
+    """The largest tile is the shortest of registers."""
+    configs = sorted(legal_configs(problem), key=lambda config: (config.tokens * config.features, config.features))
+    return {replace(config, tokens=0, features=0): config for config in configs}.values()
+
+
+def assert_compiles_cleanly(source):
+    log = compile_source(source).log
+    assert f"'{source.name}' for 'sm_90a'" in log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+    assert not re.search("serialized|Performance Loss|warning", log), log
+
+
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        pytest.param(problem, config, id=f"{name}-{config.name}")
+        for name, problem in PROBLEMS.items()
+        for config in largest_of_each_family(problem)
+    ],
+)
+def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):
+    assert_compiles_cleanly(gemm_source(problem, config))
+
+
+@pytest.mark.parametrize("scale_rows", [1, 128])
+@pytest.mark.parametrize(("dtype", "k"), [(BF16, 7168), (torch.float32, 523)])
+def test_a_cast_has_no_spill(dtype, k, scale_rows):
+    assert_compiles_cleanly(quantize_source(dtype, k, scale_rows))

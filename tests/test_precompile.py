@@ -1,0 +1,170 @@
+"""After `precompile`, no token count, SM limit or mode needs a compile."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from oracle import FP8
+from torch import nn
+
+import fusedfp8
+from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, precompile, prologues
+from fusedfp8._jit import cache
+from fusedfp8._jit.compiler import Compiled
+from fusedfp8._kernels.choice import choose
+from fusedfp8._kernels.problem import Problem
+from fusedfp8._kernels.source import gemm_source, quantize_source
+from fusedfp8._torch import dispatch
+
+N, K = 512, 1024
+BF16 = torch.bfloat16
+TOKENS = [*range(1, 300, 7), *(2**power + step for power in range(17) for step in (0, 1))]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def stub_compiler(monkeypatch):
+    """For tests of which kernels are listed."""
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+
+
+def is_cached(source):
+    return cache.read_entry(cache.entry_path(source)) is not None
+
+
+def assert_needs_no_compile(run):
+    """Every kernel that a GPU could pick for the calls in `run` is in the cache."""
+    with (
+        mock.patch.object(dispatch, "check_linear", wraps=dispatch.check_linear) as checked,
+        mock.patch.object(dispatch._per_thread, "runners", {}),
+    ):
+        run()
+    assert checked.called
+    for problem in {Problem.of(call.args[0]) for call in checked.call_args_list}:
+        cases = [(m, sms, flag) for m in TOKENS for sms in (1, 77, 132) for flag in (False, True)]
+        configs = {choose(problem, m, sms, batch_invariant=flag).config for m, sms, flag in cases}
+        assert [config.name for config in configs if not is_cached(gemm_source(problem, config))] == []
+
+
+def test_a_shape_compiles_at_most_twelve_kernels_and_only_once(folder, monkeypatch, capsys):
+    monkeypatch.setenv("FUSEDFP8_STRICT", "1")  # which is about run time
+    first = precompile([(N, K), (N, K)])
+    assert "Compiling" in capsys.readouterr().err
+    assert 1 < first.kernels == first.compiled == len(list(folder.glob("*.cubin"))) <= 12
+    assert precompile([(N, K)], progress=False) == (first.kernels, 0)
+    assert capsys.readouterr() == ("", "")
+    assert_needs_no_compile(lambda: linear(torch.ones(1, K, dtype=BF16), fusedfp8.quantize_weight(torch.ones(N, K))))
+    assert is_cached(quantize_source(BF16, K, 128))
+
+
+def test_a_damaged_entry_is_compiled_again(folder, stub_compiler):
+    precompile([(N, K)])
+    next(folder.glob("*.cubin")).write_bytes(b"")
+    assert precompile([(N, K)]).compiled == 1
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_model_is_covered_as_it_is_and_left_unchanged(stub_compiler, dtype):
+    frozen = FusedFP8MLP(K, 256).freeze(), FusedFP8Linear(K, N).freeze()
+    model = nn.Sequential(*frozen, nn.ReLU(), FusedFP8MLP(N, 200), FusedFP8Linear(N, 77, bias=False)).to(dtype)
+    x = torch.randn(2, K, dtype=dtype)
+    before = model(x)
+    precompile(model)
+    assert_needs_no_compile(lambda: model(x))
+    assert torch.equal(model(x), before)
+
+
+def test_a_model_under_autocast_is_covered(stub_compiler):
+    model = nn.Sequential(FusedFP8MLP(K, 256), FusedFP8Linear(K, N))
+    precompile(model, out_dtype=BF16)
+    with torch.autocast("cpu", BF16):
+        assert_needs_no_compile(lambda: model(torch.ones(1, K)))
+
+
+def test_a_model_on_meta_needs_the_same_kernels(stub_compiler):
+    kernels = precompile(FusedFP8Linear(K, N, device="meta", dtype=BF16).freeze()).kernels
+    assert precompile(FusedFP8Linear(K, N, dtype=BF16).freeze()) == (kernels, 0)
+    assert precompile([(N, K)], bias=True) == (kernels, 0)
+
+
+def test_shapes_with_ops_are_covered(stub_compiler):
+    x, w, bias = (torch.ones(shape, dtype=torch.float16) for shape in ((3, 2 * K), (N, K), N))
+    options = {
+        "prologue": [prologues.swiglu(), prologues.rms_norm(torch.ones(K))],
+        "epilogue": [epilogues.softcap(30.0), epilogues.geglu(), epilogues.residual(torch.ones(3, N // 2))],
+        "out_dtype": FP8,
+    }
+    precompile([(N, K)], dtype=torch.float16, weight_dtype=torch.float16, bias=True, **options)
+    assert_needs_no_compile(lambda: linear(x, w, bias, **options))
+
+
+def test_fp8_tokens_their_cast_and_accumulation_are_covered(stub_compiler):
+    assert precompile([(N, K)], dtype=FP8, accumulate=True).kernels <= 12
+    x, w = fusedfp8.quantize(torch.ones(1, K)), fusedfp8.quantize_weight(torch.ones(N, K))
+    assert_needs_no_compile(lambda: linear(x, w, accumulate_into=torch.zeros(1, N)))
+    assert is_cached(quantize_source(BF16, K, 1))
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "error", "message"),
+    [
+        ("512x1024", {}, TypeError, "layers must be a model or a list"),
+        ((N, K), {}, ValueError, "layers must list pairs"),
+        ([(N, 0)], {}, ValueError, "layers must list pairs"),
+        (nn.Linear(1, 1), {}, ValueError, "layers must hold a fusedfp8 module"),
+        (FusedFP8Linear(1, 1), {"bias": True}, TypeError, "go with shapes"),
+        ([(N, K)], {"dtype": torch.int8}, TypeError, "dtype must be"),
+        ([(N, K)], {"workers": 0}, ValueError, "workers must be"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_any_compile(folder, layers, options, error, message):
+    with pytest.raises(error, match=message):
+        precompile(layers, **options)
+    assert not list(folder.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_is_an_error(folder, stub_compiler, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(folder / "file" / "cache"))
+    with pytest.raises(NotADirectoryError):
+        precompile([(N, K)])
+
+
+SERVE = f"""
+import itertools, oracle, torch, fusedfp8
+
+layer = fusedfp8.FusedFP8Linear({K}, {N}, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+x = oracle.tokens(16384, {K}, "cuda")
+expected, slack = oracle.product(x, layer.weight)
+expected += layer.bias
+layer.freeze()
+for limit, invariant in itertools.product((None, 1, 77), (False, True)):
+    fusedfp8.set_sm_limit(limit)
+    fusedfp8.set_batch_invariant(invariant)
+    for m in {[m for m in TOKENS if m <= 16384]}:
+        oracle.assert_within(layer(x[:m]), expected[:m], slack[:m])
+try:
+    layer(x.half())
+except fusedfp8.CompileError:
+    print("only FP16 needs a compile")
+"""
+
+
+@pytest.mark.gpu
+def test_a_new_strict_process_serves_any_token_count(folder):
+    kernels = precompile([(N, K)], bias=True).kernels
+    tests = Path(__file__).parent
+    path = os.pathsep.join([str(tests.parent), str(tests), *sys.path])
+    environment = os.environ | {"FUSEDFP8_STRICT": "1", "PYTHONPATH": path}
+    done = subprocess.run([sys.executable, "-c", SERVE], env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "only FP16 needs a compile\n"), done.stderr
+    assert len(list(folder.glob("*.cubin"))) == kernels

@@ -1,0 +1,176 @@
+"""torch.compile, CUDA graphs, the profiler and autograd."""
+
+import oracle
+import pytest
+import torch
+from oracle import FP8, assert_same_bits
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+
+import fusedfp8
+from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, prologues
+from fusedfp8._base.chain import flatten
+
+N, K, INTERMEDIATE = 320, 384, 256
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # Inductor's disk cache does not notice a change to an op's fake implementation.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+def new_model(device, frozen=True):
+    options = {"device": device, "dtype": torch.bfloat16}
+    layers = FusedFP8MLP(K, INTERMEDIATE, **options), FusedFP8Linear(K, N, **options)
+    return nn.Sequential(*(layer.freeze() if frozen else layer for layer in layers))
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+@pytest.mark.parametrize(("backend", "frozen"), [("inductor", True), ("aot_eager", False)])
+@torch.no_grad()
+def test_one_compiled_graph_serves_every_token_count(device, backend, frozen):
+    model, counter = new_model(device, frozen), CompileCounterWithBackend(backend)
+    run = compiled(model, counter, dynamic=True)
+    for m in (5, 8, 600):
+        x = oracle.tokens(m, K, device)
+        assert_same_bits(run(x), model(x))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_op_chains_follow_their_operands(device, dynamic):
+    def function(x, w, gamma, rows, cap):
+        after = [epilogues.softcap(cap), epilogues.geglu("tanh"), epilogues.row_scale(rows)]
+        return linear(x, w, prologue=[prologues.rms_norm(gamma, eps=0.5)], epilogue=after, out_dtype=FP8)
+
+    run, w = compiled(function, dynamic=dynamic), oracle.cast_weights(oracle.weights(2 * INTERMEDIATE, K, device))
+    for m, cap in ((5, 2.0), (7, 0.25)):
+        operands = oracle.tokens(m, K, device), w, torch.randn(K, device=device), torch.randn(m, device=device), cap
+        assert_same_bits(run(*operands), function(*operands))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_compiled_casts_and_accumulation_update_the_callers_tensor(device, backend):
+    def function(x, w, total):
+        for _ in range(2):
+            linear(fusedfp8.quantize(x), fusedfp8.quantize_weight(w), accumulate_into=total)
+
+    x, w, total = oracle.tokens(5, K, device), oracle.weights(N, K, device), torch.randn(5, N, device=device)
+    expected = total.clone()
+    function(x, w, expected)
+    compiled(function, backend)(x, w, total)
+    assert_same_bits(total, expected)
+
+
+def op_calls(device):
+    ops, x, w = torch.ops.fusedfp8, oracle.tokens(6, K, device).view(2, 3, K), oracle.weights(N, K, device)
+    chain = flatten((), [epilogues.bias(torch.randn(N, device=device).bfloat16())])
+    floats, cast_x, cast_w = (x, None, w, None, *chain), oracle.cast_tokens(x), oracle.cast_weights(w)
+    return {
+        "linear": (ops.linear.default, (*floats, torch.bfloat16)),
+        "linear to FP8": (ops.linear.default, (*floats, FP8)),
+        "linear of FP8": (ops.linear.default, (cast_x.data, cast_x.scale, cast_w.data, cast_w.scale, *chain, FP8)),
+        "accumulate": (ops.accumulate.default, (*floats, torch.randn(2, 3, N, device=device))),
+        "quantize": (ops.quantize.default, (x,)),
+        "quantize_weight": (ops.quantize_weight.default, (w,)),
+    }
+
+
+@pytest.mark.parametrize("name", op_calls("meta"))
+def test_ops_pass_opcheck(device, name):
+    results = torch.library.opcheck(*op_calls(device)[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_forward_works_with_gradients_on_and_backward_raises(device, prepare, frozen):
+    model, x = new_model(device, frozen), oracle.tokens(5, K, device).requires_grad_()
+    out = prepare(model)(x)
+    with torch.no_grad():
+        assert_same_bits(out, model(x))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["x", "w", "bias", "gamma"])
+@pytest.mark.parametrize("out_dtype", [None, FP8])
+def test_no_gradient_is_dropped_in_silence(name, out_dtype):
+    x, w, bias, gamma = (torch.randn(shape) for shape in ((5, K), (K, K), K, K))
+    leaf = {"x": x, "w": w, "bias": bias, "gamma": gamma}[name].requires_grad_()
+    out = linear(x, w, bias, prologue=prologues.rms_norm(gamma), out_dtype=out_dtype)
+    # The second path would give the leaf a gradient, and a wrong one, if the first were cut.
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        (linear(out, w.detach()).sum() + leaf.sum()).backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [True, False])
+@torch.no_grad()
+def test_a_graph_captures_new_token_counts_and_follows_new_inputs(frozen):
+    model = new_model("cuda", frozen)
+    model(oracle.tokens(5, K, "cuda"))
+    inputs = [oracle.tokens(m, K, "cuda") for m in (3, 611)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [model(x) for x in inputs]
+    for _ in range(2):
+        for x in inputs:
+            x.copy_(oracle.tokens(*x.shape, "cuda"))
+        graph.replay()
+        for x, out in zip(inputs, outputs):
+            assert_same_bits(out, model(x))
+
+
+@pytest.mark.gpu
+def test_a_cold_kernel_compiles_during_capture(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
+    x, w = oracle.tokens(600, 424, "cuda"), oracle.weights(152, 424, "cuda")  # no other test has this shape
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = linear(x, w)
+    assert len(list(tmp_path.glob("*.cubin"))) == 1
+    graph.replay()
+    oracle.assert_product(out, x, w)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_reduce_overhead_mode_replays_the_eager_bits():
+    model = new_model("cuda")
+    run = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    counters.clear()
+    for m in (5, 600):
+        for _ in range(4):  # a warm-up, the capture, and replays
+            x = oracle.tokens(m, K, "cuda")
+            assert_same_bits(run(x).clone(), model(x))
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def gpu_activity(run):
+    """The names of the kernels, copies and memsets of one warm call."""
+    run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [5, 600])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_layer_is_one_kernel_and_the_mlp_two(frozen, m):
+    (mlp, layer), x = new_model("cuda", frozen), oracle.tokens(m, K, "cuda")
+    for run, count in ((lambda: layer(x), 1), (lambda: mlp(x), 2)):
+        names = gpu_activity(run)
+        assert len(names) == count and all(name.startswith("fusedfp8_") for name in names), names
