@@ -40,10 +40,17 @@ def test_every_source_of_operands(fp8_tokens, fp8_weights, sm_limit):
     w, bias = oracle.weights(1096, 1232, "cuda"), torch.randn(1096, device="cuda")
     for m in (3, 777):
         x = oracle.tokens(m, 1232, "cuda")
-        check_every_kernel(oracle.cast_tokens(x) if fp8_tokens else x, oracle.cast_weights(w) if fp8_weights else w, one_of_each_family, bias)
+        check_every_kernel(
+            oracle.cast_tokens(x) if fp8_tokens else x,
+            oracle.cast_weights(w) if fp8_weights else w,
+            one_of_each_family,
+            bias,
+        )
 
 
-@pytest.mark.parametrize(("dtype", "n", "k"), [(torch.float16, 264, 520), (torch.float32, 264, 520), (torch.bfloat16, 261, 523)])
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"), [(torch.float16, 264, 520), (torch.float32, 264, 520), (torch.bfloat16, 261, 523)]
+)
 def test_other_dtypes_and_unaligned_rows(dtype, n, k):
     check_every_kernel(oracle.tokens(300, k, "cuda", dtype), oracle.weights(n, k, "cuda", dtype), one_of_each_family)
 
