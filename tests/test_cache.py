@@ -212,6 +212,7 @@ def test_a_forked_child_uses_the_gpu_after_its_parent_built_a_layer_and_compiled
     done = python("""
         import multiprocessing, fusedfp8
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        torch.manual_seed(0)
         layer, x = fusedfp8.FusedFP8Linear(256, 128).freeze(), torch.randn(4, 256)
         cache.cubin_for_launch(kernel(128))
         expected = layer(x).detach()

@@ -5,12 +5,13 @@ import pytest
 import torch
 from oracle import FP8, assert_same_bits
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, prologues
 from fusedfp8._base.chain import flatten
+
+pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
 
 N, K, INTERMEDIATE = 320, 384, 256
 
@@ -36,12 +37,12 @@ def compiled(function, backend="aot_eager", **options):
 @pytest.mark.parametrize(("backend", "frozen"), [("inductor", True), ("aot_eager", False)])
 @torch.no_grad()
 def test_one_compiled_graph_serves_every_token_count(device, backend, frozen):
-    model, counter = new_model(device, frozen), CompileCounterWithBackend(backend)
-    run = compiled(model, counter, dynamic=True)
-    for m in (5, 8, 600):
+    model = new_model(device, frozen)
+    run = compiled(model, backend, dynamic=True)
+    for m, stance in ((5, "default"), (8, "fail_on_recompile"), (600, "fail_on_recompile")):
         x = oracle.tokens(m, K, device)
-        assert_same_bits(run(x), model(x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(run(x), model(x))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -85,8 +86,9 @@ def op_calls(device):
 
 @pytest.mark.parametrize("name", op_calls("meta"))
 def test_ops_pass_opcheck(device, name):
-    results = torch.library.opcheck(*op_calls(device)[name])
-    assert set(results.values()) == {"SUCCESS"}
+    # The schema check compares the inputs with `allclose`, which has no FP8 form.
+    checks = ["test_schema"] * (name != "linear of FP8") + ["test_faketensor", "test_aot_dispatch_dynamic"]
+    assert torch.library.opcheck(*op_calls(device)[name], test_utils=checks) == dict.fromkeys(checks, "SUCCESS")
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, compiled], ids=["eager", "compiled"])

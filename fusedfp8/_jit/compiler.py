@@ -9,7 +9,8 @@ from .render import Source, headers
 
 # Contracting a multiply and an add is left to the source, or two kernels could round one op differently.
 # Warning 128, unreachable code, is what an early return on a constant is meant to produce.
-OPTIONS = ("-arch=sm_90a", "-std=c++17", "--fmad=false", "--diag-suppress=128", "--ptxas-options=-v")
+# NVRTC's own cache calls `cuInit`, after which a forked child cannot use the GPU.
+OPTIONS = ("-arch=sm_90a", "-std=c++17", "--fmad=false", "--diag-suppress=128", "--no-cache", "--ptxas-options=-v")
 
 
 class CompileError(RuntimeError):

@@ -46,6 +46,8 @@ class FusedFP8MLP(Freezable):
             nn.init.kaiming_uniform_(weight, a=math.sqrt(5))  # as nn.Linear does
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"x must be a tensor, not {type(x).__name__}")
         norm = rms_norm(self.norm_weight, self.eps)
         inner = linear_of_parts(x, None, *self._weight_parts("gate_up"), None, norm, swiglu(), FP8)
         # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
