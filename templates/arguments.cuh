@@ -21,10 +21,29 @@ struct Matrix {
     int rows;
 };
 
+// A GPU divides in thirty dependent instructions, which a short kernel cannot spare. So the host works out a
+// multiplier. It is exact below 2**31.
+struct Divisor { u32 value, multiplier, shift; };
+DEVICE u32 operator/(u32 n, const Divisor& by) { return (__umulhi(n, by.multiplier) + n) >> by.shift; }
+
+// Numbers the cells of a grid band by band from the top, and column by column within a band.
+struct Bands {
+    Divisor height, last_height;
+    u32 last, count;  // the last band's index; the number of cells
+
+    struct Cell { u32 row, column; };
+
+    template <u32 COLUMNS> DEVICE Cell locate(u32 index) const {
+        const u32 band = index / COLUMNS / height, top = band * height.value, rest = index - top * COLUMNS;
+        const Divisor rows = band == last ? last_height : height;
+        return {top + rest - rest / rows * rows.value, rest / rows};
+    }
+};
+
 // The shared pass over one operand.
 struct PassPlan {
     u32* counters;
-    int band_rows;      // rows that are cast together, block by block along K
+    Bands units;
     int counter_shift;  // log2 of the blocks along K that share a counter
     int batch;          // tickets that a cast warp draws at once
     int first_help;     // tickets that a CTA's math warps take before their first tile
@@ -44,7 +63,8 @@ struct Arguments {
     Matrix tokens, weights, output;
     PassPlan token_pass, weight_pass;
     u32* departures;      // counts the CTAs that are done with the counters
-    int split;            // CTAs that divide one tile's K
+    Bands tiles;
+    Divisor split;        // CTAs that divide one tile's K
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
     int next_may_start;   // whether the next kernel may take free SMs before this one ends
     int early_stages;     // filled with weights before the first tokens are cast

@@ -170,22 +170,9 @@ template <class Operand, class PlaceOf> DEVICE void cast_strips(const Matrix& ma
     UNROLL for (int step = 0; step < DEPTH; ++step) load(strip, step);
     NO_UNROLL for (int next = 1; next <= count; ++next) {
         const Place ahead = place_of(next);
-        if constexpr (Operand::VARIANT & 2) if (next == 1) NO_UNROLL for (int i = 1; i < count; ++i) {
-            const Place p = place_of(i);
-            prefetch_line(source_row<Operand>(matrix, p.row + lane_index() / 2) + p.block * BLOCK + lane_index() % 2 * 64);
-        }
-        Magnitude amax[STEPS];
-        if constexpr (Operand::VARIANT & 1) {
-            UNROLL for (int step = 0; step < STEPS; ++step) amax[step] = held[step].part[0].amax();
-            UNROLL for (int distance = 1; distance < 8; distance *= 2) {
-                Magnitude other[STEPS];
-                UNROLL for (int step = 0; step < STEPS; ++step) other[step] = __shfl_xor_sync(ALL_LANES, amax[step], distance);
-                UNROLL for (int step = 0; step < STEPS; ++step) amax[step] = max(amax[step], other[step]);
-            }
-        }
         UNROLL for (int step = 0; step < STEPS; ++step) {
             const int row = strip.row + step * STEP_ROWS + row_in_step();
-            const Encoded encoded = Operand::VARIANT & 1 ? Encoded(held[step % DEPTH].part[0], Scale(amax[step])) : held[step % DEPTH].cast(operands, min(row, matrix.rows - 1), strip.block);
+            const Encoded encoded = held[step % DEPTH].cast(operands, min(row, matrix.rows - 1), strip.block);
             if (step + DEPTH < STEPS) load(strip, step + DEPTH);
             else if (next < count) load(ahead, step + DEPTH - STEPS);
 

@@ -14,14 +14,14 @@
 //                                         |
 //                      epilogue and store                                store_many.cuh, store_few.cuh
 //
-//   barrier        signalled by                                    awaited by        meaning
-//   full[s]        loader's TMA bytes and scale copies;            math warps        stage s may be read
-//                  cast warps, if they write the stage
-//   empty[s]       math warps, of both CTAs in a pair              loader; cast      stage s may be overwritten
-//                                                                  warps likewise
-//   counters       any warp of the grid that cast a unit           loader            the workspace holds that block
-//   sums_landed    bytes sent by the cluster's math warps          math warps        all splits of K have arrived
-//   sums_read      the cluster's math warps                        math warps        the next tile's sums may be sent
+//   barrier           signalled by                              awaited by    meaning
+//   full[s]           the loader, its TMA bytes and scale       math warps    stage s may be read
+//                     copies; cast warps, if they write it
+//   empty[s]          math warps, of both CTAs in a pair        loader        stage s may be overwritten
+//   floats_landed[s]  the loader and its TMA bytes              cast warps    stage s's tokens may be cast
+//   counters          any warp of the grid that cast a unit     loader        the workspace holds that block
+//   sums_written      the cluster's math warps                  math warps    every split's sums may be read
+//   sums_read         the cluster's math warps                  math warps    this CTA's sums may be overwritten
 //
 // `gemm.cu.j2` defines the constants, the operands' descriptions, `wgmma` and `TileStore` ahead of this file.
 #pragma once
@@ -63,22 +63,16 @@ DEVICE void gemm(const Arguments& args) {
     const int warp = warp_index();
 
     stamp(args, 0);
-    if (warp == 0) shared.init_barriers(threadIdx.x, args.split);
-    if (TUNE & 256) {
-        if (warp < 8 && ((const int*)&args.tokens)[16 * warp] == 0x7fffabcd) shared.discarded = 0;
-        __syncthreads();
-        if (SWAPPED || PAIRED) cluster_arrive();
-    }
+    shared.init_barriers(warp, args.split.value);
+    __syncthreads();
+    const bool clustered = PAIRED || (SWAPPED && args.split.value > 1);
+    if (clustered) cluster_arrive();
     if (warp == LOADER_WARP) prefetch_weights(args);
-    else if (Tokens::SOURCE != Source::FP8 && warp > 0) prefetch_tokens(args, warp - 1 - (warp > LOADER_WARP));
-    if (!(TUNE & 256)) {
-        __syncthreads();
-        if (SWAPPED || PAIRED) cluster_arrive(), cluster_wait();
-    }
+    else if (Tokens::SOURCE != Source::FP8) prefetch_tokens(args, warp - (warp > LOADER_WARP));
+    if (clustered) cluster_wait();
     stamp(args, 1);
 
     wait_for_previous_kernel();
-    if (TUNE & 256 && (SWAPPED || PAIRED)) cluster_wait();
     stamp(args, 2);
     if (args.next_may_start == 1) let_next_kernel_start();
 

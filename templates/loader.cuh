@@ -15,8 +15,7 @@ DEVICE void prefetch_weights(const Arguments& args) {
         if (args.token_scales_by_tma) prefetch_map(args.token_scale_map);
     }
     if (Weights::SOURCE == Source::SHARED_PASS) return;
-    const Schedule schedule(args);
-    const Tile tile = schedule.tile();
+    const Tile tile = Schedule(args).tile();
     if constexpr (Weights::SOURCE == Source::FP8) {
         const int block = min(tile.first_block + lane_index() / 2 * 2, tile.end_block - 1);
         prefetch_line(scale_at<Weights>(args.weights, tile.weight_row(lane_index() % 2 * (Weights::TILE_ROWS - 1)), block));
@@ -25,7 +24,7 @@ DEVICE void prefetch_weights(const Arguments& args) {
     if (elect_one()) {
         NO_UNROLL for (int block = tile.first_block; block < end; ++block)
             UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box)
-                if (!Weights::MULTICAST || box == schedule.rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.weight_row(box * WEIGHT_BOX_ROWS));
+                if (!Weights::MULTICAST || box == cluster_rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.weight_row(box * WEIGHT_BOX_ROWS));
     }
 }
 
@@ -34,7 +33,7 @@ struct Loader {
     Shared& shared;
     Frontier<Tokens> token_frontier = {token_pass(args)};
     Frontier<Weights> weight_frontier = {weight_pass(args)};
-    const int rank = Schedule(args).rank();
+    const int rank = cluster_rank();
     const u64 weight_policy = eviction_policy(args.weights_read_once);
     Ring ring;
 

@@ -100,46 +100,10 @@ struct Mainloop {
         }
     }
 
-    DEVICE void run_from_registers(const Tile& tile, Totals& totals) {
-        Fragment product;
-        u32 rows[4][4];
-        const u32 own = shared_address(shared.tokens[0]) + swizzled<BLOCK>((warp * 16 + lane_index() % 16) * BLOCK + lane_index() / 16 * 16);
-        auto load_rows = [&](Ring at) {
-            at.wait_until_full(shared);
-            UNROLL for (int k = 0; k < 4; ++k)
-                asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(rows[k][0]), "=r"(rows[k][1]), "=r"(rows[k][2]), "=r"(rows[k][3]) : "r"((own ^ k * 32) + at.stage * A_STAGE_BYTES) : "memory");
-        };
-        load_rows(ring);
-#pragma unroll K_UNROLL
-        for (int block = tile.first_block; block < tile.end_block; ++block) {
-            Ring next = ring;
-            next.advance();
-            UNROLL for (int b = 0; b < PARTS_B; ++b) {
-                const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16, GROUP_ROWS * BLOCK);
-                pin(product);
-                wgmma_begin();
-                UNROLL for (int k = 0; k < 4; ++k) wgmma(product, rows[k], columns + 2 * k, k > 0);
-                wgmma_commit();
-                FragmentScales scales;
-                scales.load(shared, ring, warp, 0, b);
-                if (b == PARTS_B - 1) fence_async_shared(), __syncwarp();
-                wgmma_wait<0>();
-                pin(product);
-                if (b == PARTS_B - 1) {
-                    ring.release(shared);
-                    if (block + 1 < tile.end_block) load_rows(next);
-                }
-                UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[0][b][i] = fmaf(product[i], scales.of(i), totals.part[0][b][i]);
-            }
-            ring = next;
-        }
-    }
-
     DEVICE void run(const Tile& tile, Totals& totals) {
-        if constexpr (TUNE & 4) return run_from_registers(tile, totals);
         if constexpr (TUNE & 1) {
             int left = tile.end_block - tile.first_block;
-            constexpr int RUN = K_UNROLL == 1 ? 4 : K_UNROLL == 2 ? 2 : 8;
+            constexpr int RUN = TUNE & 16 ? 2 : TUNE & 4 ? 8 : 4;
             NO_UNROLL for (; left >= RUN; left -= RUN) run_overlapped<RUN>(totals);
             NO_UNROLL for (; left > 0; --left) run_overlapped<1>(totals);
             return;
@@ -148,6 +112,7 @@ struct Mainloop {
         float next_weight_scale;
         if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
 
+        constexpr bool EARLY = (K_UNROLL > 1) != bool(TUNE & 128);
         bool known_full = CASTS_WEIGHTS;
 #pragma unroll K_UNROLL
         for (int block = tile.first_block; block < tile.end_block; ++block) {
@@ -157,7 +122,7 @@ struct Mainloop {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1;
                 FragmentScales scales;
-                if (TUNE & 128) scales.load(shared, ring, warp, a, b);
+                if (EARLY) scales.load(shared, ring, warp, a, b);
                 start_product(product, ring, a, b);
 
                 // Everything up to the wait runs in the tensor cores' shadow.
@@ -165,15 +130,15 @@ struct Mainloop {
                 if (last) next.advance();
                 if constexpr (CASTS_WEIGHTS) {
                     if (block + 1 < tile.end_block) next_weight_scale = cast_weights_in_stage(shared, next, warp);
-                } else if (last && !(TUNE & 2)) {
+                } else if (last && PARTS_A * PARTS_B == 1 && !(TUNE & 2)) {
                     known_full = next.is_full(shared);
                 }
-                if (!(TUNE & 128)) scales.load(shared, ring, warp, a, b);
+                if (!EARLY) scales.load(shared, ring, warp, a, b);
                 if (CASTS_WEIGHTS) scales.row[0] = scales.row[1] = weight_scale;
                 if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
                 if (last) {
                     // Without the fence the stage can be released, and refilled, while these loads are still queued.
-                    fence_async_shared();
+                    if (!(TUNE & 8)) fence_async_shared();
                     __syncwarp();
                 }
                 wgmma_wait<0>();

@@ -37,14 +37,15 @@ struct Shared {
     int tickets[3];
     float discarded;  // the target of copies that are made only to fill L1
 
-    // Thread `index` sets up its own stage's.
-    DEVICE void init_barriers(int index, int split) {
-        if (index < STAGES) {
-            full[index].init(1 + (Tokens::SOURCE == Source::IN_STAGE ? CAST_WARPS : 0));
-            empty[index].init(MATH_WARPS * (1 + PAIRED));
-            floats_landed[index].init(1);
+    // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
+    DEVICE void init_barriers(int warp, int split) {
+        if (!elect_one()) return;
+        NO_UNROLL for (int stage = warp; stage < STAGES; stage += WARPS) {
+            full[stage].init(1 + (Tokens::SOURCE == Source::IN_STAGE ? CAST_WARPS : 0));
+            empty[stage].init(MATH_WARPS * (1 + PAIRED));
+            if (Tokens::SOURCE == Source::IN_STAGE) floats_landed[stage].init(1);
         }
-        if (index == 0) sums_written.init(MATH_WARPS * split), sums_read.init(MATH_WARPS * split);
+        if (SWAPPED && warp == WARPS - 1) sums_written.init(MATH_WARPS * split), sums_read.init(MATH_WARPS * split);
         fence_barrier_init();  // before TMA, or another CTA of the cluster, can signal them
     }
 };
@@ -54,7 +55,7 @@ DEVICE void stamp(const Arguments& args, int slot) {
     if (!(TUNE & 64) || threadIdx.x || !args.trace) return;
     u64 now;
     asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-    args.trace[blockIdx.x * 16 + slot] = now, args.trace[blockIdx.x * 16 + 8 + slot] = clock64();
+    args.trace[cta_index() * 16 + slot] = now, args.trace[cta_index() * 16 + 8 + slot] = clock64();
 }
 
 // A position in the ring. Each role keeps its own, and all visit the stages in the same order.

@@ -45,6 +45,13 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 
 // ---- Clusters and dependent launch
 
+// A grid's rows are its clusters.
+DEVICE u32 cluster_rank() { return blockIdx.x; }
+DEVICE u32 cluster_index() { return blockIdx.y; }
+DEVICE u32 cluster_count() { return gridDim.y; }
+DEVICE u32 cta_index() { return blockIdx.y * gridDim.x + blockIdx.x; }
+DEVICE u32 cta_count() { return gridDim.y * gridDim.x; }
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 DEVICE u32 address_in_cta(const void* pointer, int rank) {

@@ -21,24 +21,20 @@ struct Schedule {
     const Arguments& args;
     u32 index;
 
-    DEVICE explicit Schedule(const Arguments& args) : args(args), index(blockIdx.x / cluster_size()) {}
+    DEVICE explicit Schedule(const Arguments& args) : args(args), index(cluster_index()) {}
 
-    DEVICE u32 cluster_size() const { return SWAPPED ? args.split : 1 + PAIRED; }
-    DEVICE int rank() const { return blockIdx.x % cluster_size(); }
-    DEVICE u32 down() const { return ceil_div(args.tokens.rows, CLUSTER_TOKENS); }
-    DEVICE bool has_tile() const { return index < down() * ACROSS; }
-    DEVICE bool is_first() const { return index < gridDim.x / cluster_size(); }
-    DEVICE bool is_last() const { return index + gridDim.x / cluster_size() >= down() * ACROSS; }
-    DEVICE void advance() { index += gridDim.x / cluster_size(); }
+    DEVICE bool has_tile() const { return index < args.tiles.count; }
+    DEVICE bool is_first() const { return index < cluster_count(); }
+    DEVICE bool is_last() const { return index + cluster_count() >= args.tiles.count; }
+    DEVICE void advance() { index += cluster_count(); }
 
     // The second tile of a pair may lie past the edge. It is computed from zeros and never stored.
     DEVICE Tile tile() const {
-        const u32 band_height = args.token_pass.band_rows / CLUSTER_TOKENS, band = index / ACROSS / band_height;
-        const u32 rest = index - band * band_height * ACROSS, height = min(band_height, down() - band * band_height);
-        Tile tile = {int((band * band_height + rest % height) * CLUSTER_TOKENS), int(rest / height * CLUSTER_COLUMNS), 0, K_BLOCKS};
-        if (Weights::MULTICAST) tile.token += rank() * Tokens::TILE_ROWS;
-        if (Tokens::MULTICAST) tile.column += rank() * TILE_COLUMNS;
-        if (SWAPPED) tile.first_block = K_BLOCKS * rank() / cluster_size(), tile.end_block = K_BLOCKS * (rank() + 1) / cluster_size();
+        const Bands::Cell cell = args.tiles.locate<ACROSS>(index);
+        Tile tile = {int(cell.row * CLUSTER_TOKENS), int(cell.column * CLUSTER_COLUMNS), 0, K_BLOCKS};
+        if (Weights::MULTICAST) tile.token += cluster_rank() * Tokens::TILE_ROWS;
+        if (Tokens::MULTICAST) tile.column += cluster_rank() * TILE_COLUMNS;
+        if (SWAPPED) tile.first_block = K_BLOCKS * cluster_rank() / args.split, tile.end_block = K_BLOCKS * (cluster_rank() + 1) / args.split;
         return tile;
     }
 };

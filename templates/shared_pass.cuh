@@ -17,18 +17,15 @@ constexpr int PROGRESS_OFFSET = 32;
 template <class Operand> struct Pass {
     static constexpr int UNIT_ROWS = Operand::SCALE_ROWS == 1 ? STRIP_ROWS : BLOCK;
 
-    const Matrix& matrix;
     const PassPlan& plan;
 
-    DEVICE int units_down() const { return ceil_div(matrix.rows, UNIT_ROWS); }
-    DEVICE int units() const { return units_down() * K_BLOCKS; }
-    DEVICE u32 full_band_height() const { return ceil_div(plan.band_rows, UNIT_ROWS); }
-    DEVICE u32 band_height(int band) const { return min(full_band_height(), units_down() - band * full_band_height()); }
-    DEVICE int band_of(int row) const { return (u32)min(row, matrix.rows - 1) / plan.band_rows; }
+    DEVICE int units() const { return plan.units.count; }
+    DEVICE u32 band_height(int band) const { return band == plan.units.last ? plan.units.last_height.value : plan.units.height.value; }
+    DEVICE int band_of(u32 row) const { return min(row / UNIT_ROWS / plan.units.height, plan.units.last); }
 
     DEVICE Place locate(u32 ticket) const {
-        const u32 band = ticket / K_BLOCKS / full_band_height(), rest = ticket - band * full_band_height() * K_BLOCKS;
-        return {int((band * full_band_height() + rest % band_height(band)) * UNIT_ROWS), int(rest / band_height(band))};
+        const Bands::Cell cell = plan.units.locate<K_BLOCKS>(ticket);
+        return {int(cell.row * UNIT_ROWS), int(cell.column)};
     }
 
     DEVICE u32* counter(int band, int block) const {
@@ -48,20 +45,20 @@ template <class Operand> struct Pass {
 
     DEVICE void zero_counters() const {
         if (Operand::SOURCE != Source::SHARED_PASS) return;
-        const u32* last = counter(band_of(matrix.rows), K_BLOCKS - 1);
+        const u32* last = counter(plan.units.last, K_BLOCKS - 1);
         for (u32* each = plan.counters + lane_index(); each <= last; each += 32) *each = 0;
     }
 };
 
-DEVICE Pass<Tokens> token_pass(const Arguments& args) { return {args.tokens, args.token_pass}; }
-DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weights, args.weight_pass}; }
+DEVICE Pass<Tokens> token_pass(const Arguments& args) { return {args.token_pass}; }
+DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weight_pass}; }
 
 // ---- Casting
 
 // The first units' input, spread over all warps of the grid.
 DEVICE void prefetch_tokens(const Arguments& args, int warp) {
     constexpr int LINE = 128 / sizeof(Tokens::Float);
-    const int ticket = warp * gridDim.x + blockIdx.x;
+    const int ticket = warp * cta_count() + cta_index();
     if (ticket < args.token_pass.prefetch) {
         const Place strip = token_pass(args).locate(ticket);
         const Tokens::Float* row = source_row<Tokens>(args.tokens, strip.row + lane_index() / 2);
@@ -198,7 +195,7 @@ DEVICE void depart(const Arguments& args, int warp) {
     sync_warps(DEPARTURE_BARRIER, WARPS);
     if (warp != LOADER_WARP) return;
     const u32 before = lane_index() == 0 ? increment_acquire_release(args.departures) : 0;
-    if (__shfl_sync(ALL_LANES, before, 0) + 1 < gridDim.x) return;
+    if (__shfl_sync(ALL_LANES, before, 0) + 1 < cta_count()) return;
     __syncwarp();  // lane 0's acquire, before the other lanes' stores
     token_pass(args).zero_counters();
     weight_pass(args).zero_counters();

@@ -15,6 +15,7 @@ struct TileStore {
     const Arguments& args;
     Shared& shared;
     const int warp;
+    const int split = args.split.value;
     u32 parity = 0;
 
     DEVICE float* sums(int token) const { return (float*)shared.output + token * ROW_FLOATS; }
@@ -31,14 +32,14 @@ struct TileStore {
     template <int MOST_CTAS> DEVICE void add_up(int tokens, int rank) const {
         constexpr int QUADS = Weights::TILE_ROWS / 4 + SUMS_ROWS, THREADS = MATH_WARPS * 32;
         constexpr int BATCH = smaller(8 / MOST_CTAS, ceil_div(Tokens::TILE_ROWS * QUADS, THREADS * (MOST_CTAS / 2 + 1)));
-        auto token_of = [&](u32 index) { return rank + index / QUADS * args.split; };
+        auto token_of = [&](u32 index) { return rank + index / QUADS * split; };
         NO_UNROLL for (u32 first = threadIdx.x; token_of(first) < tokens; first += BATCH * THREADS) {
             float* at[BATCH];
             float4 part[BATCH][MOST_CTAS];
             UNROLL for (int i = 0; i < BATCH; ++i) {
                 const u32 index = first + i * THREADS;
                 at[i] = sums(token_of(index)) + index % QUADS * 4;
-                UNROLL for (int cta = 0; cta < MOST_CTAS; ++cta) part[i][cta] = load_from_cta_if(cta < args.split && token_of(index) < tokens, at[i], cta);
+                UNROLL for (int cta = 0; cta < MOST_CTAS; ++cta) part[i][cta] = load_from_cta_if(cta < split && token_of(index) < tokens, at[i], cta);
             }
             UNROLL for (int i = 0; i < BATCH; ++i) {
                 float4 sum = part[i][0];
@@ -62,7 +63,7 @@ struct TileStore {
     // An item is 128 columns of one token. A warp works on several at once, to overlap their latencies.
     DEVICE void finish_items(const Tile& tile, int tokens, int rank) const {
         constexpr int BATCH = smaller(4, Tokens::TILE_ROWS * COLUMN_BLOCKS / MATH_WARPS);
-        auto token_of = [&](u32 item) { return int(rank + item / COLUMN_BLOCKS * args.split); };
+        auto token_of = [&](u32 item) { return int(rank + item / COLUMN_BLOCKS * split); };
         const int offset = warp % COLUMN_BLOCKS * BLOCK + 4 * lane_index(), column = tile.column + offset;
         NO_UNROLL for (int first = warp; token_of(first) < tokens; first += BATCH * MATH_WARPS) {
             float4 x[BATCH];
@@ -80,20 +81,21 @@ struct TileStore {
     }
 
     DEVICE void run(const Schedule& schedule, const Tile& tile, Totals& totals) {
-        const int tokens = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), rank = schedule.rank();
+        const int tokens = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), rank = cluster_rank();
         if (!schedule.is_first()) {
             sync_warps(MATH_BARRIER, MATH_WARPS);  // the last tile's sums have been read, here and by the other CTAs
             drain();
         }
         lay_out(totals);
-        if (args.split > 1) {
-            shared.sums_written.release_to_cluster(args.split);
+        if (split > 1) {
+            shared.sums_written.release_to_cluster(split);
             shared.sums_written.acquire_from_cluster(parity);
             parity ^= 1;
-            if (args.split == 2) add_up<2>(tokens, rank);
-            else if (args.split <= 4) add_up<4>(tokens, rank);
+            if (split == 2) add_up<2>(tokens, rank);
+            else if (split <= 4) add_up<4>(tokens, rank);
             else add_up<8>(tokens, rank);
-            shared.sums_read.release_to_cluster(args.split);
+            // The release covers only this CTA's memory, but each remote load has fed a store to it.
+            shared.sums_read.release_to_cluster(split);
         }
         sync_warps(MATH_BARRIER, MATH_WARPS);
         finish_items(tile, tokens, rank);

@@ -46,7 +46,7 @@ def test_it_finishes_while_another_stream_holds_sms(w):
     expected = [linear(x, w) for x in inputs]
     flags, stop = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.ones(1, dtype=torch.int32, device="cuda")
     pointer = ctypes.c_void_p(flags.data_ptr())
-    hog = Launcher(Source("hog", HOG), 0, [pointer], grid=20, threads=1, shared_bytes=200 << 10)
+    hog = Launcher(Source("hog", HOG), 0, [pointer], grid=(20, 1), threads=1, shared_bytes=200 << 10)
     other, ours = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(ours):
         # Allocating, or loading a kernel, can wait for the whole card.

@@ -33,7 +33,7 @@ def _launch(function: str, floats: torch.Tensor, other: torch.Tensor, cast: Cast
     row_threads = width // BLOCK * CELL_THREADS
     threads = row_threads if function == "norm_and_cast" else CTA_THREADS
     device, parameters = floats.get_device(), [matrix, ctypes.c_void_p(other.data_ptr())]
-    launch = Launcher(small_kernel(function, width), device, parameters, grid=ceil_div(rows * row_threads, threads), threads=threads)
+    launch = Launcher(small_kernel(function, width), device, parameters, grid=(ceil_div(rows * row_threads, threads), 1), threads=threads)
     launch(current_stream(device))
 
 

@@ -78,10 +78,10 @@ class Launcher:
         device: int,
         parameters: Sequence[Any],
         *,
-        grid: int,
+        grid: tuple[int, int],
         threads: int,
         shared_bytes: int = 0,
-        cluster: int = 0,
+        clustered: bool = False,
     ) -> None:
         self.function = load(source, device, shared_bytes)
         self.parameters = parameters
@@ -93,13 +93,13 @@ class Launcher:
         attributes = [driver.CUlaunchAttribute()]
         attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attributes[0].value.programmaticStreamSerializationAllowed = 1
-        if cluster:
+        if clustered:
             attributes.append(driver.CUlaunchAttribute())
             attributes[1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = attributes[1].value.clusterDim
-            size.x, size.y, size.z = cluster, 1, 1
+            size.x, size.y, size.z = grid[0], 1, 1
         self.config = driver.CUlaunchConfig()
-        self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = grid, 1, 1
+        self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = *grid, 1
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = threads, 1, 1
         self.config.sharedMemBytes = shared_bytes
         self.config.attrs, self.config.numAttrs = attributes, len(attributes)

@@ -15,10 +15,29 @@ class Matrix(ctypes.Structure):
     )
 
 
+class Divisor(ctypes.Structure):
+    _fields_ = tuple((name, c_uint32) for name in ("value", "multiplier", "shift"))
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
+class Bands(ctypes.Structure):
+    _fields_ = (("height", Divisor), ("last_height", Divisor), ("last", c_uint32), ("count", c_uint32))
+
+    @classmethod
+    def of(cls, rows: int, columns: int, height: int) -> "Bands":
+        last = (rows - 1) // height
+        return cls(Divisor.of(height), Divisor.of(rows - last * height), last, rows * columns)
+
+
 class PassPlan(ctypes.Structure):
     _fields_ = (
         ("counters", c_void_p),
-        *((name, c_int) for name in ("band_rows", "counter_shift", "batch", "first_help", "later_help", "prefetch")),
+        ("units", Bands),
+        *((name, c_int) for name in ("counter_shift", "batch", "first_help", "later_help", "prefetch")),
     )
 
 
@@ -32,7 +51,9 @@ class _Fields(ctypes.Structure):
         *((name, Matrix) for name in ("tokens", "weights", "output")),
         *((name, PassPlan) for name in ("token_pass", "weight_pass")),
         ("departures", c_void_p),
-        *((name, c_int) for name in ("split", "prefetch_blocks", "next_may_start", "early_stages")),
+        ("tiles", Bands),
+        ("split", Divisor),
+        *((name, c_int) for name in ("prefetch_blocks", "next_may_start", "early_stages")),
         *((name, c_int) for name in ("token_bytes", "token_scales_by_tma", "weights_read_once")),
         ("trace", c_void_p),
         ("operands", OpOperand * MAX_OPERANDS),

@@ -51,8 +51,6 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
-        if self.tune & 2048:
-            return (232, 40) if self.token_origin is Origin.FP8 else (224, 56)
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -139,7 +137,8 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
     if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0:
         weights = Origin.IN_STAGE
     for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        for origin in (plain_tokens, *[Origin.IN_STAGE] * (plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0)):
+        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0
+        for origin in [plain_tokens] * (not in_stage or tokens >= 32) + [Origin.IN_STAGE] * in_stage:
             config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
             if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
                 yield config()

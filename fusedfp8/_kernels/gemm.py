@@ -11,9 +11,9 @@ from .._jit.driver import Launcher, current_stream, is_current, on_device, prima
 from .._jit.tensor_map import MatrixMap
 from . import counters
 from .addressing import ALIGNMENT, empty_values, matrix_strides, row_stride
-from .arguments import Arguments, Matrix, PassPlan
+from .arguments import Arguments, Bands, Divisor, Matrix, PassPlan
 from .config import Config, Origin, layout_of
-from .plan import Plan
+from .plan import STRIP_ROWS, Pass, Plan
 from .problem import Problem
 from .source import gemm_source
 
@@ -54,6 +54,11 @@ class _Input:
             self.scale_map.point_at(matrix.scales)
 
 
+def _pass_argument(plan: Pass, rows: int, unit_rows: int, problem: Problem) -> PassPlan:
+    units = Bands.of(ceil_div(rows, unit_rows), problem.k_blocks, ceil_div(plan.band_rows, unit_rows))
+    return PassPlan(0, units, *plan[1:])
+
+
 class Gemm:
     """Serves every call whose tensors have the same shapes, strides and dtypes. It belongs to one thread."""
 
@@ -63,8 +68,10 @@ class Gemm:
         self.out_shape = call.out_shape
         self.arguments = arguments = Arguments.aligned()
         tiling, config = plan.tiling, plan.tiling.config
-        arguments.token_pass, arguments.weight_pass = PassPlan(0, *plan.token_pass), PassPlan(0, *plan.weight_pass)
-        arguments.split, arguments.prefetch_blocks = tiling.split, plan.prefetch_blocks
+        arguments.token_pass = _pass_argument(plan.token_pass, math.prod(call.x.shape[:-1]), STRIP_ROWS, problem)
+        arguments.weight_pass = _pass_argument(plan.weight_pass, problem.n, BLOCK, problem)
+        arguments.tiles = Bands.of(tiling.down, tiling.across, plan.token_pass.band_rows // tiling.cluster_tokens)
+        arguments.split, arguments.prefetch_blocks = Divisor.of(tiling.split), plan.prefetch_blocks
         arguments.next_may_start, arguments.early_stages = plan.next_may_start, plan.early_stages
         arguments.weights_read_once = plan.weights_read_once
         self.token_pass, self.weight_pass, self.output = arguments.token_pass, arguments.weight_pass, arguments.output
@@ -79,10 +86,10 @@ class Gemm:
                 gemm_source(problem, config),
                 self.device,
                 [arguments],
-                grid=tiling.ctas,
+                grid=(tiling.cluster, tiling.clusters),
                 threads=32 * config.warps,
                 shared_bytes=layout_of(problem, config).shared_bytes,
-                cluster=tiling.cluster if config.swapped or config.multicast else 0,
+                clustered=tiling.cluster > 1,
             )
 
     def _describe_tokens(self, call: LinearCall, problem: Problem, config: Config) -> _Input:

@@ -12,8 +12,8 @@ from .tiling import Tiling
 STRIP_ROWS = 16
 
 
-class PassPlan(NamedTuple):
-    """See `arguments.cuh`."""
+class Pass(NamedTuple):
+    """See `PassPlan` in `arguments.cuh`."""
 
     band_rows: int
     counter_shift: int = 0
@@ -25,8 +25,8 @@ class PassPlan(NamedTuple):
 
 class Plan(NamedTuple):
     tiling: Tiling
-    token_pass: PassPlan
-    weight_pass: PassPlan
+    token_pass: Pass
+    weight_pass: Pass
     prefetch_blocks: int
     next_may_start: int
     early_stages: int
@@ -38,9 +38,9 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
     weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
     config = tiling.config
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
-    prefetch_blocks = ceil_div(32 << 10, stage_bytes)
+    prefetch_blocks = ceil_div(config.ctas_per_sm * (32 << 10), stage_bytes)
     # A kernel that started early would take the SMs that a limit is meant to keep free.
-    return Plan(tiling, token_pass, weight_pass, prefetch_blocks, 0 if limited else 1, layout_of(problem, config).stages, tiling.down == 1)
+    return Plan(tiling, token_pass, weight_pass, prefetch_blocks, 0 if limited else config.ctas_per_sm, layout_of(problem, config).stages, tiling.down == 1)
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
@@ -59,14 +59,14 @@ def _counter_shift(problem: Problem, bands: int, counters: int) -> int:
     return shift
 
 
-def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> PassPlan:
+def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     config = tiling.config
     height = min(tiling.down, max(height, ceil_div(tiling.down, TOKEN_COUNTERS)))
-    band_rows = height * tiling.cluster_tokens
+    band_rows = round_up(height * tiling.cluster_tokens, STRIP_ROWS)  # a strip must not straddle two bands
     strips = ceil_div(m, STRIP_ROWS) * problem.k_blocks
     prefetch = min(strips, tiling.ctas * config.warps)
     if config.token_origin is not Origin.SHARED_PASS:
-        return PassPlan(band_rows, prefetch=prefetch)
+        return Pass(band_rows, prefetch=prefetch)
 
     # What the cast warps cannot finish while a wave multiplies falls to the math warps.
     rows_per_wave = tiling.cluster_tokens * tiling.clusters / tiling.across
@@ -75,7 +75,7 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> PassPl
     by_cast_warps = config.cast_warps * blocks * max(config.tokens * config.features / 32768 * 0.75, 0.2) / 1.3
     first_need, later_need = (rows / STRIP_ROWS * problem.k_blocks / tiling.ctas for rows in (first_rows, rows_per_wave))
     first_help = max(first_need - by_cast_warps, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
-    return PassPlan(
+    return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(m, band_rows), TOKEN_COUNTERS),
         batch=4 if strips > 32 * tiling.ctas else 2 if strips > 12 * tiling.ctas else 1,
@@ -85,16 +85,16 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> PassPl
     )
 
 
-def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> PassPlan:
+def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
     config = tiling.config
     if config.weight_origin is not Origin.SHARED_PASS:
-        return PassPlan(BLOCK)
+        return Pass(BLOCK)
     # A band is the first wave's columns. A tile must not straddle two, and a gated one has rows in both halves.
     rows = problem.n if problem.gated else ceil_div(tiling.clusters, band_height) * tiling.cluster_columns
     band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
     blocks = ceil_div(min(band_rows, problem.n), BLOCK) * problem.k_blocks
     share = ceil_div(blocks, tiling.ctas)
-    return PassPlan(
+    return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS),
         first_help=share,

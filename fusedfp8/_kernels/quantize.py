@@ -39,4 +39,4 @@ def _launch(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: 
     matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)
     with on_device(device):
         source = quantize_source(x.dtype, x.shape[-1], scale_rows)
-        Launcher(source, device, [matrix], grid=grid, threads=32 * WARPS)(current_stream(device))
+        Launcher(source, device, [matrix], grid=(grid, 1), threads=32 * WARPS)(current_stream(device))

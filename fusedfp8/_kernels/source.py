@@ -28,7 +28,6 @@ class Operand(NamedTuple):
     tile_rows: int = 0
     multicast: bool = False
     read_once: bool = False
-    variant: int = 0
 
     @property
     def float_type(self) -> str:
@@ -78,7 +77,6 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         problem.k,
         scale_rows=1,
         prologue="TokenOps",
-        variant=config.tune >> 9 & 3,
         tile_rows=config.tokens,
         multicast=config.multicast == "tokens",
         read_once=config.token_origin is Origin.SHARED_PASS,
@@ -104,7 +102,7 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         output=output,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        k_unroll=2 if config.tune & 16 else 4 if config.tune & 32 else 8 if config.tune & 4096 else 1,
+        k_unroll=4 if (not config.swapped and config.tokens * config.features > BLOCK * BLOCK) != bool(config.tune & 32) else 1,
         argument_bytes=ctypes.sizeof(Arguments),
     )
 
