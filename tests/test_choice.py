@@ -16,6 +16,7 @@ from fusedfp8._torch.checks import MAX_ROWS, MAX_WIDTH
 
 # Hopper's limits.
 SM_SHARED_BYTES, RESERVED_BYTES_PER_CTA, MAX_THREADS, MAX_CLUSTER = 228 * 1024, 1024, 1024, 8
+MAX_ELEMENTS = 2**38  # more than any card holds
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -31,7 +32,9 @@ def problems(draw):
     before = [], [TypedOp(prologues.rms_norm, (torch.bfloat16, None))], [TypedOp(prologues.swiglu, ())]
     gated, accumulates = draw(st.booleans()), out_dtype == torch.float32 and draw(st.booleans())
     ops = draw(st.sampled_from(before)) * (x_dtype != FP8) + [TypedOp(epilogues.swiglu, ())] * gated
-    return Problem(draw(widths) * (1 + gated), draw(widths), x_dtype, weight_dtype, out_dtype, tuple(ops), accumulates)
+    n = draw(widths) * (1 + gated)
+    k = min(draw(widths), MAX_ELEMENTS // n)
+    return Problem(n, k, x_dtype, weight_dtype, out_dtype, tuple(ops), accumulates)
 
 
 @seeded
@@ -64,7 +67,8 @@ def test_the_choice_is_on_the_menu_covers_the_output_and_fits_the_card(problem, 
 @seeded
 @given(problems(), calls)
 def test_a_plan_has_whole_tiles_in_each_band_and_enough_counters(problem, calls):
-    for m, sms in calls:
+    for tokens, sms in calls:
+        m = min(tokens, MAX_ELEMENTS // max(problem.n, problem.k))
         tiling = choose(problem, m, sms)
         plan, config = make_plan(problem, m, tiling), tiling.config
         for origin, each, rows, tile_rows, counters in (
