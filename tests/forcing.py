@@ -40,13 +40,20 @@ def one_of_each_family(configs):
     """The smallest and largest tile for each way of moving the operands."""
     families = {}
     for config in sorted(configs, key=lambda config: (config.tokens * config.features, config.tokens)):
-        key = (config.swapped, config.multicast, config.token_origin, config.weight_origin, config.cast_warps, config.ctas_per_sm)
+        key = (
+            config.swapped,
+            config.multicast,
+            config.token_origin,
+            config.weight_origin,
+            config.cast_warps,
+            config.ctas_per_sm,
+        )
         families.setdefault(key, []).append(config)
     return list(dict.fromkeys(config for family in families.values() for config in (family[0], family[-1])))
 
 
 def on_every_kernel(run, select=list):
-    """Yields `(config, split, run())` for the legal kernels: unsplit, and at the smallest, an odd and the largest split."""
+    """Yields `(config, split, run())` for the legal kernels, at splits of 1, 2, 3 and the largest."""
     problem = problem_of(run)
     configs = select(legal_configs(problem))
     compile_all(gemm_source(problem, config) for config in configs)

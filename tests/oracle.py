@@ -65,5 +65,7 @@ def assert_same_bits(a, b):
 
 def poison_free_memory():
     """The next outputs and workspaces start as NaN, in every dtype, so an element that is not written shows."""
-    blocks = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in [1 << 26, 1 << 22] + [1 << 19] * 8]
+    blocks = [
+        torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in [1 << 26, 1 << 22] + [1 << 19] * 8
+    ]
     del blocks

@@ -1,5 +1,7 @@
 """What must hold of any choice of kernel, however the cost model ranks them."""
 
+import math
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +12,7 @@ from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
 from fusedfp8._kernels.choice import choose, menu
 from fusedfp8._kernels.config import Origin, layout_of, legal_configs
 from fusedfp8._kernels.counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
-from fusedfp8._kernels.plan import make_plan
+from fusedfp8._kernels.plan import STRIP_ROWS, make_plan
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._torch.checks import MAX_ROWS, MAX_WIDTH
 
@@ -77,7 +79,7 @@ def test_a_plan_has_whole_tiles_in_each_band_and_enough_counters(problem, calls)
         ):
             assert all(0 <= value < 2**31 for value in each)
             if origin is Origin.SHARED_PASS:
-                assert each.band_rows % tile_rows == 0 and each.batch >= 1
+                assert each.band_rows % math.lcm(STRIP_ROWS, tile_rows) == 0 and each.batch >= 1
                 assert ceil_div(rows, each.band_rows) * ceil_div(problem.k_blocks, 1 << each.counter_shift) <= counters
 
 

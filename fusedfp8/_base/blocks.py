@@ -29,7 +29,8 @@ def scale_block_stride(tokens: int) -> int:
 
 
 def empty_token_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    strides, tokens = [], 1
+    strides: list[int] = []
+    tokens = 1
     for size in reversed(shape[:-1]):
         strides.insert(0, tokens)
         tokens = tokens * size

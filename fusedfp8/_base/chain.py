@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """`text` lists each op as `key:forms`, with a `t` for each operand in `tensors` and an `n` for each in `numbers`."""
+    """`text` lists each op as `key:forms`: a `t` for each operand in `tensors`, and an `n` for each in `numbers`."""
 
     text: str
     tensors: list[torch.Tensor]

@@ -72,10 +72,10 @@ class Op:
         if named:
             raise TypeError(f"{self.name} got an unknown or repeated operand: {', '.join(named)}")
         for parameter, value in zip(self.parameters, operands):
-            if isinstance(value, torch.Tensor) or (parameter.kind is Kind.Scalar and isinstance(value, (int, float))):
-                continue
-            wanted = "a number or a tensor" if parameter.kind is Kind.Scalar else "a tensor"
-            raise TypeError(f"{self.name}'s {parameter.name} must be {wanted}, not {type(value).__name__}")
+            is_scalar = parameter.kind is Kind.Scalar
+            if not isinstance(value, (torch.Tensor, int, float) if is_scalar else torch.Tensor):
+                wanted = "a number or a tensor" if is_scalar else "a tensor"
+                raise TypeError(f"{self.name}'s {parameter.name} must be {wanted}, not {type(value).__name__}")
         return BoundOp(self, operands)
 
     def as_prologue(self) -> "Op":

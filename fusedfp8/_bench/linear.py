@@ -72,7 +72,8 @@ def epilogue_cost(m: int, n: int, k: int, method: Method) -> Row:
 
 def host_cost(m: int, n: int, k: int, method: Method) -> Row:
     x = random_bf16(m, k)
-    times, ratios = {}, {}
+    times: dict[str, float] = {}
+    ratios = {}
     for case, bias, gradients in (("no bias", False, False), ("bias", True, False), ("bias with gradient", True, True)):
         plain = nn.Linear(k, n, bias, device="cuda", dtype=torch.bfloat16)
         layers = {f"nn.Linear, {case}": plain, f"frozen, {case}": FusedFP8Linear.from_linear(plain).freeze()}

@@ -33,7 +33,13 @@ def _launch(function: str, floats: torch.Tensor, other: torch.Tensor, cast: Cast
     row_threads = width // BLOCK * CELL_THREADS
     threads = row_threads if function == "norm_and_cast" else CTA_THREADS
     device, parameters = floats.get_device(), [matrix, ctypes.c_void_p(other.data_ptr())]
-    launch = Launcher(small_kernel(function, width), device, parameters, grid=(ceil_div(rows * row_threads, threads), 1), threads=threads)
+    launch = Launcher(
+        small_kernel(function, width),
+        device,
+        parameters,
+        grid=(ceil_div(rows * row_threads, threads), 1),
+        threads=threads,
+    )
     launch(current_stream(device))
 
 
@@ -46,7 +52,9 @@ class UnfusedMLP:
         self.gate_up, self.out = random_bf16(m, 2 * intermediate), random_bf16(m, hidden)
 
     def __call__(self, x: torch.Tensor, mlp: FusedFP8MLP) -> torch.Tensor:
-        gate_up, down = (FP8Tensor(getattr(mlp, name), getattr(mlp, f"{name}_scale_inv")) for name in ("gate_up", "down"))
+        gate_up, down = (
+            FP8Tensor(getattr(mlp, name), getattr(mlp, f"{name}_scale_inv")) for name in ("gate_up", "down")
+        )
         _launch("norm_and_cast", x, mlp.norm_weight, self.normed)
         self.gemm(self.normed, gate_up, self.gate_up)
         _launch("swiglu_and_cast", self.gate_up, x, self.gated)
@@ -55,7 +63,7 @@ class UnfusedMLP:
         return self.out
 
 
-def _in_bf16(x: torch.Tensor, mlp: FusedFP8MLP) -> torch.Tensor:
+def in_bf16(x: torch.Tensor, mlp: FusedFP8MLP) -> torch.Tensor:
     normed = functional.rms_norm(x, x.shape[-1:], mlp.norm_weight, mlp.eps)
     gate, up = functional.linear(normed, mlp.gate_up).chunk(2, -1)
     return torch.addmm(x, functional.silu(gate) * up, mlp.down.T)
@@ -71,7 +79,7 @@ def against_unfused(m: int, hidden: int, intermediate: int, method: Method) -> R
         pipeline = UnfusedMLP(m, hidden, intermediate, gemm)
         return lambda i: pipeline(x[i], frozen[i])
 
-    runs: dict[str, Contender] = {"fused": lambda i: frozen[i](x[i]), "BF16": lambda i: _in_bf16(x[i], floats[i])}
+    runs: dict[str, Contender] = {"fused": lambda i: frozen[i](x[i]), "BF16": lambda i: in_bf16(x[i], floats[i])}
     # The small kernels give a warp four whole cells, and the norm's CTA a whole row.
     if hidden % (4 * BLOCK) == intermediate % (4 * BLOCK) == 0 and hidden <= 128 * BLOCK:
         if baselines.cublaslt_accepts(m, hidden, intermediate):

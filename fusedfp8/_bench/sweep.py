@@ -54,4 +54,6 @@ def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
     times = race({each: contender(each) for each in options}, len(calls), quick)
     best = min(times, key=times.__getitem__)
     shown = {"predicted": predict(problem, m, pick), "pick": times[pick], "best": times[best]}
-    return Row(m, (n, k), shown, {"pick / best": times[pick] / times[best]}, {"picked": pick.name, "fastest": best.name})
+    return Row(
+        m, (n, k), shown, {"pick / best": times[pick] / times[best]}, {"picked": pick.name, "fastest": best.name}
+    )

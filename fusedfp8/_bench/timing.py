@@ -88,7 +88,9 @@ def _milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     return float(start.elapsed_time(end))
 
 
-def host_microseconds(functions: Mapping[Name, Callable[[], object]], rounds: int = 15, calls: int = 200) -> dict[Name, float]:
+def host_microseconds(
+    functions: Mapping[Name, Callable[[], object]], rounds: int = 15, calls: int = 200
+) -> dict[Name, float]:
     """Median time to queue one eager call. A round is too short to fill the GPU's queue."""
     samples: dict[Name, list[float]] = {name: [] for name in functions}
     for _ in range(rounds):

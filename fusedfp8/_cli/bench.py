@@ -58,12 +58,16 @@ def run(options: argparse.Namespace) -> None:
     method = Method(kernel_between=options.kernel_between)
     if options.sustained:
         method = dataclasses.replace(method, rounds=3, sustain_ms=SUSTAIN_MS)
-    cases = [(m, *each) for m in options.tokens or suite.tokens for each in options.shapes or suite.shapes]
+    cases = [(m, n, k) for m in options.tokens or suite.tokens for n, k in options.shapes or suite.shapes]
     torch.manual_seed(0)
     rows = [suite.measure(*case, method) for case in track(cases, "Timing", console=Console(stderr=True))]
 
     deep_gemm = baselines.deep_gemm()
-    versions = {"fusedfp8": __version__, "torch": torch.__version__, "DeepGEMM": getattr(deep_gemm, "__version__", None)}
+    versions = {
+        "fusedfp8": __version__,
+        "torch": torch.__version__,
+        "DeepGEMM": getattr(deep_gemm, "__version__", None),
+    }
     report = {
         "suite": options.suite,
         "card": torch.cuda.get_device_name(),
@@ -103,7 +107,9 @@ def table(rows: list[Row], title: str) -> Table:
         lines.append({"M": "all", "shape": "geo. mean", **ratios(geometric_means(rows))})
     # The longest line first, since a baseline that refuses a shape leaves a gap.
     names = dict.fromkeys(name for line in sorted(lines, key=len, reverse=True) for name in line)
-    result = Table(*(Column(name, justify="right", overflow="fold") for name in names), title=title, box=box.SIMPLE_HEAD, padding=0)
+    result = Table(
+        *(Column(name, justify="right", overflow="fold") for name in names), title=title, box=box.SIMPLE_HEAD, padding=0
+    )
     for line in lines:
         result.add_row(*(line.get(name, "") for name in names), style="bold" * (line["shape"] == "geo. mean"))
     return result

@@ -50,7 +50,9 @@ def _on_hopper(console: Console) -> None:
         plain, fused = race(runs, len(pairs), Method()).values()
         return [str(m), _error(*pairs[0], x[0]), f"{plain:.1f}", f"{fused:.1f}", f"{plain / fused:.2f}x"]
 
-    table = Table("tokens", "relative error", "nn.Linear, µs", "fusedfp8, µs", "speed-up", title=torch.cuda.get_device_name())
+    table = Table(
+        "tokens", "relative error", "nn.Linear, µs", "fusedfp8, µs", "speed-up", title=torch.cuda.get_device_name()
+    )
     for m in (1, 16, 512, 4096):
         table.add_row(*row(m))
     console.print(table)
@@ -58,10 +60,14 @@ def _on_hopper(console: Console) -> None:
 
 def _without_hopper(console: Console) -> None:
     console.print("There is no Hopper GPU here. This ran the PyTorch reference on the CPU, and measured no speed.")
-    console.print(f"Relative error against nn.Linear: {_error(*_layers('cpu'), torch.randn(16, K, dtype=torch.bfloat16))}")
+    console.print(
+        f"Relative error against nn.Linear: {_error(*_layers('cpu'), torch.randn(16, K, dtype=torch.bfloat16))}"
+    )
     problem = Problem(N, K)
     source = gemm_source(problem, choose(problem, 4096, MENU_SMS).config)
     start = time.perf_counter()
     size = len(compile_source(source).cubin)
-    console.print(f"Compiled the SM90 kernel in {time.perf_counter() - start:.1f} s, to {size // 1024} KiB, but did not run it:")
+    console.print(
+        f"Compiled the SM90 kernel in {time.perf_counter() - start:.1f} s, to {size // 1024} KiB, but did not run it:"
+    )
     console.print(f"  {source.name}")

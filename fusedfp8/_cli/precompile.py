@@ -15,7 +15,9 @@ from .options import DTYPES, add_dtypes, count, shape
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shapes", nargs="*", type=shape, metavar="NxK", help="weights, as in 4096x7168")
-    parser.add_argument("--mlp", nargs="+", type=shape, default=[], metavar="HxI", help="FusedFP8MLPs: hidden x intermediate")
+    parser.add_argument(
+        "--mlp", nargs="+", type=shape, default=[], metavar="HxI", help="FusedFP8MLPs: hidden x intermediate"
+    )
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
     add_dtypes(parser)
     parser.add_argument("--workers", type=count, help="compiles at a time (default: one for each core)")

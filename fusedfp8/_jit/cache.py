@@ -50,7 +50,9 @@ def cubin_for_launch(source: Source) -> bytes:
     path = entry_path(source)
     cubin = read_entry(path)
     if cubin is None and is_strict():
-        raise CompileError(f"FUSEDFP8_STRICT forbids compiling {source.name}, which is not in {path.parent}: precompile it")
+        raise CompileError(
+            f"FUSEDFP8_STRICT forbids compiling {source.name}, which is not in {path.parent}: precompile it"
+        )
     try:
         if cubin is None:
             cubin = compile_source(source).cubin
@@ -104,4 +106,6 @@ def _write(path: Path, content: bytes) -> None:
 
 @functools.cache
 def _warn_unwritable(folder: Path, reason: str) -> None:
-    warnings.warn(f"fusedfp8 cannot write to {folder} ({reason}), so each process compiles its own kernels", stacklevel=2)
+    warnings.warn(
+        f"fusedfp8 cannot write to {folder} ({reason}), so each process compiles its own kernels", stacklevel=2
+    )

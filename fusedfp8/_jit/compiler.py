@@ -40,7 +40,9 @@ def nvrtc_version() -> str:
 
 def compile_source(source: Source) -> Compiled:
     names, texts = ([text.encode() for text in column] for column in zip(*headers().items()))
-    program = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names))
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names)
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -16,4 +16,6 @@ def compile_all(sources: Iterable[Source], *, workers: int | None = None, progre
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(workers or os.cpu_count()) as pool:
         results = pool.map(ensure_cached, distinct)
-        return list(track(results, "Compiling", total=len(distinct), console=Console(stderr=True), disable=not progress))
+        return list(
+            track(results, "Compiling", total=len(distinct), console=Console(stderr=True), disable=not progress)
+        )

@@ -44,7 +44,9 @@ class MatrixMap:
         self.target = ctypes.addressof(target)
         self.address = 0
         self.replace = _function("cuTensorMapReplaceAddress", pointer, pointer)
-        self.encode = lambda address: _function("cuTensorMapEncodeTiled", pointer, number, number, *[pointer] * 5, *[number] * 4)(
+        self.encode = lambda address: _function(
+            "cuTensorMapEncodeTiled", pointer, number, number, *[pointer] * 5, *[number] * 4
+        )(
             self.target,
             int(kind),
             2,

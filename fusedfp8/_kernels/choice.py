@@ -12,7 +12,30 @@ from .tiling import Tiling, tile
 MENU_SIZE = 11
 # The menu does not depend on the card, so it can be compiled without one and no SM limit changes it.
 MENU_SMS = 132
-MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 16384, 65536)
+MENU_TOKENS = (
+    1,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    384,
+    512,
+    768,
+    1024,
+    1536,
+    2048,
+    3072,
+    4096,
+    8192,
+    16384,
+    65536,
+)
 
 
 def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, may_split: bool = True) -> list[Tiling]:
@@ -28,7 +51,9 @@ def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, ma
 def menu(problem: Problem) -> tuple[Config, ...]:
     """Every kernel that the problem can need. Greedy: each addition saves the most time, in ratio, over all M."""
     times = {
-        config: [min(predict(problem, m, each) for each in tilings(problem, m, [config], MENU_SMS)) for m in MENU_TOKENS]
+        config: [
+            min(predict(problem, m, each) for each in tilings(problem, m, [config], MENU_SMS)) for m in MENU_TOKENS
+        ]
         for config in legal_configs(problem)
     }
     ideal = [min(column) for column in zip(*times.values())]

@@ -102,9 +102,13 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * max(chunk_bytes, 1)
         spare = room - min(most_stages, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
-        output_bytes = min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 128
+        output_bytes = (
+            min(spare, 2 * config.tokens * config.features) // chunk_for_all * chunk_for_all if chunk_bytes else 128
+        )
     stages = min(most_stages, (room - output_bytes) // stage_bytes)
-    return Layout(stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + fixed_bytes, scale_ring)
+    return Layout(
+        stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + fixed_bytes, scale_ring
+    )
 
 
 def splits_of(problem: Problem, config: Config) -> range:
@@ -117,16 +121,22 @@ def tile_columns(problem: Problem, config: Config) -> int:
 
 @functools.lru_cache(256)
 def legal_configs(problem: Problem) -> tuple[Config, ...]:
-    return tuple(config for config in (*_many_token_configs(problem), *_few_token_configs(problem)) if _fits(problem, config))
+    return tuple(
+        config for config in (*_many_token_configs(problem), *_few_token_configs(problem)) if _fits(problem, config)
+    )
 
 
 def _plain_origins(problem: Problem) -> tuple[Origin, Origin]:
-    tokens, weights = (Origin.FP8 if dtype == FP8 else Origin.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_dtype))
+    tokens, weights = (
+        Origin.FP8 if dtype == FP8 else Origin.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_dtype)
+    )
     return tokens, weights
 
 
 def _many_token_configs(problem: Problem) -> Iterator[Config]:
-    tiles = [(256, width) for width in (64, 96, 112, 128)] + [(128, width) for width in (32, 64, 96, 112, 128, 160, 176, 192, 256)]
+    tiles = [(256, width) for width in (64, 96, 112, 128)] + [
+        (128, width) for width in (32, 64, 96, 112, 128, 160, 176, 192, 256)
+    ]
     for (tokens, features), multicast in itertools.product(tiles, ("", "tokens", "weights")):
         yield Config(tokens, features, *_plain_origins(problem), multicast=multicast)
 

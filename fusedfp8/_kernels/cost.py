@@ -10,7 +10,13 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     config = tiling.config
     area = config.tokens * config.features
     weight_size = problem.weight_dtype.itemsize if config.weight_origin is Origin.IN_STAGE else 1
-    multiply = area / 32 / 1500 * (1 + (32 + 16 * config.swapped) / config.part_width * 0.3) * (1 if config.multicast else 1.04)
+    multiply = (
+        area
+        / 32
+        / 1500
+        * (1 + (32 + 16 * config.swapped) / config.part_width * 0.3)
+        * (1 if config.multicast else 1.04)
+    )
     receive = (config.tokens + config.features * weight_size) * BLOCK / 70e3
     cast = config.tokens / 16 / config.cast_warps * 0.8 if config.token_origin is Origin.IN_STAGE else 0
     block = max(multiply, receive, cast, 0.15, 0.8 * (config.weight_origin is Origin.IN_STAGE))
@@ -20,4 +26,4 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     start = 2 * (config.token_origin is Origin.SHARED_PASS) + (config.ctas_per_sm == 1) + 0.1 * tiling.split
     if config.weight_origin is Origin.SHARED_PASS:
         start += memory
-    return start + (compute**4 + memory**4) ** 0.25
+    return start + float((compute**4 + memory**4) ** 0.25)

@@ -1,6 +1,7 @@
 """A GEMM launch with everything worked out but the addresses."""
 
 import math
+from typing import cast
 
 import torch
 
@@ -30,7 +31,7 @@ class _Input:
         matrix.rows = math.prod(data.shape[:-1])
         matrix.float_stride = matrix.value_stride = row_stride(data)
         if scale is not None:
-            matrix.scale_row_stride, matrix.scale_block_stride = matrix_strides(scale) or ()
+            matrix.scale_row_stride, matrix.scale_block_stride = cast(tuple[int, int], matrix_strides(scale))
         elif origin is Origin.SHARED_PASS:
             matrix.value_stride = round_up(k, ALIGNMENT)
 
@@ -101,7 +102,9 @@ class Gemm:
         rows = config.tokens if config.multicast == "tokens" else box_rows
         if config.token_origin is Origin.IN_STAGE:
             shape, dtype = (m, call.x.shape[-1]), problem.x_dtype
-            tokens.map = MatrixMap(arguments.token_map, dtype, shape, matrix.float_stride, (box_rows, BLOCK), swizzled=False)
+            tokens.map = MatrixMap(
+                arguments.token_map, dtype, shape, matrix.float_stride, (box_rows, BLOCK), swizzled=False
+            )
             arguments.token_bytes = rows * BLOCK * dtype.itemsize * (1 + problem.gated_input)
             return tokens
 
@@ -112,7 +115,11 @@ class Gemm:
         arguments.token_bytes = rows * BLOCK
         scale_address = 0 if call.x_scale is None else call.x_scale.data_ptr()
         stride = matrix.scale_block_stride
-        if (m == 1 or matrix.scale_row_stride == 1) and stride >= m and (4 * stride) % ALIGNMENT == scale_address % ALIGNMENT == 0:
+        if (
+            (m == 1 or matrix.scale_row_stride == 1)
+            and stride >= m
+            and (4 * stride) % ALIGNMENT == scale_address % ALIGNMENT == 0
+        ):
             shape, box = (planes * problem.k_blocks, m), (1, config.tokens)
             tokens.scale_map = MatrixMap(arguments.token_scale_map, torch.float32, shape, stride, box, swizzled=False)
             arguments.token_scales_by_tma = True
@@ -126,7 +133,9 @@ class Gemm:
             weights.reserve(ceil_div(shape[0], BLOCK) * problem.k_blocks, (problem.k_blocks, 1))
         box = (config.features // (1 + (config.multicast == "weights" or problem.gated)), BLOCK)
         dtype = problem.weight_dtype if config.weight_origin is Origin.IN_STAGE else FP8
-        weights.map = MatrixMap(self.arguments.weight_map, dtype, shape, weights.matrix.value_stride, box, swizzled=dtype == FP8)
+        weights.map = MatrixMap(
+            self.arguments.weight_map, dtype, shape, weights.matrix.value_stride, box, swizzled=dtype == FP8
+        )
         return weights
 
     def _describe_output(self, call: LinearCall, problem: Problem, plan: Plan) -> None:
@@ -138,7 +147,9 @@ class Gemm:
         self.output.scale_block_stride = scale_block_stride(m)
         self.output_map = None
         if chunk_bytes := layout_of(problem, plan.tiling.config).chunk_bytes:
-            self.output_map = MatrixMap(self.arguments.output_map, dtype, (m, width), stride, (16, chunk_bytes // dtype.itemsize))
+            self.output_map = MatrixMap(
+                self.arguments.output_map, dtype, (m, width), stride, (16, chunk_bytes // dtype.itemsize)
+            )
 
     def _describe_operands(self, call: LinearCall) -> None:
         self.tensor_slots, self.number_slots = [], []

@@ -16,7 +16,6 @@ from .plan import make_plan
 from .problem import Problem
 
 
-
 @functools.cache
 def sm_count(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -40,7 +40,15 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
     prefetch_blocks = ceil_div(config.ctas_per_sm * (32 << 10), stage_bytes)
     # A kernel that started early would take the SMs that a limit is meant to keep free.
-    return Plan(tiling, token_pass, weight_pass, prefetch_blocks, 0 if limited else config.ctas_per_sm, layout_of(problem, config).stages, tiling.down == 1)
+    return Plan(
+        tiling,
+        token_pass,
+        weight_pass,
+        prefetch_blocks,
+        0 if limited else config.ctas_per_sm,
+        layout_of(problem, config).stages,
+        tiling.down == 1,
+    )
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
@@ -73,7 +81,9 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     first_rows = min(m, max(band_rows, rows_per_wave))
     blocks = problem.k_blocks / tiling.split
     by_cast_warps = config.cast_warps * blocks * max(config.tokens * config.features / 32768 * 0.75, 0.2) / 1.3
-    first_need, later_need = (rows / STRIP_ROWS * problem.k_blocks / tiling.ctas for rows in (first_rows, rows_per_wave))
+    first_need, later_need = (
+        rows / STRIP_ROWS * problem.k_blocks / tiling.ctas for rows in (first_rows, rows_per_wave)
+    )
     first_help = max(first_need - by_cast_warps, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
     return Pass(
         band_rows,

@@ -29,11 +29,15 @@ def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> N
 def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     values = empty_values(weight, weight.shape)
     scale = weight.new_empty(weight_scale_shape(weight.shape), dtype=torch.float32)
-    _launch(weight, values, scale, Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1]), BLOCK, scale.numel())
+    _launch(
+        weight, values, scale, Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1]), BLOCK, scale.numel()
+    )
     return values.contiguous(), scale
 
 
-def _launch(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, scale_rows: int, grid: int) -> None:
+def _launch(
+    x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, scale_rows: int, grid: int
+) -> None:
     x, device = addressable(x), x.get_device()
     matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()
     matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)

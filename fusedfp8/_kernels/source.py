@@ -58,7 +58,7 @@ def _chain(problem: Problem, stage: str) -> list[ChainStep]:
     steps, slot = [], 0
     for index, (op, dtypes) in enumerate(problem.ops):
         operands = [
-            OpOperand(parameter.name, parameter.kind.name, dtype and CUDA_TYPES[dtype], slot + i)
+            OpOperand(parameter.name, parameter.kind.name, CUDA_TYPES[dtype] if dtype else None, slot + i)
             for i, (parameter, dtype) in enumerate(zip(op.parameters, dtypes))
         ]
         slot += len(operands)
@@ -91,7 +91,11 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         multicast=config.multicast == "weights",
         read_once=True,
     )
-    output: dict[str, Any] = {"type": CUDA_TYPES[problem.out_dtype], "width": problem.out_width, "accumulates": problem.accumulates}
+    output: dict[str, Any] = {
+        "type": CUDA_TYPES[problem.out_dtype],
+        "width": problem.out_width,
+        "accumulates": problem.accumulates,
+    }
     return render(
         "gemm.cu.j2",
         f"fusedfp8_{config.name}_n{problem.n}_k{problem.k}",
@@ -102,7 +106,9 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         output=output,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        k_unroll=4 if (not config.swapped and config.tokens * config.features > BLOCK * BLOCK) != bool(config.tune & 32) else 1,
+        k_unroll=4
+        if (not config.swapped and config.tokens * config.features > BLOCK * BLOCK) != bool(config.tune & 32)
+        else 1,
         argument_bytes=ctypes.sizeof(Arguments),
     )
 

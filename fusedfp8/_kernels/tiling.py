@@ -42,6 +42,8 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
 
 
 def resident_clusters(cluster: int, sms: int) -> int:
-    """A cluster lies within one group of SMs, and the groups' leftovers are lost. The shares were measured on an H100."""
-    usable_share = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}[cluster]
+    """A cluster lies within one group of SMs, so each group's leftovers are lost. The shares are an H100's."""
+    usable_share = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}[
+        cluster
+    ]
     return max(1, round(sms * usable_share) // cluster)

@@ -75,5 +75,9 @@ class Freezable(nn.Module):
             raise ValueError(f"the checkpoint is FP8 but lacks {scale_key}")
         if scale is not None and scale.shape != own_scale.shape:
             raise ValueError(f"{scale_key} must be {list(own_scale.shape)}, not {list(scale.shape)}")
-        cast = quantize_weight(weight if own.is_meta else weight.to(own.device)) if scale is None else FP8Tensor(weight, scale)
+        cast = (
+            quantize_weight(weight if own.is_meta else weight.to(own.device))
+            if scale is None
+            else FP8Tensor(weight, scale)
+        )
         return {key: cast.data, scale_key: cast.scale}

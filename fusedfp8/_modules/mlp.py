@@ -9,7 +9,7 @@ from torch import nn
 from .._base.blocks import FP8
 from .._torch.functional import linear_of_parts, parts
 from ..epilogues import residual, swiglu
-from ..prologues import rms_norm
+from ..prologues.rms_norm import rms_norm
 from .freezable import Freezable
 
 
@@ -51,7 +51,8 @@ class FusedFP8MLP(Freezable):
         norm = rms_norm(self.norm_weight, self.eps)
         inner = linear_of_parts(x, None, *self._weight_parts("gate_up"), None, norm, swiglu(), FP8)
         # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
-        return cast(torch.Tensor, linear_of_parts(*parts("x", inner), *self._weight_parts("down"), None, (), residual(x), x.dtype))
+        out = linear_of_parts(*parts("x", inner), *self._weight_parts("down"), None, (), residual(x), x.dtype)
+        return cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, frozen={self.frozen}"

@@ -105,7 +105,9 @@ class _Recorder(TorchDispatchMode):
             output = (args[7], None) if isinstance(args[7], torch.dtype) else (torch.float32, args[7])
             x, x_scale, weight, weight_scale = args[:4]
             if weight.numel():
-                self.problems.append(Problem.of(LinearCall(x, x_scale, weight, weight_scale, Chain(*args[4:7]), *output)))
+                self.problems.append(
+                    Problem.of(LinearCall(x, x_scale, weight, weight_scale, Chain(*args[4:7]), *output))
+                )
         return result
 
 
@@ -137,7 +139,11 @@ def _checked_shapes(shapes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
         raise TypeError(f"layers must be a model or a list of (N, K), not {type(shapes).__name__}")
     listed = list(shapes)
     for shape in listed:
-        if not (isinstance(shape, (tuple, list)) and len(shape) == 2 and all(isinstance(size, int) and size > 0 for size in shape)):
+        if not (
+            isinstance(shape, (tuple, list))
+            and len(shape) == 2
+            and all(isinstance(size, int) and size > 0 for size in shape)
+        ):
             raise ValueError(f"layers must list pairs of positive ints, (N, K), not {shape!r}")
     return listed
 

@@ -27,7 +27,9 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
     return x, factor
 
 
-def block_product(x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor) -> torch.Tensor:
+def block_product(
+    x: torch.Tensor, x_scale: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor
+) -> torch.Tensor:
     """`x @ weight.T` in FP32, scaled and added block by block as the kernel does."""
     column_scale = weight_scale.repeat_interleave(BLOCK, dim=0)[: len(weight)]
     total = x_scale.new_zeros(len(x), len(weight))

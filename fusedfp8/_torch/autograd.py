@@ -24,9 +24,13 @@ _refuse_gradient = library.define(
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any
+    ) -> tuple[torch.Tensor, ...]:
         ctx.inputs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-        result = library.linear(LinearCall(*tensors[:4], Chain(chain, list(tensors[4:]), numbers), out_dtype))
+        x, x_scale, weight, weight_scale, *operands = tensors
+        call = LinearCall(x, x_scale, weight, weight_scale, Chain(chain, operands, numbers), out_dtype)
+        result = library.linear(call)
         if out_dtype == FP8:
             ctx.mark_non_differentiable(result[0])
         return tuple(result)
@@ -34,4 +38,9 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
-        return None, None, None, *(_refuse_gradient(gradients[-1], *each) if need else None for each, need in zip(ctx.inputs, needed))
+        return (
+            None,
+            None,
+            None,
+            *(_refuse_gradient(gradients[-1], *each) if need else None for each, need in zip(ctx.inputs, needed)),
+        )

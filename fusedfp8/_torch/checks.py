@@ -51,13 +51,24 @@ def check_linear(call: LinearCall) -> None:
     if weight.ndim != 2:
         raise ValueError(f"weight must be [N, K], not {list(weight.shape)}")
     _check_input("x", x, call.x_scale, token_scale_shape(x.shape), "1x128 blocks, as `quantize` gives", x)
-    _check_input("weight", weight, call.weight_scale, weight_scale_shape(weight.shape), "128x128 blocks, as `quantize_weight` gives", x)
+    _check_input(
+        "weight",
+        weight,
+        call.weight_scale,
+        weight_scale_shape(weight.shape),
+        "128x128 blocks, as `quantize_weight` gives",
+        x,
+    )
 
     n, k = weight.shape
     if is_gated(prologue) and x.shape[-1] != 2 * k:
-        raise ValueError(f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}")
+        raise ValueError(
+            f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}"
+        )
     if not is_gated(prologue) and x.shape[-1] != k:
-        raise ValueError(f"x's last dimension must be weight's K: x is {list(x.shape)} and weight is {list(weight.shape)}")
+        raise ValueError(
+            f"x's last dimension must be weight's K: x is {list(x.shape)} and weight is {list(weight.shape)}"
+        )
     if is_gated(epilogue) and n % 2:
         raise ValueError(f"weight must have an even number of rows, [gate; up], for a gated epilogue, not {n}")
     if prologue and call.x_scale is not None:
@@ -74,7 +85,14 @@ def _check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
         raise ValueError(f"{name} must be on x's device, {x.device}, not on {tensor.device}")
 
 
-def _check_input(name: str, data: torch.Tensor, scale: torch.Tensor | None, scale_shape: tuple[int, ...], blocks: str, x: torch.Tensor) -> None:
+def _check_input(
+    name: str,
+    data: torch.Tensor,
+    scale: torch.Tensor | None,
+    scale_shape: tuple[int, ...],
+    blocks: str,
+    x: torch.Tensor,
+) -> None:
     _check_device(name, data, x)
     check_size(name, data)
     if scale is None:
@@ -94,7 +112,7 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int)
         if op.term and index < len(steps) - 1:
             raise ValueError(f"{op.name} must be last in {stage}, as its row factor is applied after the GEMM")
         width //= 1 + op.gated
-        shapes = {
+        shapes: dict[Kind, list[tuple[int, ...]]] = {
             Kind.Scalar: [(), (1,)],
             Kind.PerRow: [rows, (*rows, 1)],
             Kind.PerColumn: [(width,)],
@@ -107,7 +125,9 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int)
                 _check_device(name, operand, x)
                 if not any(operand.shape == shape for shape in shapes[parameter.kind]):
                     wanted = list(shapes[parameter.kind][0])
-                    raise ValueError(f"{name} is {parameter.kind.name}, so it must be {wanted}, not {list(operand.shape)}")
+                    raise ValueError(
+                        f"{name} is {parameter.kind.name}, so it must be {wanted}, not {list(operand.shape)}"
+                    )
 
 
 def _check_output(call: LinearCall) -> None:
@@ -120,4 +140,6 @@ def _check_output(call: LinearCall) -> None:
     if into.dtype != torch.float32:
         raise TypeError(f"accumulate_into must be FP32, not {into.dtype}")
     if into.shape != call.out_shape:
-        raise ValueError(f"accumulate_into must have the output's shape, {list(call.out_shape)}, not {list(into.shape)}")
+        raise ValueError(
+            f"accumulate_into must have the output's shape, {list(call.out_shape)}, not {list(into.shape)}"
+        )

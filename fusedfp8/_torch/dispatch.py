@@ -56,9 +56,11 @@ def linear(call: LinearCall) -> Result:
 
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     check_quantize(x)
-    return (kernel_cast if x.numel() and is_hopper(x.device) else reference_cast).quantize(x)
+    on_kernel = x.numel() and is_hopper(x.device)
+    return kernel_cast.quantize(x) if on_kernel else reference_cast.quantize(x)
 
 
 def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     check_quantize_weight(weight)
-    return (kernel_cast if weight.numel() and is_hopper(weight.device) else reference_cast).quantize_weight(weight)
+    on_kernel = weight.numel() and is_hopper(weight.device)
+    return kernel_cast.quantize_weight(weight) if on_kernel else reference_cast.quantize_weight(weight)

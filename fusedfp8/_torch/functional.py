@@ -52,7 +52,9 @@ def linear(
             `FP8Tensor` that the next `linear` takes.
         accumulate_into: an FP32 tensor of the output's shape. The result is added to it, and it is returned.
     """
-    return linear_of_parts(*parts("x", x), *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into)
+    return linear_of_parts(
+        *parts("x", x), *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
+    )
 
 
 def linear_of_parts(

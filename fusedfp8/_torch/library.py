@@ -52,15 +52,23 @@ def _fake_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fake_quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     check_quantize_weight(weight)
-    return weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(weight_scale_shape(weight.shape), dtype=torch.float32)
+    return weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(
+        weight_scale_shape(weight.shape), dtype=torch.float32
+    )
 
 
 _INPUTS = "Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, str chain, Tensor[] tensors, float[] numbers"
 
-_linear = define(f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", _returning(dispatch.linear), _returning(_fake_linear))
-accumulate = define(f"accumulate({_INPUTS}, Tensor(a!) into) -> ()", _accumulating(dispatch.linear), _accumulating(_fake_linear))
+_linear = define(
+    f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", _returning(dispatch.linear), _returning(_fake_linear)
+)
+accumulate = define(
+    f"accumulate({_INPUTS}, Tensor(a!) into) -> ()", _accumulating(dispatch.linear), _accumulating(_fake_linear)
+)
 quantize = define("quantize(Tensor x) -> (Tensor, Tensor)", dispatch.quantize, _fake_quantize)
-quantize_weight = define("quantize_weight(Tensor weight) -> (Tensor, Tensor)", dispatch.quantize_weight, _fake_quantize_weight)
+quantize_weight = define(
+    "quantize_weight(Tensor weight) -> (Tensor, Tensor)", dispatch.quantize_weight, _fake_quantize_weight
+)
 
 
 def linear(call: LinearCall) -> Result:

@@ -1,0 +1,31 @@
+"""A baseline that computed something else would make its benchmark meaningless."""
+
+import pytest
+import torch
+
+import fusedfp8
+from fusedfp8._bench import baselines, linear, mlp
+
+pytestmark = pytest.mark.gpu
+
+
+def row_error(out, expected):
+    return ((out.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max()
+
+
+def test_the_unfused_layer_gives_our_result():
+    x, w = linear.random_bf16(64, 1024), fusedfp8.quantize_weight(linear.random_bf16(512, 1024))
+    out = x.new_empty(64, 512)
+    baselines.run_cublaslt(baselines.CastTokens(64, 1024).fill(x), w, out)
+    assert row_error(out, fusedfp8.linear(x, w)) < 0.005
+
+
+@torch.no_grad()
+def test_the_unfused_and_bf16_mlps_give_our_result():
+    # A small x, or the residual would hide the rest.
+    x, layer = linear.random_bf16(64, 1024) / 64, fusedfp8.FusedFP8MLP(1024, 512, device="cuda", dtype=torch.bfloat16)
+    layer.norm_weight.uniform_(0.5, 1.5)
+    in_bf16 = mlp.in_bf16(x, layer)
+    unfused = mlp.UnfusedMLP(64, 1024, 512, baselines.run_cublaslt)(x, layer.freeze())
+    assert row_error(unfused, layer(x)) < 0.06
+    assert row_error(in_bf16, layer(x)) < 0.1
