@@ -5,9 +5,11 @@ from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, pro
 from ._base.fp8_tensor import FP8Tensor
 from ._base.settings import set_batch_invariant, set_sm_limit
 from ._jit.compiler import CompileError
+from ._modules.experts import FusedFP8Experts
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
 from ._modules.precompile import precompile
+from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
 
 __version__ = "0.1.0"
@@ -15,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "FP8Tensor",
+    "FusedFP8Experts",
     "FusedFP8Linear",
     "FusedFP8MLP",
     "PerColumn",
@@ -23,7 +26,10 @@ __all__ = [
     "Scalar",
     "epilogue",
     "epilogues",
+    "grouped_linear",
     "linear",
+    "masked_linear",
+    "moe",
     "precompile",
     "prologue",
     "prologues",
@@ -34,5 +40,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, so they must name the public one: the private ones may move.
-for _public in (CompileError, FP8Tensor, FusedFP8Linear, FusedFP8MLP):
+for _public in (CompileError, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP):
     _public.__module__ = __name__

@@ -18,7 +18,19 @@ struct Matrix {
     u8* values;       // E4M3
     float* scales;    // in a workspace, followed by a prologue's sum over each cell, laid out alike
     u32 float_stride, value_stride, scale_row_stride, scale_block_stride;
-    int rows;
+    int rows;         // of a stack of weights, each one's
+    const int* sources;  // for gathered tokens: the row of `floats` behind each row
+};
+
+// Offsets, counts or expert ids. The host never sees their values, so they are clamped as they are read.
+struct Integers {
+    const void* data;
+    int are_64_bit;
+
+    DEVICE int clamped(int index, int low, int high) const {
+        const long long value = are_64_bit ? ((const long long*)data)[index] : ((const int*)data)[index];
+        return min(max(value, (long long)low), (long long)high);
+    }
 };
 
 // A GPU divides in thirty dependent instructions, which a short kernel cannot spare. So the host works out a
@@ -38,6 +50,12 @@ struct Bands {
         const Divisor rows = band == last ? last_height : height;
         return {top + rest - rest / rows * rows.value, rest / rows};
     }
+
+    // The same bands over a grid whose size only the device knows.
+    DEVICE Bands over(u32 rows, u32 columns) const {
+        const u32 full = (max(rows, 1) - 1) / height, rest = max(rows, 1) - full * height.value, shift = 32 - __clz(rest - 1);
+        return {height, {rest, u32((u64((1u << shift) - rest) << 32) / rest + 1), shift}, full, rows * columns};
+    }
 };
 
 // The shared pass over one operand.
@@ -54,7 +72,7 @@ struct PassPlan {
 // An operand of a prologue or an epilogue: a tensor, or a number.
 struct OpOperand {
     const void* data;
-    u32 row_stride;
+    u32 row_stride;  // for one value per column, the stride between experts
     float number;
 };
 
@@ -71,6 +89,9 @@ struct Arguments {
     int token_bytes;      // that TMA brings for each stage
     int token_scales_by_tma;
     int weights_read_once;  // and so need not stay in L2
+    Integers bounds;        // of the experts' rows: where each run ends or, masked, how long it is
+    int rows_per_expert;    // masked
+    int clears_unused_rows; // those past the last expert's
     u64* trace;
     OpOperand operands[16];
 };

@@ -94,10 +94,10 @@ struct Encoded {
     template <class T> DEVICE Encoded(const Cell<T>& cell, Scale by, float sum = 0)
         : half{by.encode(cell.half[0]), by.encode(cell.half[1])}, scale(by.value), row_sum(sum) {}
 
-    template <int WIDTH> DEVICE void store_values(const Matrix& to, int row, int block) const {
+    template <int WIDTH> DEVICE void store_values(const Matrix& to, int row, int end, int block) const {
         UNROLL for (int h = 0; h < 2; ++h) {
             const Column column = cell_column(block, h);
-            store_if(row < to.rows && (WIDTH % BLOCK == 0 || column < WIDTH), column.in(step_by(to.values, row, to.value_stride)), half[h]);
+            store_if(row < end && (WIDTH % BLOCK == 0 || column < WIDTH), column.in(step_by(to.values, row, to.value_stride)), half[h]);
         }
     }
 
@@ -110,6 +110,14 @@ struct Encoded {
 // Rows past the end repeat the last one. They are never stored, and they cannot change a block's amax.
 template <class Operand> DEVICE const typename Operand::Float* source_row(const Matrix& matrix, int row) {
     return step_by((const typename Operand::Float*)matrix.floats, min(row, matrix.rows - 1), matrix.float_stride);
+}
+
+// One weight of a stack.
+template <class Operand> DEVICE Matrix weight_of(Matrix stack, int expert) {
+    stack.floats = step_by((typename Operand::Float*)stack.floats, expert * stack.rows, stack.float_stride);
+    stack.values = step_by(stack.values, expert * stack.rows, stack.value_stride);
+    stack.scales = step_by(stack.scales, expert * ceil_div(stack.rows, BLOCK), stack.scale_row_stride);
+    return stack;
 }
 
 template <class Operand> DEVICE const float* scale_at(const Matrix& matrix, int row, int block) {
@@ -125,11 +133,11 @@ template <class Operand> struct RawCell {
     Cell<typename Operand::Float> part[1 + Prologue::GATED];
 
     DEVICE void load(const Matrix& matrix, int row, int block) {
-        UNROLL for (int p = 0; p <= Prologue::GATED; ++p)
-            part[p].template load<Operand::WIDTH, Operand::READ_ONCE>(source_row<Operand>(matrix, row) + p * Operand::WIDTH, block);
+        const auto* floats = step_by((const typename Operand::Float*)matrix.floats, row, matrix.float_stride);
+        UNROLL for (int p = 0; p <= Prologue::GATED; ++p) part[p].template load<Operand::WIDTH, Operand::READ_ONCE>(floats + p * Operand::WIDTH, block);
     }
 
-    DEVICE Encoded cast(const OpOperand* operands, int row, int block) const {
+    DEVICE Encoded cast(const OpOperand* operands, Row row, int block) const {
         if constexpr (Prologue::EMPTY) return Encoded(part[0], Scale(largest_among<8>(part[0].amax())));
         Cell<FP32> cell;
         float sum = 0;
@@ -155,34 +163,44 @@ template <class Operand> struct RawCell {
 // The corner of a strip or of a weight block.
 struct Place { int row, block; };
 
+// Its rows from `end` on belong to another expert, or to nobody.
+struct Strip : Place { int end, expert; };
+
 // One warp casts `count` strips. As soon as a step's registers are free they load a later step,
 // so the warp keeps its loads in flight while it computes.
-template <class Operand, class PlaceOf> DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int count, PlaceOf place_of) {
+template <class Operand, class StripAt> DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int count, StripAt strip_at) {
     constexpr int STEPS = STRIP_ROWS / STEP_ROWS;
     // What a cast warp's registers hold, less the room that a prologue's FP32 values take.
     constexpr int BYTES_IN_FLIGHT = Operand::WIDTH % 8 ? 0 : Operand::Prologue::EMPTY ? 128 : 64;
     constexpr int FITTING = BYTES_IN_FLIGHT / sizeof(RawCell<Operand>), DEPTH = smaller(STEPS, FITTING ? FITTING : 1);
 
     RawCell<Operand> held[DEPTH];
-    auto load = [&](Place strip, int step) { held[step % DEPTH].load(matrix, strip.row + step * STEP_ROWS + row_in_step(), strip.block); };
+    // Gathered, each lane looks up one row of a strip, well before the loads that need it.
+    auto look_up = [&](Strip strip) { return Operand::GATHERED ? matrix.sources[min(strip.row + lane_index() % STRIP_ROWS, strip.end - 1)] : 0; };
+    auto load = [&](Strip strip, int sources, int step) {
+        const int row = step * STEP_ROWS + row_in_step();
+        held[step % DEPTH].load(matrix, Operand::GATHERED ? __shfl_sync(ALL_LANES, sources, row) : min(strip.row + row, strip.end - 1), strip.block);
+    };
 
-    Place strip = place_of(0);
-    UNROLL for (int step = 0; step < DEPTH; ++step) load(strip, step);
+    Strip strip = strip_at(0);
+    int sources = look_up(strip);
+    UNROLL for (int step = 0; step < DEPTH; ++step) load(strip, sources, step);
     NO_UNROLL for (int next = 1; next <= count; ++next) {
-        const Place ahead = place_of(next);
+        const Strip ahead = strip_at(next);
+        const int sources_ahead = next < count ? look_up(ahead) : 0;
         UNROLL for (int step = 0; step < STEPS; ++step) {
             const int row = strip.row + step * STEP_ROWS + row_in_step();
-            const Encoded encoded = held[step % DEPTH].cast(operands, min(row, matrix.rows - 1), strip.block);
-            if (step + DEPTH < STEPS) load(strip, step + DEPTH);
-            else if (next < count) load(ahead, step + DEPTH - STEPS);
+            const Encoded encoded = held[step % DEPTH].cast(operands, {min(row, strip.end - 1), strip.expert}, strip.block);
+            if (step + DEPTH < STEPS) load(strip, sources, step + DEPTH);
+            else if (next < count) load(ahead, sources_ahead, step + DEPTH - STEPS);
 
-            encoded.store_values<Operand::WIDTH>(matrix, row, strip.block);
-            const bool stores = lane_index() % 8 == 0 && row < matrix.rows;
+            encoded.store_values<Operand::WIDTH>(matrix, row, strip.end, strip.block);
+            const bool stores = lane_index() % 8 == 0 && row < strip.end;
             store_if(stores, step_by(matrix.scales, strip.block, matrix.scale_block_stride) + (u32)row, encoded.scale);
             if (Operand::Prologue::SUMS_ROWS)
                 store_if(stores, step_by(matrix.scales, ceil_div(Operand::WIDTH, BLOCK) + strip.block, matrix.scale_block_stride) + (u32)row, encoded.row_sum);
         }
-        strip = ahead;
+        strip = ahead, sources = sources_ahead;
     }
 }
 
@@ -205,7 +223,7 @@ template <class Operand, int STEPS> struct Slab {
 
     DEVICE void store(const Matrix& matrix, Place at, Scale scale) const {
         UNROLL for (int step = 0; step < STEPS; ++step)
-            Encoded(cell[step], scale).store_values<Operand::WIDTH>(matrix, at.row + step * STEP_ROWS + row_in_step(), at.block);
+            Encoded(cell[step], scale).store_values<Operand::WIDTH>(matrix, at.row + step * STEP_ROWS + row_in_step(), matrix.rows, at.block);
         if (lane_index() == 0 && at.row % BLOCK == 0) step_by(matrix.scales, at.row / BLOCK, matrix.scale_row_stride)[at.block] = scale.value;
     }
 };

@@ -23,6 +23,7 @@
 //   sums_written      the cluster's math warps                  math warps    every split's sums may be read
 //   sums_read         the cluster's math warps                  math warps    this CTA's sums may be overwritten
 //
+// A grouped GEMM differs only in which rows and which weight a tile has: experts.cuh.
 // `gemm.cu.j2` defines the constants, the operands' descriptions, `wgmma` and `TileStore` ahead of this file.
 #pragma once
 #include "loader.cuh"
@@ -30,11 +31,16 @@
 DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
     Mainloop mainloop = {shared, warp};
     TileStore store = {args, shared, warp};
-    // The host launches no more clusters than there are tiles, so every CTA reaches its last tile and departs.
+    // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
+    if (GROUPED && !Schedule(args).has_tile()) depart(args, warp);
     for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
         help_shared_pass(args, shared, warp, schedule.is_first());
         if (schedule.is_last()) depart(args, warp);
         const Tile tile = schedule.tile();
+        if (mainloop.has_no_rows(tile)) {
+            mainloop.skip(tile);
+            continue;
+        }
         prefetch_epilogue(args, tile);
         if (TUNE & 64 && schedule.is_first()) stamp(args, 3), mainloop.ring.wait_until_full(shared), stamp(args, 4);
         Totals totals = {};
@@ -54,6 +60,7 @@ DEVICE void run_producer_warp(const Arguments& args, Shared& shared, int warp) {
         if constexpr (HAS_SHARED_PASS) run_shared_pass(args);
         if constexpr (Tokens::SOURCE == Source::IN_STAGE) cast_tokens_in_stages(args, shared, warp - LOADER_WARP - 1);
         depart(args, warp);
+        if (GROUPED && args.clears_unused_rows) clear_unused_rows(args, warp - LOADER_WARP - 1, CAST_WARPS);
     }
 }
 
@@ -68,13 +75,17 @@ DEVICE void gemm(const Arguments& args) {
     const bool clustered = PAIRED || (SWAPPED && args.split.value > 1);
     if (clustered) cluster_arrive();
     if (warp == LOADER_WARP) prefetch_weights(args);
-    else if (Tokens::SOURCE != Source::FP8) prefetch_tokens(args, warp - (warp > LOADER_WARP));
+    else if (Tokens::SOURCE != Source::FP8 && !GROUPED) prefetch_tokens(args, warp - (warp > LOADER_WARP));
     if (clustered) cluster_wait();
     stamp(args, 1);
 
     wait_for_previous_kernel();
     stamp(args, 2);
     if (args.next_may_start == 1) let_next_kernel_start();
+    if constexpr (GROUPED) {
+        if (warp == LOADER_WARP) schedule_experts(args);
+        __syncthreads();
+    }
 
     if (warp < MATH_WARPS) {
         if constexpr (MATH_REGISTERS > 0) grow_registers<MATH_REGISTERS>();

@@ -14,7 +14,7 @@ DEVICE void prefetch_weights(const Arguments& args) {
         prefetch_map(args.weight_map), prefetch_map(args.token_map);
         if (args.token_scales_by_tma) prefetch_map(args.token_scale_map);
     }
-    if (Weights::SOURCE == Source::SHARED_PASS) return;
+    if (Weights::SOURCE == Source::SHARED_PASS || GROUPED) return;  // which experts have rows is not known yet
     const Tile tile = Schedule(args).tile();
     if constexpr (Weights::SOURCE == Source::FP8) {
         const int block = min(tile.first_block + lane_index() / 2 * 2, tile.end_block - 1);
@@ -40,7 +40,7 @@ struct Loader {
     DEVICE void load_weights(const Tile& tile, int block, int stage) const {
         UNROLL for (int i = 0; i < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++i) {
             const int first = (Weights::MULTICAST ? rank : i) * WEIGHT_BOX_ROWS;
-            tma_load<Weights::MULTICAST>(shared.weights[stage] + first * BLOCK, args.weight_map, block * BLOCK, tile.weight_row(first), shared.full[stage], weight_policy);
+            tma_load<Weights::MULTICAST>(shared.weights[stage] + first * BLOCK, args.weight_map, block * BLOCK, tile.stack_row(first), shared.full[stage], weight_policy);
         }
     }
 
@@ -58,9 +58,10 @@ struct Loader {
             const int first = Tokens::MULTICAST ? rank * Tokens::TILE_ROWS / 2 : 0;
             full.arrive_and_expect(WEIGHT_STAGE_BYTES + args.token_bytes);
             tma_load<Tokens::MULTICAST>(to + first * BLOCK, args.token_map, block * BLOCK, tile.token + first, full);
+            const int first_scale = tile.token - tile.first_slot();
             if (Tokens::SOURCE == Source::SHARED_PASS || args.token_scales_by_tma)
-                tma_load<false>(shared.token_scales[stage], args.token_scale_map, tile.token, block, full);
-            if (SUMS_ROWS) tma_load<false>(shared.row_sums[stage], args.token_scale_map, tile.token, K_BLOCKS + block, full);
+                tma_load<false>(shared.token_scales[stage], args.token_scale_map, first_scale, block, full);
+            if (SUMS_ROWS) tma_load<false>(shared.row_sums[stage], args.token_scale_map, first_scale, K_BLOCKS + block, full);
         }
     }
 
@@ -71,12 +72,12 @@ struct Loader {
             NO_UNROLL for (u32 i = lane_index(); i < count * WEIGHT_SLOTS; i += 32) {
                 const int ahead = i / WEIGHT_SLOTS, slot = i % WEIGHT_SLOTS;
                 copy_float(&shared.weight_scales[(ring.count + ahead) % SCALE_RING][slot],
-                           scale_at<Weights>(args.weights, tile.weight_row(slot * Weights::ROWS_PER_SLOT), block + ahead));
+                           scale_at<Weights>(weight_of<Weights>(args.weights, tile.expert), tile.weight_row(slot * Weights::ROWS_PER_SLOT), block + ahead));
             }
         }
         if (of_tokens) {
             NO_UNROLL for (int i = lane_index(); i < Tokens::TILE_ROWS; i += 32)
-                copy_float(&shared.token_scales[ring.stage][i], scale_at<Tokens>(args.tokens, tile.token + i, block));
+                copy_float(&shared.token_scales[ring.stage][tile.first_slot() + i], scale_at<Tokens>(args.tokens, tile.token + i, block));
         }
         if (of_tokens || lane_index() < count * WEIGHT_SLOTS) shared.full[ring.stage].hold_for_copies();
         __syncwarp();  // every hold, before the arrival that could end the phase
@@ -94,8 +95,8 @@ struct Loader {
 
     DEVICE void load_tile(const Tile& tile, int weights_from) {
         const bool copies_token_scales = Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
-        token_frontier.enter(tile.token);
-        weight_frontier.enter(tile.column);
+        token_frontier.enter(tile.padded_token);
+        weight_frontier.enter(padded_weight_row(tile.expert, tile.column));
         NO_UNROLL for (int first = tile.first_block, end; first < tile.end_block; first = end) {
             end = min(tile.end_block, first + (copies_token_scales ? 1 : SCALE_RUN));
             end = token_frontier.wait_for(first, weight_frontier.wait_for(first, end));

@@ -41,8 +41,8 @@ struct FragmentScales {
     static constexpr int COLUMNS = PER_COLUMN ? 2 * GROUPS : PART_WIDTH / SideB::ROWS_PER_SLOT;
     float row[2], column[COLUMNS];
 
-    DEVICE void load(const Shared& shared, Ring ring, int warp, int a, int b) {
-        const float *tokens = shared.token_scales[ring.stage], *weights = shared.weight_scales[ring.count % SCALE_RING];
+    DEVICE void load(const Shared& shared, const Tile& tile, Ring ring, int warp, int a, int b) {
+        const float *tokens = shared.token_scales[ring.stage] + tile.first_slot(), *weights = shared.weight_scales[ring.count % SCALE_RING];
         const float *rows = SWAPPED ? weights : tokens, *columns = SWAPPED ? tokens : weights;
         UNROLL for (int h = 0; h < 2; ++h)
             row[h] = rows[(a * PART_ROWS + (SideA::ROWS_PER_SLOT == 1 ? fragment_row(warp, h) : warp * 16)) / SideA::ROWS_PER_SLOT];
@@ -77,14 +77,14 @@ struct Mainloop {
         wgmma_commit();
     }
 
-    template <int COUNT> DEVICE void run_overlapped(Totals& totals) {
+    template <int COUNT> DEVICE void run_overlapped(const Tile& tile, Totals& totals) {
         Fragment product[2];
         ring.wait_until_full(shared);
         start_product(product[0], ring, 0, 0);
         UNROLL for (int i = 0; i < COUNT; ++i) {
             FragmentScales scales;
-            scales.load(shared, ring, warp, 0, 0);
-            if (SUMS_ROWS) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
+            scales.load(shared, tile, ring, warp, 0, 0);
+            if (SUMS_ROWS) totals.row_sum += shared.row_sums[ring.stage][tile.first_slot() + summed_token(warp)];
             Ring next = ring;
             next.advance();
             if (i + 1 < COUNT) next.wait_until_full(shared), start_product(product[(i + 1) % 2], next, 0, 0);
@@ -100,12 +100,19 @@ struct Mainloop {
         }
     }
 
+    // An expert's last tile often has no row for a warpgroup, which then only passes the stages on.
+    DEVICE bool has_no_rows(const Tile& tile) const { return GROUPED && !SWAPPED && warp / 4 * 64 >= tile.tokens(); }
+
+    DEVICE void skip(const Tile& tile) {
+        NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) ring.wait_until_full(shared), __syncwarp(), ring.release(shared);
+    }
+
     DEVICE void run(const Tile& tile, Totals& totals) {
         if constexpr (TUNE & 1) {
             int left = tile.end_block - tile.first_block;
             constexpr int RUN = TUNE & 16 ? 2 : TUNE & 4 ? 8 : 4;
-            NO_UNROLL for (; left >= RUN; left -= RUN) run_overlapped<RUN>(totals);
-            NO_UNROLL for (; left > 0; --left) run_overlapped<1>(totals);
+            NO_UNROLL for (; left >= RUN; left -= RUN) run_overlapped<RUN>(tile, totals);
+            NO_UNROLL for (; left > 0; --left) run_overlapped<1>(tile, totals);
             return;
         }
         Fragment product;
@@ -122,7 +129,7 @@ struct Mainloop {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1;
                 FragmentScales scales;
-                if (EARLY) scales.load(shared, ring, warp, a, b);
+                if (EARLY) scales.load(shared, tile, ring, warp, a, b);
                 start_product(product, ring, a, b);
 
                 // Everything up to the wait runs in the tensor cores' shadow.
@@ -133,9 +140,9 @@ struct Mainloop {
                 } else if (last && PARTS_A * PARTS_B == 1 && !(TUNE & 2)) {
                     known_full = next.is_full(shared);
                 }
-                if (!EARLY) scales.load(shared, ring, warp, a, b);
+                if (!EARLY) scales.load(shared, tile, ring, warp, a, b);
                 if (CASTS_WEIGHTS) scales.row[0] = scales.row[1] = weight_scale;
-                if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][summed_token(warp)];
+                if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][tile.first_slot() + summed_token(warp)];
                 if (last) {
                     // Without the fence the stage can be released, and refilled, while these loads are still queued.
                     if (!(TUNE & 8)) fence_async_shared();

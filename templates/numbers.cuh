@@ -60,6 +60,16 @@ template <int COUNT, int WIDTH, class T> DEVICE Run<T, COUNT> load_run(const T* 
     return run;
 }
 
+template <int WIDTH, class T, int COUNT> DEVICE void store_run(T* row, Column column, const Run<T, COUNT>& run) {
+    if constexpr (WIDTH % 8 == 0) {
+        if (column < WIDTH) *(Run<T, COUNT>*)column.in(row) = run;
+    } else {
+        constexpr int PER_WORD = 4 / sizeof(T);
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            if (column + i < WIDTH) column.in(row)[i].bits = run.word[i / PER_WORD] >> i % PER_WORD * 16;
+    }
+}
+
 // As `load_run`, for data that this SM will not read again and that would only crowd L1.
 template <int WIDTH, bool READ_ONCE, class T> DEVICE Run<T, 8> stream_run(const T* row, Column column) {
     if constexpr (WIDTH % 8) return load_run<8, WIDTH>(row, column);

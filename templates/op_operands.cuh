@@ -3,9 +3,11 @@
 #include "arguments.cuh"
 #include "numbers.cuh"
 
+struct Row { int index, expert; };
+
 // Where a run of values lies. Ahead of a gated op, `half` is 0 for the gate and 1 for the up half.
 struct Position {
-    int row;
+    Row row;
     Column column;
     int half;
 };
@@ -18,19 +20,19 @@ struct Constant {
 
 DEVICE Constant load_number(const OpOperand& operand) { return {operand.number}; }
 
-template <class T> DEVICE Constant load_per_row(const OpOperand& operand, int row) {
-    return {load_one(step_by((const T*)operand.data, row, operand.row_stride))};
+template <class T> DEVICE Constant load_per_row(const OpOperand& operand, Row row) {
+    return {load_one(step_by((const T*)operand.data, row.index, operand.row_stride))};
 }
 
 template <class T, int COUNT, int WIDTH> DEVICE Run<T, COUNT> load_per_column(const OpOperand& operand, Position at) {
-    return load_run<COUNT, WIDTH>((const T*)operand.data + at.half * WIDTH, at.column);
+    return load_run<COUNT, WIDTH>(step_by((const T*)operand.data, at.row.expert, operand.row_stride) + at.half * WIDTH, at.column);
 }
 
 template <class T, int COUNT, int WIDTH> DEVICE Run<T, COUNT> load_per_element(const OpOperand& operand, Position at) {
-    return load_run<COUNT, WIDTH>(step_by((const T*)operand.data, at.row, operand.row_stride) + at.half * WIDTH, at.column);
+    return load_run<COUNT, WIDTH>(step_by((const T*)operand.data, at.row.index, operand.row_stride) + at.half * WIDTH, at.column);
 }
 
 template <class T, int COUNT, int WIDTH> DEVICE void prefetch_per_element(const OpOperand& operand, Position at) {
     UNROLL for (int i = 0; i < COUNT; i += 128 / sizeof(T))
-        if (at.column + i < WIDTH) prefetch_line(at.column.in(step_by((const T*)operand.data, at.row, operand.row_stride)) + at.half * WIDTH + i);
+        if (at.column + i < WIDTH) prefetch_line(at.column.in(step_by((const T*)operand.data, at.row.index, operand.row_stride)) + at.half * WIDTH + i);
 }

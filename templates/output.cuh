@@ -6,15 +6,13 @@
 constexpr bool FP8_OUTPUT = SAME<Output::Type, E4M3>;
 
 // What a prologue that sums along K multiplies the row by.
-DEVICE float row_factor(const Arguments& args, int token, float sum) {
-    return Tokens::Prologue::row_factor(args.operands, min(token, args.tokens.rows - 1), sum);
-}
+DEVICE float row_factor(const Arguments& args, Row row, float sum) { return Tokens::Prologue::row_factor(args.operands, row, sum); }
 
 // Replaces the sums at `run` with their outputs. `up` is read only by a gated epilogue.
-template <int COUNT> DEVICE void finish_run(const Arguments& args, int token, Column column, float factor, float* run, const float* up) {
+template <int COUNT> DEVICE void finish_run(const Arguments& args, Row row, Column column, float factor, float* run, const float* up) {
     float x[COUNT], other[COUNT], unused[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] = SUMS_ROWS ? run[i] * factor : run[i], other[i] = SUMS_ROWS ? up[i] * factor : up[i];
-    Epilogue::apply(args.operands, min(token, args.tokens.rows - 1), column, x, other, unused);
+    Epilogue::apply(args.operands, row, column, x, other, unused);
     if constexpr (FP8_OUTPUT) {
         // An FP8 output is the cast of the BF16 one. Columns past the edge must stay out of its amax.
         const Run<BF16, COUNT> rounded = round_run<BF16, COUNT>(x);
@@ -23,28 +21,33 @@ template <int COUNT> DEVICE void finish_run(const Arguments& args, int token, Co
     UNROLL for (int i = 0; i < COUNT; ++i) run[i] = x[i];
 }
 
-template <class T, int COUNT> DEVICE void store_run(const Arguments& args, int token, Column column, const float* run) {
-    if (token >= args.tokens.rows) return;
+template <class T, int COUNT> DEVICE void store_output(const Arguments& args, const Tile& tile, int token, Column column, const float* run) {
+    if (token >= tile.token_end) return;
     T* row = step_by((T*)args.output.floats, token, args.output.float_stride);
     const Run<T, COUNT> before = Output::ACCUMULATES ? load_run<COUNT, Output::WIDTH>(row, column) : Run<T, COUNT>{};
     float x[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] = Output::ACCUMULATES ? before[i] + run[i] : run[i];
-    const Run<T, COUNT> rounded = round_run<T, COUNT>(x);
-    if constexpr (Output::WIDTH % 8 == 0) {
-        if (column < Output::WIDTH) *(Run<T, COUNT>*)column.in(row) = rounded;
-    } else {
-        constexpr int PER_WORD = 4 / sizeof(T);
-        UNROLL for (int i = 0; i < COUNT; ++i)
-            if (column + i < Output::WIDTH) column.in(row)[i].bits = rounded.word[i / PER_WORD] >> i % PER_WORD * 16;
-    }
+    store_run<Output::WIDTH>(row, column, round_run<T, COUNT>(x));
 }
 
-DEVICE void store_output_scale(const Arguments& args, int token, int column, Scale scale) {
-    if (token < args.tokens.rows && column < Output::WIDTH) step_by(args.output.scales, column / BLOCK, args.output.scale_block_stride)[token] = scale.value;
+DEVICE void store_output_scale(const Arguments& args, const Tile& tile, int token, int column, Scale scale) {
+    if (token < tile.token_end && column < Output::WIDTH) step_by(args.output.scales, column / BLOCK, args.output.scale_block_stride)[token] = scale.value;
 }
 
 // Called before a tile's loop along K, so that its per-element operands are in L2 when the epilogue wants them.
 DEVICE void prefetch_epilogue(const Arguments& args, const Tile& tile) {
     const int token = tile.token + threadIdx.x;
-    if (threadIdx.x < Tokens::TILE_ROWS && token < args.tokens.rows) Epilogue::prefetch<TILE_COLUMNS>(args.operands, token, {tile.column});
+    if (threadIdx.x < Tokens::TILE_ROWS && token < tile.token_end) Epilogue::prefetch<TILE_COLUMNS>(args.operands, {token, tile.expert}, {tile.column});
+}
+
+// Sorted rows past the last offset belong to no expert. The grid's warps make them zeros.
+DEVICE void clear_unused_rows(const Arguments& args, int warp, int warps) {
+    const Matrix& out = args.output;
+    const int first = ExpertTable::total(expert_table().row_end) + cta_index() * warps + warp;
+    NO_UNROLL for (int token = first; token < args.tokens.rows; token += cta_count() * warps) {
+        NO_UNROLL for (int column = lane_index(); column < Output::WIDTH; column += 32) {
+            step_by((Output::Type*)out.floats, token, out.float_stride)[column] = {};
+            if (FP8_OUTPUT && column % BLOCK == 0) step_by(out.scales, column / BLOCK, out.scale_block_stride)[token] = Scale(0).value;
+        }
+    }
 }

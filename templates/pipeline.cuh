@@ -1,6 +1,7 @@
 // Shared memory, and the ring of stages that carries operands from the producers to the math warps.
 #pragma once
 #include "cast.cuh"
+#include "experts.cuh"
 
 constexpr int K_BLOCKS = ceil_div(Tokens::WIDTH, BLOCK);
 constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, WARPS = MATH_WARPS + 1 + CAST_WARPS;
@@ -9,6 +10,13 @@ constexpr bool SUMS_ROWS = Tokens::Prologue::SUMS_ROWS;
 
 // A gated tile holds as many up rows as gate rows, and yields one output column for each pair.
 constexpr int TILE_COLUMNS = Weights::TILE_ROWS / (1 + Epilogue::GATED);
+
+// A pair of CTAs takes two neighbouring tiles.
+constexpr int CLUSTER_TOKENS = Tokens::TILE_ROWS * (1 + Weights::MULTICAST), CLUSTER_COLUMNS = TILE_COLUMNS * (1 + Tokens::MULTICAST);
+constexpr int CLUSTERS_ACROSS = ceil_div(Output::WIDTH, CLUSTER_COLUMNS);
+
+// A weight's rows; and its rows of blocks.
+constexpr int WEIGHT_ROWS = Output::WIDTH * (1 + Epilogue::GATED), N_BLOCKS = ceil_div(WEIGHT_ROWS, BLOCK);
 
 // Hardware barriers; 0 is `__syncthreads`.
 enum { MATH_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3 };
@@ -21,7 +29,11 @@ constexpr int TOKEN_STAGE_BYTES = TOKEN_TILE_BYTES * (Tokens::SOURCE == Source::
 
 // The weights' scales have a longer ring of their own, which the loader fills a run of blocks at a time.
 constexpr int WEIGHT_SLOTS = Weights::TILE_ROWS / Weights::ROWS_PER_SLOT, SCALE_RUN = SCALE_RING - STAGES + 1;
-constexpr int TOKEN_SLOTS = ceil_div(Tokens::TILE_ROWS, 32) * 32;  // TMA writes on 128-byte boundaries
+
+// TMA reads from 16-byte boundaries and writes to 128-byte ones. An expert's rows start anywhere, so up to three
+// earlier tokens' scales come along.
+constexpr bool SCALES_START_EARLY = GROUPED && Tokens::SOURCE != Source::IN_STAGE;
+constexpr int TOKEN_SLOTS = ceil_div(Tokens::TILE_ROWS + 4 * SCALES_START_EARLY, 32) * 32;
 
 struct Shared {
     // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
@@ -49,7 +61,7 @@ struct Shared {
         fence_barrier_init();  // before TMA, or another CTA of the cluster, can signal them
     }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is short");
+static_assert(sizeof(Shared) + GROUPED * sizeof(ExpertTable) <= SHARED_BYTES, "the host's count of shared memory is short");
 
 DEVICE void stamp(const Arguments& args, int slot) {
     if (!(TUNE & 64) || threadIdx.x || !args.trace) return;

@@ -37,6 +37,18 @@ DEVICE bool elect_one() {
     return chosen;
 }
 
+// Joins the values of the lanes before this one. Zero must be neutral.
+template <class Join> DEVICE int scan_earlier_lanes(int value, Join join) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        const int other = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane_index() >= distance) value = join(value, other);
+    }
+    value = __shfl_up_sync(ALL_LANES, value, 1);
+    return lane_index() ? value : 0;
+}
+
+DEVICE int sum_earlier_lanes(int value) { return scan_earlier_lanes(value, [](int a, int b) { return a + b; }); }
+
 DEVICE void sync_warps(int barrier, int warps) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
 DEVICE void arrive_warps(int barrier, int warps) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
 
@@ -155,11 +167,13 @@ template <bool TO_PAIR> DEVICE void tma_load(void* to, const TensorMap& map, int
 }
 
 DEVICE void tma_store(const TensorMap& map, int column, int row, const void* from) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
 }
 
-// Returns when all but this thread's PENDING latest stores have left shared memory.
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns when all but this thread's PENDING latest commits have left shared memory.
 template <int PENDING> DEVICE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE void copy_float(float* to, const float* from) {

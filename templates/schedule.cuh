@@ -3,38 +3,58 @@
 #include "pipeline.cuh"
 
 struct Tile {
-    int token, column;  // its corner in the output
+    int token, column;           // its corner in the output
     int first_block, end_block;  // this CTA's share of K
+    int token_end, expert;       // where its expert's rows end
+    int padded_token;            // its first row in the shared pass's numbering
 
-    // The weight row behind row `index` of the stage.
+    DEVICE int tokens() const { return min(Tokens::TILE_ROWS, token_end - token); }
+    DEVICE int first_slot() const { return SCALES_START_EARLY ? token % 4 : 0; }  // of a stage's token scales
+    // Ops are run on rows past the end too, with the last row's operands.
+    DEVICE Row row(int index) const { return {min(index, token_end - 1), expert}; }
+
+    // The weight row behind row `index` of the stage: within its expert, and within the stack.
     DEVICE int weight_row(int index) const { return column + index % TILE_COLUMNS + index / TILE_COLUMNS * Output::WIDTH; }
+    DEVICE int stack_row(int index) const { return expert * WEIGHT_ROWS + weight_row(index); }
 };
 
 // A cluster takes one tile and splits its K, or, as a pair, takes two neighbours that share an operand.
 // Clusters sweep a band of tokens across all columns before the next band. A wave of tiles then reads little
 // memory, and needs the tokens in the order in which the shared pass casts them.
 struct Schedule {
-    static constexpr int CLUSTER_TOKENS = Tokens::TILE_ROWS * (1 + Weights::MULTICAST);
-    static constexpr int CLUSTER_COLUMNS = TILE_COLUMNS * (1 + Tokens::MULTICAST);
-    static constexpr u32 ACROSS = ceil_div(Output::WIDTH, CLUSTER_COLUMNS);
-
     const Arguments& args;
-    u32 index;
+    const Bands& tiles = GROUPED ? expert_table().tiles : args.tiles;
+    u32 index = cluster_index();
 
-    DEVICE explicit Schedule(const Arguments& args) : args(args), index(cluster_index()) {}
+    DEVICE explicit Schedule(const Arguments& args) : args(args) {}
 
-    DEVICE bool has_tile() const { return index < args.tiles.count; }
+    DEVICE bool has_tile() const { return index < tiles.count; }
     DEVICE bool is_first() const { return index < cluster_count(); }
-    DEVICE bool is_last() const { return index + cluster_count() >= args.tiles.count; }
+    DEVICE bool is_last() const { return index + cluster_count() >= tiles.count; }
     DEVICE void advance() { index += cluster_count(); }
 
-    // The second tile of a pair may lie past the edge. It is computed from zeros and never stored.
+    // The second tile of a pair may lie past an edge. It is loaded like any other, and never stored.
     DEVICE Tile tile() const {
-        const Bands::Cell cell = args.tiles.locate<ACROSS>(index);
-        Tile tile = {int(cell.row * CLUSTER_TOKENS), int(cell.column * CLUSTER_COLUMNS), 0, K_BLOCKS};
+        const Bands::Cell cell = tiles.locate<CLUSTERS_ACROSS>(index);
+        const int padded_token = cell.row * CLUSTER_TOKENS;
+        const Rows rows = GROUPED ? expert_table().rows_from<CLUSTER_TOKENS>(args, padded_token) : Rows{padded_token, args.tokens.rows, 0};
+        Tile tile = {rows.first, int(cell.column * CLUSTER_COLUMNS), 0, K_BLOCKS, rows.end, rows.expert, padded_token};
         if (Weights::MULTICAST) tile.token += cluster_rank() * Tokens::TILE_ROWS;
         if (Tokens::MULTICAST) tile.column += cluster_rank() * TILE_COLUMNS;
         if (SWAPPED) tile.first_block = K_BLOCKS * cluster_rank() / args.split, tile.end_block = K_BLOCKS * (cluster_rank() + 1) / args.split;
         return tile;
     }
 };
+
+// By one warp, once the previous kernel has written the bounds.
+DEVICE void schedule_experts(const Arguments& args) {
+    ExpertTable& table = expert_table();
+    table.count<CLUSTER_TOKENS>(args);
+    __syncwarp();  // the last lane's totals, before the others read them
+    const int down = table.total(table.tile_end), lane = lane_index();
+    // Three lanes, so that their divisions run side by side.
+    const Bands planned = lane == 0 ? args.tiles : lane == 1 ? args.token_pass.units : args.weight_pass.units;
+    const int rows = lane == 0 ? down : lane == 1 ? down * (CLUSTER_TOKENS / STRIP_ROWS) : table.total(table.live_end) * N_BLOCKS;
+    const Bands cut = planned.over(rows, lane == 0 ? CLUSTERS_ACROSS : K_BLOCKS);
+    if (lane < 3) (lane == 0 ? table.tiles : lane == 1 ? table.token_units : table.weight_units) = cut;
+}

@@ -18,13 +18,14 @@ template <class Operand> struct Pass {
     static constexpr int UNIT_ROWS = Operand::SCALE_ROWS == 1 ? STRIP_ROWS : BLOCK;
 
     const PassPlan& plan;
+    const Bands& bands;
 
-    DEVICE int units() const { return plan.units.count; }
-    DEVICE u32 band_height(int band) const { return band == plan.units.last ? plan.units.last_height.value : plan.units.height.value; }
-    DEVICE int band_of(u32 row) const { return min(row / UNIT_ROWS / plan.units.height, plan.units.last); }
+    DEVICE int units() const { return bands.count; }
+    DEVICE u32 band_height(int band) const { return band == bands.last ? bands.last_height.value : bands.height.value; }
+    DEVICE int band_of(u32 row) const { return min(row / UNIT_ROWS / bands.height, bands.last); }
 
     DEVICE Place locate(u32 ticket) const {
-        const Bands::Cell cell = plan.units.locate<K_BLOCKS>(ticket);
+        const Bands::Cell cell = bands.locate<K_BLOCKS>(ticket);
         return {int(cell.row * UNIT_ROWS), int(cell.column)};
     }
 
@@ -45,13 +46,24 @@ template <class Operand> struct Pass {
 
     DEVICE void zero_counters() const {
         if (Operand::SOURCE != Source::SHARED_PASS) return;
-        const u32* last = counter(plan.units.last, K_BLOCKS - 1);
+        const u32* last = counter(bands.last, K_BLOCKS - 1);
         for (u32* each = plan.counters + lane_index(); each <= last; each += 32) *each = 0;
     }
 };
 
-DEVICE Pass<Tokens> token_pass(const Arguments& args) { return {args.token_pass}; }
-DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weight_pass}; }
+DEVICE Pass<Tokens> token_pass(const Arguments& args) { return {args.token_pass, GROUPED ? expert_table().token_units : args.token_pass.units}; }
+DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weight_pass, GROUPED ? expert_table().weight_units : args.weight_pass.units}; }
+
+// The pass over a stack of weights numbers only the experts that have rows, so the others are never read.
+DEVICE int padded_weight_row(int expert, int row) { return GROUPED ? ExpertTable::before(expert_table().live_end, expert) * N_BLOCKS * BLOCK + row : row; }
+
+struct WeightBlock { Matrix weight; Place place; };
+
+DEVICE WeightBlock weight_block(const Arguments& args, Place unit) {
+    if (!GROUPED) return {args.weights, unit};
+    const int expert = ExpertTable::owner(expert_table().live_end, unit.row / (N_BLOCKS * BLOCK));
+    return {weight_of<Weights>(args.weights, expert), {unit.row % (N_BLOCKS * BLOCK), unit.block}};
+}
 
 // ---- Casting
 
@@ -72,8 +84,21 @@ DEVICE void prefetch_tokens(const Arguments& args, int warp) {
 // Casts up to 32 strips. Each lane locates one, and returns it for publishing.
 DEVICE Place cast_token_units(const Arguments& args, int first, int count) {
     const Place mine = token_pass(args).locate(first + min(lane_index(), count - 1));
+    auto of_lane = [](int value, int lane) { return __shfl_sync(ALL_LANES, value, lane); };
+    Strip held = {mine, args.tokens.rows, 0};
+    if constexpr (GROUPED) {
+        // Padding is published like the rest, but only real strips are handed to the first lanes and cast.
+        int real = 0;
+        NO_UNROLL for (int i = 0; i < count; ++i) {
+            const Rows rows = expert_table().rows_from<CLUSTER_TOKENS>(args, of_lane(mine.row, i));
+            const int block = of_lane(mine.block, i);
+            if (rows.first < rows.end && lane_index() == real++) held = {{rows.first, block}, rows.end, rows.expert};
+        }
+        if (!(count = real)) return mine;
+    }
     cast_strips<Tokens>(args.tokens, args.operands, count, [&](int i) {
-        return Place{__shfl_sync(ALL_LANES, mine.row, i), __shfl_sync(ALL_LANES, mine.block, i)};
+        const Place place = {of_lane(held.row, i), of_lane(held.block, i)};
+        return GROUPED ? Strip{place, of_lane(held.end, i), of_lane(held.expert, i)} : Strip{place, held.end, 0};
     });
     __syncwarp();  // every lane's stores, before another lane publishes them
     return mine;
@@ -101,10 +126,11 @@ DEVICE void cast_remaining_weights(const Arguments& args) {
     while (true) {
         const int ticket = __shfl_sync(ALL_LANES, lane_index() == 0 ? pass.draw(1) : 0, 0);
         if (ticket >= pass.units()) return;
-        const Place block = pass.locate(ticket);
-        cast_block_alone<Weights>(args.weights, block);
+        const Place unit = pass.locate(ticket);
+        const WeightBlock block = weight_block(args, unit);
+        cast_block_alone<Weights>(block.weight, block.place);
         __syncwarp();  // every lane's stores, before lane 0 publishes them
-        if (lane_index() == 0) pass.publish(block);
+        if (lane_index() == 0) pass.publish(unit);
     }
 }
 
@@ -143,11 +169,12 @@ DEVICE void help_with_weights(const Arguments& args, Shared& shared, int warp, i
         const int ticket = shared.tickets[group];
         if (ticket >= pass.units()) break;
         const int next = draws && round < rounds ? pass.draw(1) : 0;
-        const Place block = pass.locate(ticket);
-        cast_block_as_team<Weights>(args.weights, block, team, shared.board + 4 * group);
+        const Place unit = pass.locate(ticket);
+        const WeightBlock block = weight_block(args, unit);
+        cast_block_as_team<Weights>(block.weight, block.place, team, shared.board + 4 * group);
         if (draws) shared.tickets[group] = next;
         sync_warps(team.barrier, 4);  // the team's stores, before one thread publishes them
-        if (publishes) pass.publish(block);
+        if (publishes) pass.publish(unit);
     }
     sync_warps(team.barrier, 4);  // all have read the ticket before the next draw
 }

@@ -6,14 +6,14 @@
 // wgmma finds each group of eight rows by a stride, so a group's FP8 can overwrite the front of its own floats.
 constexpr int GROUP_ROWS = 8, TOKEN_GROUP_BYTES = GROUP_ROWS * STAGED_ROW_BYTES<Tokens>;
 
-DEVICE void cast_token_group(const Arguments& args, Shared& shared, int stage, int group, Place place) {
+DEVICE void cast_token_group(const Arguments& args, Shared& shared, const Tile& tile, int block, int stage, int group) {
     u8* floats = shared.tokens[stage] + group * TOKEN_GROUP_BYTES;
     Encoded encoded[GROUP_ROWS / STEP_ROWS];
     UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
         const int row = step * STEP_ROWS + row_in_step();
         RawCell<Tokens> cell;
         UNROLL for (int half = 0; half <= Tokens::Prologue::GATED; ++half) cell.part[half].load_staged(floats + half * TOKEN_TILE_BYTES, row);
-        encoded[step] = cell.cast(args.operands, min(place.row + row, args.tokens.rows - 1), place.block);
+        encoded[step] = cell.cast(args.operands, tile.row(tile.token + group * GROUP_ROWS + row), block);
     }
     __syncwarp();  // every lane's reads, before any lane overwrites them
     UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
@@ -34,13 +34,13 @@ DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cas
     int group = cast_warp;  // counted from the current stage's first
     for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
         const Tile tile = schedule.tile();
-        const int groups = ceil_div(min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), GROUP_ROWS);
+        const int groups = ceil_div(tile.tokens(), GROUP_ROWS);
         // Once the weights are streaming, a load that misses L1 queues behind them for microseconds.
         NO_UNROLL for (int column = tile.first_block * BLOCK + (cast_warp * 32 + lane_index()) * 8; column < tile.end_block * BLOCK; column += CAST_WARPS * 32 * 8)
             Tokens::Prologue::warm(args.operands, {column}, &shared.discarded);
         NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, group -= groups, ring.advance()) {
             shared.floats_landed[ring.stage].wait(ring.lap);
-            NO_UNROLL for (; group < groups; group += CAST_WARPS) cast_token_group(args, shared, ring.stage, group, {tile.token + group * GROUP_ROWS, block});
+            NO_UNROLL for (; group < groups; group += CAST_WARPS) cast_token_group(args, shared, tile, block, ring.stage, group);
             __syncwarp();
             if (lane_index() == 0) shared.full[ring.stage].arrive();
         }

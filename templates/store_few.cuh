@@ -49,14 +49,14 @@ struct TileStore {
         }
     }
 
-    template <class T> DEVICE void store_row(int token, int column, const float (&v)[4]) const {
+    template <class T> DEVICE void store_row(const Tile& tile, int token, int column, const float (&v)[4]) const {
         if constexpr (SAME<T, E4M3>) {
             const Scale scale(largest_among<32>(magnitude(larger_magnitude(larger_magnitude(v[0], v[1]), larger_magnitude(v[2], v[3])))));
-            if (lane_index() == 0) store_output_scale(args, token, column, scale);
-            if (token < args.tokens.rows && column < Output::WIDTH)
+            if (lane_index() == 0) store_output_scale(args, tile, token, column, scale);
+            if (token < tile.token_end && column < Output::WIDTH)
                 *(u32*)(step_by(args.output.values, token, args.output.value_stride) + column) = scale.encode(v[0], v[1]) | scale.encode(v[2], v[3]) << 16;
         } else {
-            store_run<T, 4>(args, token, {column}, v);
+            store_output<T, 4>(args, tile, token, {column}, v);
         }
     }
 
@@ -71,17 +71,17 @@ struct TileStore {
             UNROLL for (int i = 0; i < BATCH; ++i) {
                 const int mine = token_of(first + i * MATH_WARPS);
                 const float* row = sums(mine < tokens ? mine : token_of(first));
-                token[i] = mine < tokens ? tile.token + mine : args.tokens.rows;
+                token[i] = mine < tokens ? tile.token + mine : tile.token_end;
                 x[i] = *(const float4*)(row + offset);
                 const float4 up = *(const float4*)(row + Epilogue::GATED * TILE_COLUMNS + offset);
-                finish_run<4>(args, token[i], {column}, SUMS_ROWS ? row_factor(args, token[i], row[ROW_SUM_AT]) : 1, &x[i].x, &up.x);
+                finish_run<4>(args, tile.row(token[i]), {column}, SUMS_ROWS ? row_factor(args, tile.row(token[i]), row[ROW_SUM_AT]) : 1, &x[i].x, &up.x);
             }
-            UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(token[i], column, {x[i].x, x[i].y, x[i].z, x[i].w});
+            UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(tile, token[i], column, {x[i].x, x[i].y, x[i].z, x[i].w});
         }
     }
 
     DEVICE void run(const Schedule& schedule, const Tile& tile, Totals& totals) {
-        const int tokens = min(Tokens::TILE_ROWS, args.tokens.rows - tile.token), rank = cluster_rank();
+        const int tokens = tile.tokens(), rank = cluster_rank();
         if (!schedule.is_first()) {
             sync_warps(MATH_BARRIER, MATH_WARPS);  // the last tile's sums have been read, here and by the other CTAs
             drain();

@@ -17,39 +17,54 @@ struct TileStore {
     DEVICE int row_in_warp(int h) const { return lane / 4 + 8 * h; }
     DEVICE int first_column() const { return lane % 4 * 2; }
 
-    DEVICE void finish_part(Fragment& part, const Fragment& up, int token, int column, const float (&factor)[2]) const {
+    DEVICE void finish_part(const Tile& tile, Fragment& part, const Fragment& up, int token, int column, const float (&factor)[2]) const {
         UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
-            finish_run<2>(args, token + row_in_warp(i / 2 % 2), {column + first_column(), i / 4 * 8}, factor[i / 2 % 2], part + i, up + i);
+            finish_run<2>(args, tile.row(token + row_in_warp(i / 2 % 2)), {column + first_column(), i / 4 * 8}, factor[i / 2 % 2], part + i, up + i);
     }
 
-    template <class Fill> DEVICE void store_chunk(int token, int column, Fill fill) {
+    // TMA stops at the matrix's edge but not at an expert's, so the lanes copy a chunk that crosses one.
+    DEVICE void copy_rows(const u8* buffer, int token, int rows, int column) const {
+        constexpr int PIECES = CHUNK_BYTES / 16;
+        NO_UNROLL for (int i = lane; i < rows * PIECES; i += 32) {
+            const int at = column + i % PIECES * (CHUNK_COLUMNS / PIECES);
+            Output::Type* row = step_by((Output::Type*)args.output.floats, token + i / PIECES, args.output.float_stride);
+            if (at < Output::WIDTH) *(uint4*)(row + at) = *(const uint4*)(buffer + swizzled<CHUNK_BYTES>(i * 16));
+        }
+    }
+
+    template <class Fill> DEVICE void store_chunk(const Tile& tile, int token, int column, Fill fill) {
         u8* buffer = shared.output + (warp * BUFFERS + chunks++ % BUFFERS) * 16 * CHUNK_BYTES;
         if (lane_index() == 0) wait_for_store_reads<BUFFERS - 1>();
         __syncwarp();
         fill(buffer);
         fence_async_shared();  // the fill, before TMA reads it
         __syncwarp();
-        if (lane_index() == 0) tma_store(args.output_map, column, token, buffer);
+        const bool whole = !GROUPED || token + 16 <= tile.token_end;
+        if (!whole) copy_rows(buffer, token, tile.token_end - token, column);
+        if (lane_index() == 0) {
+            if (whole) tma_store(args.output_map, column, token, buffer);
+            commit_stores();  // even if empty, since the wait above counts buffers by commits
+        }
     }
 
-    template <class T> DEVICE void store_part(const Fragment& part, int token, int column) {
+    template <class T> DEVICE void store_part(const Tile& tile, const Fragment& part, int token, int column) {
         if constexpr (!Output::CHUNK_BYTES) {
             UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
-                store_run<T, 2>(args, token + row_in_warp(i / 2 % 2), {column + first_column(), i / 4 * 8}, part + i);
+                store_output<T, 2>(args, tile, token + row_in_warp(i / 2 % 2), {column + first_column(), i / 4 * 8}, part + i);
         } else if constexpr (SAME<T, E4M3>) {
             // Four lanes hold a whole 1x128 block of each of their two rows.
             float top[2] = {};
             UNROLL for (int i = 0; i < 4 * GROUPS; ++i) top[i / 2 % 2] = larger_magnitude(top[i / 2 % 2], part[i]);
             const Scale scale[2] = {Scale(largest_among<4>(magnitude(top[0]))), Scale(largest_among<4>(magnitude(top[1])))};
             UNROLL for (int h = 0; h < 2; ++h)
-                if (lane_index() % 4 == 0) store_output_scale(args, token + row_in_warp(h), column, scale[h]);
-            store_chunk(token, column, [&](u8* buffer) {
+                if (lane_index() % 4 == 0) store_output_scale(args, tile, token + row_in_warp(h), column, scale[h]);
+            store_chunk(tile, token, column, [&](u8* buffer) {
                 UNROLL for (int i = 0; i < 4 * GROUPS; i += 2)
                     *(u16*)(buffer + swizzled<BLOCK>(row_in_warp(i / 2 % 2) * BLOCK + i / 4 * 8 + first_column())) = scale[i / 2 % 2].encode(part[i], part[i + 1]);
             });
         } else {
             UNROLL for (int first = 0; first < PART_WIDTH; first += CHUNK_COLUMNS)
-                store_chunk(token, column + first, [&](u8* buffer) {
+                store_chunk(tile, token, column + first, [&](u8* buffer) {
                     UNROLL for (int offset = 0; offset < CHUNK_COLUMNS; offset += 16) {
                         const Run<T, 8> pairs = round_run<T, 8>(part + (first + offset) / 2);
                         const int at = lane % 16 * CHUNK_BYTES + (offset + lane / 16 * 8) * 2;
@@ -61,14 +76,14 @@ struct TileStore {
 
     DEVICE void run(const Schedule&, const Tile& tile, Totals& totals) {
         lane = fresh_lane_index();
-        const float own_factor = row_factor(args, tile.token + summed_token(warp), totals.row_sum);
+        const float own_factor = row_factor(args, tile.row(tile.token + summed_token(warp)), totals.row_sum);
         UNROLL for (int a = 0; a < PARTS_A; ++a) {
             const int token = tile.token + a * PART_ROWS + warp * 16;
             float factor[2];
             UNROLL for (int h = 0; h < 2; ++h) factor[h] = SUMS_ROWS ? __shfl_sync(ALL_LANES, own_factor, 16 * a + row_in_warp(h)) : 1;
             UNROLL for (int b = 0; b < OUTPUT_PARTS; ++b) {
-                finish_part(totals.part[a][b], totals.part[a][PARTS_B - 1], token, tile.column + b * PART_WIDTH, factor);
-                store_part<Output::Type>(totals.part[a][b], token, tile.column + b * PART_WIDTH);
+                finish_part(tile, totals.part[a][b], totals.part[a][PARTS_B - 1], token, tile.column + b * PART_WIDTH, factor);
+                store_part<Output::Type>(tile, totals.part[a][b], token, tile.column + b * PART_WIDTH);
             }
         }
     }

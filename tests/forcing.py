@@ -1,9 +1,12 @@
-"""Runs a call on a kernel of the test's choosing, not the cost model's."""
+"""Runs a call on a kernel of the test's choosing, not the cost model's, and sees which kernels ran."""
 
 import contextlib
 from unittest import mock
 
+import torch
+
 from fusedfp8._jit.parallel import compile_all
+from fusedfp8._kernels import choice
 from fusedfp8._kernels import linear as kernel_linear
 from fusedfp8._kernels.config import legal_configs, splits_of
 from fusedfp8._kernels.source import gemm_source
@@ -32,8 +35,13 @@ def problem_of(run):
     raise AssertionError("the call did not reach the kernels")
 
 
-def forced(config, split=1):
-    return _choosing(lambda problem, m, sms, **_: tile(problem, m, config, split, sms))
+def forced(wanted, config, split):
+    """Other problems in the same call keep the cost model's choice."""
+
+    def choose(problem, m, sms, **options):
+        return tile(problem, m, config, split, sms) if problem == wanted else choice.choose(problem, m, sms, **options)
+
+    return _choosing(choose)
 
 
 def one_of_each_family(configs):
@@ -60,5 +68,19 @@ def on_every_kernel(run, select=list):
     for config in configs:
         splits = splits_of(problem, config)
         for split in sorted({*splits[:3], splits[-1]}):
-            with forced(config, split):
+            with forced(problem, config, split):
                 yield config, split, run()
+
+
+def gpu_activity(run):
+    """The names of the kernels, copies and memsets of one warm call."""
+    run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]

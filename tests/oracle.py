@@ -1,5 +1,7 @@
 """Inputs on which a wrong kernel cannot hide, and element-by-element checks."""
 
+import contextlib
+
 import torch
 
 from fusedfp8 import FP8Tensor
@@ -24,6 +26,10 @@ def tokens(m, k, device, dtype=torch.bfloat16):
 
 def weights(n, k, device, dtype=torch.bfloat16):
     return _varied(n, k, 128, device, dtype) / 16
+
+
+def stack(experts, n, k, device):
+    return torch.stack([weights(n, k, device) for _ in range(experts)])
 
 
 def cast_tokens(x):
@@ -61,6 +67,14 @@ def assert_same_bits(a, b):
     a, b = a.float(), b.to(a.device).float()
     differ = (a.view(torch.int32) != b.view(torch.int32)) & ~(a.isnan() & b.isnan())
     assert not differ.any(), f"{int(differ.sum())} of {differ.numel()} differ, first at {differ.nonzero()[0].tolist()}"
+
+
+@contextlib.contextmanager
+def naming(case):
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from None
 
 
 def poison_free_memory():

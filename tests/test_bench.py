@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedfp8
-from fusedfp8._bench import baselines, linear, mlp
+from fusedfp8._bench import baselines, experts, linear, mlp
 
 pytestmark = pytest.mark.gpu
 
@@ -29,3 +29,17 @@ def test_the_unfused_and_bf16_mlps_give_our_result():
     unfused = mlp.UnfusedMLP(64, 1024, 512, baselines.run_cublaslt)(x, layer.freeze())
     assert row_error(unfused, layer(x)) < 0.06
     assert row_error(in_bf16, layer(x)) < 0.1
+
+
+@pytest.mark.parametrize("baseline", ["BF16", "sorted", "masked"])
+def test_the_expert_layers_give_our_result(baseline):
+    x, (ids, scores) = linear.random_bf16(32, 2048), experts.random_routing(32, 16, skewed=True)
+    floats = [linear.random_bf16(16, *shape) / 64 for shape in ((1536, 2048), (2048, 768))]
+    frozen = [fusedfp8.quantize_weight(each) for each in floats]
+    if baseline == "BF16":
+        out = experts.layer_in_bf16(x, floats, experts.Layout.of(ids, 16), scores)()
+    else:
+        pytest.importorskip("deep_gemm")
+        layout = experts.Layout.of(ids, 16, multiple=128, max_m=128 * (baseline == "masked"))
+        out = experts.unfused_layer(x, frozen, layout, scores, baseline == "masked")
+    assert row_error(out, fusedfp8.moe(x, *frozen, ids, scores)) < (0.1 if baseline == "BF16" else 0.03)

@@ -11,7 +11,7 @@ from fusedfp8 import epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import gemm_source, quantize_source
+from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source
 
 BF16 = torch.bfloat16
 NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swiglu, ())
@@ -21,6 +21,10 @@ PROBLEMS = {
     "fp8_tokens": Problem(4096, 7168, x_dtype=FP8),
     "mlp_gate_up": Problem(2 * 14336, 4096, out_dtype=FP8, ops=NORM_AND_GATE),
     "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
+    "moe_gate_up": Problem(4096, 7168, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=32, gathered=True),
+    "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
+    "masked": Problem(4096, 7168, experts=4, masked=True),
+    "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
 }
 
 
@@ -53,3 +57,8 @@ def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):
 @pytest.mark.parametrize(("dtype", "k"), [(BF16, 7168), (torch.float32, 523)])
 def test_a_cast_has_no_spill(dtype, k, scale_rows):
     assert_compiles_cleanly(quantize_source(dtype, k, scale_rows))
+
+
+def test_the_routing_kernels_have_no_spill():
+    for source in (sort_source(256), combine_source(BF16, torch.float32, 7168), combine_source(BF16, BF16, 133)):
+        assert_compiles_cleanly(source)

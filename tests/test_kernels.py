@@ -17,12 +17,10 @@ def check_every_kernel(x, w, select, bias=None, **options):
 
     by_split = {}
     for config, split, out in on_every_kernel(run, select):
-        try:
+        with oracle.naming(f"{config.name}, split {split}"):
             oracle.assert_product(out, x, w, bias)
             # The split alone sets the order of the sum.
             oracle.assert_same_bits(out, by_split.setdefault(split, out))
-        except AssertionError as error:
-            raise AssertionError(f"{config.name}, split {split}: {error}") from None
 
 
 def test_every_tile_shape():

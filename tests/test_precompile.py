@@ -17,7 +17,7 @@ from fusedfp8._jit import cache
 from fusedfp8._jit.compiler import Compiled
 from fusedfp8._kernels.choice import choose
 from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import gemm_source, quantize_source
+from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source
 from fusedfp8._torch import dispatch
 
 N, K = 512, 1024
@@ -107,6 +107,25 @@ def test_shapes_with_ops_are_covered(stub_compiler):
     assert_needs_no_compile(lambda: linear(x, w, bias, **options))
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_expert_layers_are_covered(stub_compiler, frozen):
+    activation = [epilogues.bias(torch.zeros(4, 256)), epilogues.geglu()]
+    layer = fusedfp8.FusedFP8Experts(4, 256, 128, activation=activation, dtype=BF16)
+    precompile(layer.freeze() if frozen else layer)
+    assert_needs_no_compile(lambda: layer(torch.zeros(1, 256, dtype=BF16), torch.tensor([[0]]), torch.ones(1, 1)))
+    assert is_cached(sort_source(4)) and all(
+        is_cached(combine_source(BF16, each, 256)) for each in (BF16, torch.float32)
+    )
+
+
+def test_stacks_are_covered(stub_compiler):
+    w, x, bounds = fusedfp8.quantize_weight(torch.zeros(4, N, K)), torch.zeros(4, 1, K, dtype=BF16), torch.arange(4)
+    precompile([(4, N, K)], bias=True)
+    assert_needs_no_compile(lambda: fusedfp8.grouped_linear(x[0], w, bounds, x.new_zeros(4, N)))
+    precompile([(4, N, K)], masked=True)
+    assert_needs_no_compile(lambda: fusedfp8.masked_linear(x, w, bounds, out=x.new_zeros(4, 1, N)))
+
+
 def test_fp8_tokens_their_cast_and_accumulation_are_covered(stub_compiler):
     assert precompile([(N, K)], dtype=FP8, accumulate=True).kernels <= 12
     x, w = fusedfp8.quantize(torch.ones(1, K)), fusedfp8.quantize_weight(torch.ones(N, K))
@@ -118,8 +137,8 @@ def test_fp8_tokens_their_cast_and_accumulation_are_covered(stub_compiler):
     ("layers", "options", "error", "message"),
     [
         ("512x1024", {}, TypeError, "layers must be a model or a list"),
-        ((N, K), {}, ValueError, "layers must list pairs"),
-        ([(N, 0)], {}, ValueError, "layers must list pairs"),
+        ((N, K), {}, ValueError, "layers must list shapes"),
+        ([(N, 0)], {}, ValueError, "layers must list shapes"),
         (nn.Linear(1, 1), {}, ValueError, "layers must hold a fusedfp8 module"),
         (FusedFP8Linear(1, 1), {"bias": True}, TypeError, "go with shapes"),
         ([(N, K)], {"dtype": torch.int8}, TypeError, "dtype must be"),

@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from forcing import gpu_activity
 from oracle import FP8, assert_same_bits
 from torch import nn
 from torch._dynamo.utils import counters
@@ -72,13 +73,13 @@ def test_compiled_casts_and_accumulation_update_the_callers_tensor(device, backe
 
 def op_calls(device):
     ops, x, w = torch.ops.fusedfp8, oracle.tokens(6, K, device).view(2, 3, K), oracle.weights(N, K, device)
-    chain = flatten((), [epilogues.bias(torch.randn(N, device=device).bfloat16())])
+    chain = *flatten((), [epilogues.bias(torch.randn(N, device=device).bfloat16())]), None, False, 0
     floats, cast_x, cast_w = (x, None, w, None, *chain), oracle.cast_tokens(x), oracle.cast_weights(w)
     return {
         "linear": (ops.linear.default, (*floats, torch.bfloat16)),
         "linear to FP8": (ops.linear.default, (*floats, FP8)),
         "linear of FP8": (ops.linear.default, (cast_x.data, cast_x.scale, cast_w.data, cast_w.scale, *chain, FP8)),
-        "accumulate": (ops.accumulate.default, (*floats, torch.randn(2, 3, N, device=device))),
+        "accumulate": (ops.linear_into.default, (*floats, torch.randn(2, 3, N, device=device), True)),
         "quantize": (ops.quantize.default, (x,)),
         "quantize_weight": (ops.quantize_weight.default, (w,)),
     }
@@ -152,20 +153,6 @@ def test_reduce_overhead_mode_replays_the_eager_bits():
             x = oracle.tokens(m, K, "cuda")
             assert_same_bits(run(x).clone(), model(x))
     assert counters["inductor"]["cudagraph_skips"] == 0
-
-
-def gpu_activity(run):
-    """The names of the kernels, copies and memsets of one warm call."""
-    run()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            run()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.mark.gpu

@@ -1,11 +1,24 @@
-"""One GEMM's arguments, as the torch ops hand them to the checks, the reference and the kernels."""
+"""A call's arguments, as the torch ops hand them to the checks, the reference and the kernels."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from .blocks import FP8
 from .chain import Chain, is_gated
+
+
+class Groups(NamedTuple):
+    """Which rows of x each weight of a stack multiplies."""
+
+    bounds: torch.Tensor  # where each expert's rows end; or, masked, how many it has
+    masked: bool = False
+    expected_rows: int = 0  # for each expert, if the caller knows; it only guides the choice of kernel
+    out: torch.Tensor | None = None
+    sources: torch.Tensor | None = None  # the row of x behind each sorted row
+    tail_is_read: bool = True  # whether sorted rows past the last bound must be zeros
 
 
 class LinearCall(NamedTuple):
@@ -16,15 +29,60 @@ class LinearCall(NamedTuple):
     chain: Chain
     out_dtype: torch.dtype
     accumulate_into: torch.Tensor | None = None
+    groups: Groups | None = None
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.x.shape[:-1], self.weight.shape[-2] // (1 + is_gated(self.chain.steps("epilogue"))))
+        rows = self.groups.sources.shape if self.groups and self.groups.sources is not None else self.x.shape[:-1]
+        return (*rows, self.weight.shape[-2] // (1 + is_gated(self.chain.steps("epilogue"))))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.out_shape[:-1])
+
+    @property
+    def target(self) -> torch.Tensor | None:
+        """The caller's tensor that the result goes into."""
+        return self.groups.out if self.groups and self.accumulate_into is None else self.accumulate_into
 
     def tensors(self) -> list[torch.Tensor | None]:
-        return [self.x, self.x_scale, self.weight, self.weight_scale, self.accumulate_into, *self.chain.tensors]
+        tensors = [self.x, self.x_scale, self.weight, self.weight_scale, self.accumulate_into, *self.chain.tensors]
+        if self.groups:
+            tensors += self.groups.bounds, self.groups.out, self.groups.sources
+        return tensors
 
 
 # The output, followed by its scales if it is FP8.
 Result = list[torch.Tensor]
 Runner = Callable[[LinearCall], Result]
+
+
+class Routing(NamedTuple):
+    """The tokens' choices of expert, sorted. All are int32."""
+
+    offsets: torch.Tensor  # [E]: where each expert's rows end
+    sources: torch.Tensor  # for each row, its token; undefined past the last offset
+    positions: torch.Tensor  # for each choice, its row; -1 if it names no expert
+
+
+class MoECall(NamedTuple):
+    x: torch.Tensor
+    gate_up: torch.Tensor
+    gate_up_scale: torch.Tensor | None
+    down: torch.Tensor
+    down_scale: torch.Tensor | None
+    ids: torch.Tensor
+    weights: torch.Tensor
+    activation: Chain
+    out_dtype: torch.dtype
+
+    def tensors(self) -> list[torch.Tensor | None]:
+        return [*self[:7], *self.activation.tensors]
+
+    def expert_rows(self, routing: Routing, run: Runner) -> torch.Tensor:
+        """The layer's two GEMMs: what each choice's expert makes of its token."""
+        x, groups = self.x.reshape(-1, self.x.shape[-1]), Groups(routing.offsets, tail_is_read=False)
+        gathered = groups._replace(sources=routing.sources)
+        inner = run(LinearCall(x, None, self.gate_up, self.gate_up_scale, self.activation, FP8, None, gathered))
+        no_ops = Chain("", [], [])
+        return run(LinearCall(inner[0], inner[1], self.down, self.down_scale, no_ops, self.out_dtype, None, groups))[0]

@@ -1,11 +1,11 @@
 """Lists of ops, flattened into what a torch op can take: a string, tensors and numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from .contract import OPS, BoundOp, Op
+from .contract import OPS, BoundOp, Kind, Op
 
 MAX_OPERANDS = 16
 
@@ -27,6 +27,11 @@ class Chain(NamedTuple):
         entries = (entry.split(":") for entry in self.text.split())
         steps = [Step(OPS[key], tuple(next(sources[form]) for form in forms)) for key, forms in entries]
         return [step for step in steps if stage in (None, step.op.stage)]
+
+    def with_tensors(self, change: Callable[[Kind, torch.Tensor], torch.Tensor]) -> "Chain":
+        operands = (each for op, values in self.steps() for each in zip(op.parameters, values))
+        tensors = [change(parameter.kind, value) for parameter, value in operands if isinstance(value, torch.Tensor)]
+        return Chain(self.text, tensors, self.numbers)
 
 
 def flatten(prologue: Sequence[BoundOp], epilogue: Sequence[BoundOp]) -> Chain:

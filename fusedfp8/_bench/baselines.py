@@ -1,5 +1,6 @@
-"""The GEMMs that fusedfp8 is measured against, and the buffers a separate cast fills for them."""
+"""The GEMMs that fusedfp8 is measured against, and the small kernels that cast for them."""
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -8,9 +9,14 @@ from types import ModuleType
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, round_up
+from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
+from .._jit.driver import launch_once
+from .._jit.render import Source, render
+from .._kernels.arguments import Matrix
 from .._kernels.quantize import cast_tokens
+
+CELL_THREADS, CTA_THREADS = 8, 128
 
 
 @functools.cache
@@ -25,14 +31,45 @@ def deep_gemm() -> ModuleType | None:
 class CastTokens:
     """FP8 tokens in the layout that both libraries take without a further kernel."""
 
-    def __init__(self, m: int, k: int) -> None:
-        self.values = torch.empty(m, k, dtype=FP8, device="cuda")
-        self.scale = torch.empty(k // BLOCK, round_up(m, 4), device="cuda").T[:m]
+    def __init__(self, m: int, k: int, experts: int = 0) -> None:
+        """With `experts`, it is a stack for DeepGEMM's masked kernel."""
+        stack = (experts,) if experts else ()
+        self.values = torch.empty(*stack, m, k, dtype=FP8, device="cuda")
+        self.scale = torch.empty(*stack, k // BLOCK, round_up(m, 4), device="cuda").mT[..., :m, :]
 
     def fill(self, x: torch.Tensor) -> "CastTokens":
         """One bandwidth-bound kernel, with dependent launch."""
-        cast_tokens(x, self.values, self.scale)
+        if x.ndim == 2:
+            cast_tokens(x, self.values, self.scale)
+        else:
+            launch_small_kernel("cast_rows", x, None, self)
         return self
+
+
+@functools.cache
+def _small_kernel(function: str, width: int, stacked_rows: int) -> Source:
+    values = {"function": function, "width": width, "stacked_rows": stacked_rows}
+    return render("baseline.cu.j2", f"baseline_{function}_{width}", **values)
+
+
+def launch_small_kernel(
+    function: str,
+    floats: torch.Tensor,
+    other: torch.Tensor | None,
+    cast: CastTokens,
+    tokens: torch.Tensor | None = None,
+) -> None:
+    """A function of `baseline.cu.j2`, on all of `cast`'s rows, or on one for each of `tokens`."""
+    *stack, m, width = cast.values.shape
+    rows = cast.values.numel() // width if tokens is None else len(tokens)
+    pointers = (tensor.data_ptr() for tensor in (floats, cast.values, cast.scale))
+    matrix = Matrix(*pointers, value_stride=width, scale_block_stride=cast.scale.stride(-1), rows=rows)
+    matrix.sources = 0 if tokens is None else tokens.data_ptr()
+    row_threads = width // BLOCK * CELL_THREADS
+    threads = row_threads if function == "norm_and_cast" else CTA_THREADS
+    parameters = [matrix, ctypes.c_void_p(0 if other is None else other.data_ptr())]
+    source = _small_kernel(function, width, m if stack else 0)
+    launch_once(source, floats.get_device(), parameters, ceil_div(rows * row_threads, threads), threads)
 
 
 Gemm = Callable[[CastTokens, FP8Tensor, torch.Tensor], None]
@@ -42,10 +79,13 @@ def deep_gemm_accepts(n: int, k: int) -> bool:
     return deep_gemm() is not None and k % BLOCK == 0 and n % 8 == 0
 
 
-def run_deep_gemm(x: CastTokens, weight: FP8Tensor, out: torch.Tensor) -> None:
-    module = deep_gemm()
-    assert module
-    module.fp8_gemm_nt((x.values, x.scale), (weight.data, weight.scale), out, compiled_dims="nk")
+def _call_deep_gemm(function: str, x: CastTokens, weight: FP8Tensor, *rest: object) -> None:
+    getattr(deep_gemm(), function)((x.values, x.scale), (weight.data, weight.scale), *rest, compiled_dims="nk")
+
+
+run_deep_gemm = functools.partial(_call_deep_gemm, "fp8_gemm_nt")
+run_deep_gemm_sorted = functools.partial(_call_deep_gemm, "m_grouped_fp8_gemm_nt_contiguous")
+run_deep_gemm_masked = functools.partial(_call_deep_gemm, "fp8_m_grouped_gemm_nt_masked")
 
 
 def cublaslt_accepts(m: int, n: int, k: int) -> bool:

@@ -1,46 +1,19 @@
 """`FusedFP8MLP` beside the five launches that serving engines run."""
 
-import ctypes
 import functools
 
 import torch
 from torch.nn import functional
 
-from .._base.blocks import BLOCK, ceil_div
+from .._base.blocks import BLOCK
 from .._base.fp8_tensor import FP8Tensor
-from .._jit.driver import Launcher, current_stream
-from .._jit.render import Source, render
-from .._kernels.arguments import Matrix
 from .._modules.mlp import FusedFP8MLP
 from . import baselines
-from .baselines import CastTokens
+from .baselines import CastTokens, launch_small_kernel
 from .linear import random_bf16
 from .timing import Contender, Method, Row, copies_for, race
 
 STANDARD_MLPS = ((4096, 14336), (7168, 2048))
-CELL_THREADS, CTA_THREADS = 8, 128
-
-
-@functools.cache
-def small_kernel(function: str, width: int) -> Source:
-    return render("mlp_baseline.cu.j2", f"baseline_{function}_{width}", function=function, width=width)
-
-
-def _launch(function: str, floats: torch.Tensor, other: torch.Tensor, cast: CastTokens) -> None:
-    rows, width = cast.values.shape
-    pointers = (tensor.data_ptr() for tensor in (floats, cast.values, cast.scale))
-    matrix = Matrix(*pointers, value_stride=width, scale_block_stride=cast.scale.stride(1), rows=rows)
-    row_threads = width // BLOCK * CELL_THREADS
-    threads = row_threads if function == "norm_and_cast" else CTA_THREADS
-    device, parameters = floats.get_device(), [matrix, ctypes.c_void_p(other.data_ptr())]
-    launch = Launcher(
-        small_kernel(function, width),
-        device,
-        parameters,
-        grid=(ceil_div(rows * row_threads, threads), 1),
-        threads=threads,
-    )
-    launch(current_stream(device))
 
 
 class UnfusedMLP:
@@ -55,11 +28,11 @@ class UnfusedMLP:
         gate_up, down = (
             FP8Tensor(getattr(mlp, name), getattr(mlp, f"{name}_scale_inv")) for name in ("gate_up", "down")
         )
-        _launch("norm_and_cast", x, mlp.norm_weight, self.normed)
+        launch_small_kernel("norm_and_cast", x, mlp.norm_weight, self.normed)
         self.gemm(self.normed, gate_up, self.gate_up)
-        _launch("swiglu_and_cast", self.gate_up, x, self.gated)
+        launch_small_kernel("swiglu_and_cast", self.gate_up, None, self.gated)
         self.gemm(self.gated, down, self.out)
-        _launch("add_in_place", self.out, x, self.normed)
+        launch_small_kernel("add_in_place", self.out, x, self.normed)
         return self.out
 
 

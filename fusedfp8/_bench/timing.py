@@ -33,7 +33,7 @@ class Row(NamedTuple):
     """What a suite measured for one token count and shape."""
 
     tokens: int
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     microseconds: dict[str, float]
     ratios: dict[str, float]
     notes: Mapping[str, str] = {}

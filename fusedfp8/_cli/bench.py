@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,33 +16,55 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from .. import __version__
-from .._bench import baselines, linear, mlp, sweep
+from .._bench import baselines, experts, linear, mlp, sweep
 from .._bench.timing import Method, Row
-from .options import count, has_hopper, shape
+from .options import count, has_hopper, shape_or_stack
 
 SUSTAIN_MS = 300
 
 
 class Suite(NamedTuple):
-    measure: Callable[[int, int, int, Method], Row]
-    shapes: Sequence[tuple[int, int]]
-    tokens: Sequence[int]
+    measure: Callable[..., Row]  # takes a case's sizes, then the method
+    cases: Sequence[tuple[int, ...]]  # a token count, then a shape
     help: str
 
 
+def every(tokens: Iterable[int], shapes: Collection[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    return [(m, *shape) for m in tokens for shape in shapes]
+
+
 SUITES = {
-    "linear": Suite(linear.against_unfused, linear.STANDARD_WEIGHTS, linear.STANDARD_TOKENS, "one layer"),
-    "mlp": Suite(mlp.against_unfused, mlp.STANDARD_MLPS, (16, 4096), "a whole MLP, shaped hidden x intermediate"),
-    "epilogue": Suite(linear.epilogue_cost, [(4096, 7168)], [4096], "what a bias and an activation cost"),
-    "host": Suite(linear.host_cost, [(2048, 2048)], [16], "the host time of an eager call"),
-    "sweep": Suite(sweep.pick_against_best, sweep.SWEEP_WEIGHTS, sweep.SWEEP_TOKENS, "the cost model's picks"),
+    "linear": Suite(linear.against_unfused, every(linear.STANDARD_TOKENS, linear.STANDARD_WEIGHTS), "one NxK layer"),
+    "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
+    "moe": Suite(experts.layer_against_unfused, experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
+    "moe-skewed": Suite(
+        functools.partial(experts.layer_against_unfused, skewed=True), experts.STANDARD_LAYERS, "with uneven routing"
+    ),
+    "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
+    "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
+    "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
+    "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
+    "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
+
+
+def cases_of(options: argparse.Namespace) -> Sequence[tuple[int, ...]]:
+    standard = SUITES[options.suite].cases
+    if not options.tokens and not options.shapes:
+        return standard
+    sizes = len(standard[0]) - 1
+    if any(len(shape) != sizes for shape in options.shapes or ()):
+        raise ValueError(f"--shapes must have {sizes} sizes each for the {options.suite} suite")
+    tokens, shapes = dict.fromkeys(case[0] for case in standard), dict.fromkeys(case[1:] for case in standard)
+    return every(options.tokens or tokens, options.shapes or shapes)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = "; ".join(f"{name}: {suite.help}" for name, suite in SUITES.items())
     parser.add_argument("suite", nargs="?", choices=SUITES, default="linear", help=suites)
-    parser.add_argument("--shapes", nargs="+", type=shape, metavar="NxK", help="weights, as in 4096x7168")
+    parser.add_argument(
+        "--shapes", nargs="+", type=shape_or_stack, metavar="NxK", help="as in 4096x7168, or 8x4096x7168 for experts"
+    )
     parser.add_argument("--tokens", nargs="+", type=count, metavar="M")
     parser.add_argument("--sustained", action="store_true", help="run at the power limit, not in short bursts")
     parser.add_argument("--kernel-between", action="store_true", help="put an ordinary kernel after each call")
@@ -52,13 +75,13 @@ def run(options: argparse.Namespace) -> None:
     to_stdout = str(options.json) == "-"
     if options.json and not to_stdout and (options.json.is_dir() or not options.json.parent.is_dir()):
         raise ValueError(f"--json must name a file in an existing folder, not {options.json}")
+    cases = cases_of(options)
     if not has_hopper():
         raise ValueError("it needs a Hopper GPU; `fusedfp8 demo` runs without one")
     suite = SUITES[options.suite]
     method = Method(kernel_between=options.kernel_between)
     if options.sustained:
         method = dataclasses.replace(method, rounds=3, sustain_ms=SUSTAIN_MS)
-    cases = [(m, n, k) for m in options.tokens or suite.tokens for n, k in options.shapes or suite.shapes]
     torch.manual_seed(0)
     rows = [suite.measure(*case, method) for case in track(cases, "Timing", console=Console(stderr=True))]
 
@@ -75,12 +98,13 @@ def run(options: argparse.Namespace) -> None:
         "method": dataclasses.asdict(method),
         "rows": [row._asdict() for row in rows],
         "geometric_means": {m: geometric_means([row for row in rows if row.tokens == m]) for m, *_ in cases},
+        "geometric_mean": geometric_means(rows),
     }
     if to_stdout:
         print(json.dumps(report, indent=1))
         return
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
-    if deep_gemm is None and options.suite in ("linear", "mlp"):
+    if deep_gemm is None and options.suite not in ("epilogue", "host", "sweep"):
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
@@ -100,7 +124,9 @@ def table(rows: list[Row], title: str) -> Table:
         group = [row for row in rows if row.tokens == m]
         for row in group:
             times = {name: f"{value:.1f}" for name, value in row.microseconds.items()}
-            lines.append({"M": str(m), "shape": "{}x{}".format(*row.shape), **times, **ratios(row.ratios), **row.notes})
+            lines.append(
+                {"M": str(m), "shape": "x".join(map(str, row.shape)), **times, **ratios(row.ratios), **row.notes}
+            )
         if len(group) > 1:
             lines.append({"M": str(m), "shape": "geo. mean", **ratios(geometric_means(group))})
     if len({row.tokens for row in rows}) > 1:

@@ -18,11 +18,25 @@ def count(text: str) -> int:
     return int(text)
 
 
-def shape(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]+)[xX,]([0-9]+)", text)
-    if not match or not all(1 <= int(size) <= MAX_WIDTH for size in match.groups()):
-        raise argparse.ArgumentTypeError(f"must be two sizes from 1 to {MAX_WIDTH}, as in 4096x7168, not {text!r}")
-    return int(match[1]), int(match[2])
+def _sizes(text: str, counts: tuple[int, ...], wanted: str) -> tuple[int, ...]:
+    sizes = re.split("[xX,]", text)
+    if len(sizes) not in counts or not all(
+        re.fullmatch("[0-9]+", size) and 1 <= int(size) <= MAX_WIDTH for size in sizes
+    ):
+        raise argparse.ArgumentTypeError(f"must be {wanted}, each from 1 to {MAX_WIDTH}, not {text!r}")
+    return tuple(map(int, sizes))
+
+
+def shape(text: str) -> tuple[int, ...]:
+    return _sizes(text, (2,), "two sizes, as in 4096x7168")
+
+
+def stack(text: str) -> tuple[int, ...]:
+    return _sizes(text, (3,), "three sizes, as in 128x2048x768")
+
+
+def shape_or_stack(text: str) -> tuple[int, ...]:
+    return _sizes(text, (2, 3), "two sizes, as in 4096x7168, or three")
 
 
 def add_dtypes(parser: argparse.ArgumentParser) -> None:

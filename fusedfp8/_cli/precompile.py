@@ -7,10 +7,11 @@ from torch import nn
 
 from .._base.blocks import FP8
 from .._jit.cache import cache_dir
+from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
 from .._modules.precompile import precompile
-from .options import DTYPES, add_dtypes, count, shape
+from .options import DTYPES, add_dtypes, count, shape, stack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,20 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mlp", nargs="+", type=shape, default=[], metavar="HxI", help="FusedFP8MLPs: hidden x intermediate"
     )
+    parser.add_argument("--experts", nargs="+", type=stack, default=[], metavar="ExHxI", help="FusedFP8Experts")
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
     add_dtypes(parser)
     parser.add_argument("--workers", type=count, help="compiles at a time (default: one for each core)")
 
 
 def run(options: argparse.Namespace) -> None:
-    if not options.shapes and not options.mlp:
-        raise ValueError("name at least one weight, as in 4096x7168, or an --mlp")
+    if not (options.shapes or options.mlp or options.experts):
+        raise ValueError("name at least one weight, as in 4096x7168, an --mlp or --experts")
     dtype, weight_dtype = DTYPES[options.dtype], DTYPES[options.weight_dtype]
-    if options.mlp and dtype == FP8:
-        raise ValueError("--mlp takes float activations, so --dtype cannot be fp8")
+    if (options.mlp or options.experts) and dtype == FP8:
+        raise ValueError("--mlp and --experts take float activations, so --dtype cannot be fp8")
     floats = next(each for each in (weight_dtype, dtype, torch.bfloat16) if each != FP8)
     linears = [FusedFP8Linear(k, n, options.bias, device="meta", dtype=floats) for n, k in options.shapes]
     mlps = [FusedFP8MLP(hidden, intermediate, device="meta", dtype=floats) for hidden, intermediate in options.mlp]
-    model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps))
+    experts = [FusedFP8Experts(*sizes, device="meta", dtype=floats) for sizes in options.experts]
+    model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
     result = precompile(model, dtype=dtype, workers=options.workers)
     print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")

@@ -108,3 +108,8 @@ class Launcher:
         if stream != self.stream:
             self.config.hStream, self.stream = driver.CUstream(stream), stream
         checked(driver.cuLaunchKernelEx(self.config, self.function, self.address, 0))
+
+
+def launch_once(source: Source, device: int, parameters: Sequence[Any], ctas: int, threads: int) -> None:
+    with on_device(device):
+        Launcher(source, device, parameters, grid=(ctas, 1), threads=threads)(current_stream(device))

@@ -1,7 +1,9 @@
-"""The structs of `arguments.cuh`, which explains their fields."""
+"""The structs of `arguments.cuh` and `routing.cuh`, which explain their fields."""
 
 import ctypes
 from ctypes import c_float, c_int, c_uint32, c_void_p
+
+import torch
 
 from .._base.chain import MAX_OPERANDS
 from .._jit.tensor_map import ALIGNMENT, TensorMap
@@ -12,7 +14,28 @@ class Matrix(ctypes.Structure):
         *((name, c_void_p) for name in ("floats", "values", "scales")),
         *((name, c_uint32) for name in ("float_stride", "value_stride", "scale_row_stride", "scale_block_stride")),
         ("rows", c_int),
+        ("sources", c_void_p),
     )
+
+
+class Integers(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("are_64_bit", c_int))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Integers":
+        return cls(tensor.data_ptr(), tensor.dtype == torch.int64)
+
+
+class Routing(ctypes.Structure):
+    _fields_ = (
+        ("ids", Integers),
+        *((name, c_void_p) for name in ("offsets", "sources", "positions")),
+        *((name, c_int) for name in ("choices", "top_k")),
+    )
+
+
+class Combination(ctypes.Structure):
+    _fields_ = (*((name, c_void_p) for name in ("rows", "weights", "positions", "out")), ("top_k", c_int))
 
 
 class Divisor(ctypes.Structure):
@@ -55,6 +78,8 @@ class _Fields(ctypes.Structure):
         ("split", Divisor),
         *((name, c_int) for name in ("prefetch_blocks", "next_may_start", "early_stages")),
         *((name, c_int) for name in ("token_bytes", "token_scales_by_tma", "weights_read_once")),
+        ("bounds", Integers),
+        *((name, c_int) for name in ("rows_per_expert", "clears_unused_rows")),
         ("trace", c_void_p),
         ("operands", OpOperand * MAX_OPERANDS),
     )

@@ -12,6 +12,8 @@ from .._base.blocks import BLOCK, FP8, round_up
 from .problem import Problem
 
 MATH_WARPS = 8
+STRIP_ROWS = 16
+MAX_BOX = 256  # elements on a side of what TMA copies
 MAX_SPLIT = 8  # the largest portable cluster
 MAX_STAGES = 16
 SM_SHARED_BYTES = 228 * 1024
@@ -86,8 +88,10 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         weight_bytes *= problem.weight_dtype.itemsize
     if config.token_origin is Origin.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
-    stage_bytes = weight_bytes + token_bytes + 4 * round_up(config.tokens, 32) * (1 + problem.sums_rows) + 3 * 8
-    fixed_bytes = scale_ring_bytes + 128
+    token_slots = round_up(scale_box(problem, config), 32)
+    stage_bytes = weight_bytes + token_bytes + 4 * token_slots * (1 + problem.sums_rows) + 3 * 8
+    expert_table_bytes = 3 * 4 * round_up(problem.experts, 32) + 3 * 32 if problem.experts else 0
+    fixed_bytes = scale_ring_bytes + expert_table_bytes + 128
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     most_stages = min(MAX_STAGES, scale_ring)
 
@@ -109,6 +113,11 @@ def layout_of(problem: Problem, config: Config) -> Layout:
     return Layout(
         stages, rows_per_slot, chunk_bytes, output_bytes, stages * stage_bytes + output_bytes + fixed_bytes, scale_ring
     )
+
+
+def scale_box(problem: Problem, config: Config) -> int:
+    """How many token scales a stage holds; see `SCALES_START_EARLY` in `pipeline.cuh`."""
+    return config.tokens + 4 * bool(problem.experts and config.token_origin is not Origin.IN_STAGE)
 
 
 def splits_of(problem: Problem, config: Config) -> range:
@@ -144,17 +153,20 @@ def _many_token_configs(problem: Problem) -> Iterator[Config]:
 def _few_token_configs(problem: Problem) -> Iterator[Config]:
     plain_tokens, plain_weights = _plain_origins(problem)
     weights = plain_weights
-    if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0:
+    # In a stack, the rows after a ragged weight's are the next expert's, and would enter its last block's amax.
+    ragged_stack = problem.experts and problem.n % BLOCK
+    if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0 and not ragged_stack:
         weights = Origin.IN_STAGE
     for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0
+        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0 and not problem.gathered
         for origin in [plain_tokens] * (not in_stage or tokens >= 32) + [Origin.IN_STAGE] * in_stage:
             config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
             if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
                 yield config()
                 if origin is Origin.IN_STAGE and tokens >= 32 and weights is Origin.FP8 and tokens * features <= 8192:
                     yield config(cast_warps=7)
-                if weights is Origin.FP8 and tokens * features <= 4096:
+                # Half an SM has too few registers for the shared pass.
+                if weights is Origin.FP8 and tokens * features <= 4096 and origin is not Origin.SHARED_PASS:
                     yield config(ctas_per_sm=2)
 
 
@@ -166,4 +178,9 @@ def _fits(problem: Problem, config: Config) -> bool:
     # Unswapped, there are no registers for a scale per column.
     if not config.swapped and layout.weight_rows_per_slot == 1:
         return False
-    return layout.stages >= (2 if config.weight_origin is Origin.IN_STAGE else 3)
+    # The shared pass numbers whole strips of each expert's tiles.
+    if problem.experts and config.token_origin is Origin.SHARED_PASS and config.tokens % STRIP_ROWS:
+        return False
+    return scale_box(problem, config) <= MAX_BOX and layout.stages >= (
+        2 if config.weight_origin is Origin.IN_STAGE else 3
+    )

@@ -3,7 +3,7 @@
 from .._base.blocks import BLOCK, ceil_div
 from .config import Origin
 from .problem import Problem
-from .tiling import Tiling
+from .tiling import Tiling, live_experts
 
 
 def predict(problem: Problem, m: int, tiling: Tiling) -> float:
@@ -22,7 +22,7 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     block = max(multiply, receive, cast, 0.15, 0.8 * (config.weight_origin is Origin.IN_STAGE))
     finish = area / 32768 * (3 if config.swapped else 1)
     compute = tiling.waves * (ceil_div(problem.k_blocks, tiling.split) * block + finish)
-    memory = problem.n * problem.k * problem.weight_dtype.itemsize / 2.9e6 + finish
+    memory = live_experts(problem, m) * problem.n * problem.k * problem.weight_dtype.itemsize / 2.9e6 + finish
     start = 2 * (config.token_origin is Origin.SHARED_PASS) + (config.ctas_per_sm == 1) + 0.1 * tiling.split
     if config.weight_origin is Origin.SHARED_PASS:
         start += memory

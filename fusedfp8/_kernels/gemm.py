@@ -1,6 +1,5 @@
 """A GEMM launch with everything worked out but the addresses."""
 
-import math
 from typing import cast
 
 import torch
@@ -12,9 +11,9 @@ from .._jit.driver import Launcher, current_stream, is_current, on_device, prima
 from .._jit.tensor_map import MatrixMap
 from . import counters
 from .addressing import ALIGNMENT, empty_values, matrix_strides, row_stride
-from .arguments import Arguments, Bands, Divisor, Matrix, PassPlan
-from .config import Config, Origin, layout_of
-from .plan import STRIP_ROWS, Pass, Plan
+from .arguments import Arguments, Bands, Divisor, Integers, Matrix, PassPlan
+from .config import STRIP_ROWS, Config, Origin, layout_of, scale_box
+from .plan import Pass, Plan
 from .problem import Problem
 from .source import gemm_source
 
@@ -28,17 +27,16 @@ class _Input:
         self.matrix = matrix
         self.scale_map: MatrixMap | None = None
         self.workspace_bytes = 0
-        matrix.rows = math.prod(data.shape[:-1])
         matrix.float_stride = matrix.value_stride = row_stride(data)
         if scale is not None:
             matrix.scale_row_stride, matrix.scale_block_stride = cast(tuple[int, int], matrix_strides(scale))
         elif origin is Origin.SHARED_PASS:
             matrix.value_stride = round_up(k, ALIGNMENT)
 
-    def reserve(self, scale_count: int, scale_strides: tuple[int, int]) -> None:
+    def reserve(self, rows: int, scale_count: int, scale_strides: tuple[int, int]) -> None:
         """Room for the shared pass: the values, then the scales."""
         self.matrix.scale_row_stride, self.matrix.scale_block_stride = scale_strides
-        self.scales_offset = round_up(self.matrix.rows * self.matrix.value_stride, 128)
+        self.scales_offset = round_up(rows * self.matrix.value_stride, 128)
         self.workspace_bytes = self.scales_offset + round_up(4 * scale_count, 128)
 
     def bind(self, data: torch.Tensor, scale: torch.Tensor | None, workspace: int) -> None:
@@ -69,12 +67,15 @@ class Gemm:
         self.out_shape = call.out_shape
         self.arguments = arguments = Arguments.aligned()
         tiling, config = plan.tiling, plan.tiling.config
-        arguments.token_pass = _pass_argument(plan.token_pass, math.prod(call.x.shape[:-1]), STRIP_ROWS, problem)
+        arguments.token_pass = _pass_argument(plan.token_pass, call.rows, STRIP_ROWS, problem)
         arguments.weight_pass = _pass_argument(plan.weight_pass, problem.n, BLOCK, problem)
         arguments.tiles = Bands.of(tiling.down, tiling.across, plan.token_pass.band_rows // tiling.cluster_tokens)
         arguments.split, arguments.prefetch_blocks = Divisor.of(tiling.split), plan.prefetch_blocks
         arguments.next_may_start, arguments.early_stages = plan.next_may_start, plan.early_stages
         arguments.weights_read_once = plan.weights_read_once
+        if call.groups:
+            arguments.bounds, arguments.rows_per_expert = Integers.of(call.groups.bounds), call.out_shape[-2]
+            arguments.clears_unused_rows = call.groups.tail_is_read and not problem.masked and call.target is None
         self.token_pass, self.weight_pass, self.output = arguments.token_pass, arguments.weight_pass, arguments.output
 
         with on_device(self.device):
@@ -96,7 +97,8 @@ class Gemm:
     def _describe_tokens(self, call: LinearCall, problem: Problem, config: Config) -> _Input:
         arguments = self.arguments
         tokens = _Input(arguments.tokens, config.token_origin, call.x, call.x_scale, problem.k)
-        matrix, m = tokens.matrix, tokens.matrix.rows
+        matrix, m = tokens.matrix, call.rows
+        matrix.rows = m
         # TMA is slow to fill rows past the end with zeros, and nothing needs them.
         box_rows = config.tokens // 2 if config.multicast == "tokens" else min(config.tokens, m)
         rows = config.tokens if config.multicast == "tokens" else box_rows
@@ -110,7 +112,7 @@ class Gemm:
 
         planes = 1 + problem.sums_rows
         if config.token_origin is Origin.SHARED_PASS:
-            tokens.reserve(planes * problem.k_blocks * scale_block_stride(m), (1, scale_block_stride(m)))
+            tokens.reserve(m, planes * problem.k_blocks * scale_block_stride(m), (1, scale_block_stride(m)))
         tokens.map = MatrixMap(arguments.token_map, FP8, (m, problem.k), matrix.value_stride, (box_rows, BLOCK))
         arguments.token_bytes = rows * BLOCK
         scale_address = 0 if call.x_scale is None else call.x_scale.data_ptr()
@@ -120,17 +122,18 @@ class Gemm:
             and stride >= m
             and (4 * stride) % ALIGNMENT == scale_address % ALIGNMENT == 0
         ):
-            shape, box = (planes * problem.k_blocks, m), (1, config.tokens)
+            shape, box = (planes * problem.k_blocks, m), (1, scale_box(problem, config))
             tokens.scale_map = MatrixMap(arguments.token_scale_map, torch.float32, shape, stride, box, swizzled=False)
             arguments.token_scales_by_tma = True
-            arguments.token_bytes += planes * 4 * config.tokens
+            arguments.token_bytes += planes * 4 * box[1]
         return tokens
 
     def _describe_weights(self, call: LinearCall, problem: Problem, config: Config) -> _Input:
         weights = _Input(self.arguments.weights, config.weight_origin, call.weight, call.weight_scale, problem.k)
-        shape = (weights.matrix.rows, problem.k)
+        weights.matrix.rows, stacked = problem.n, max(1, problem.experts)
+        shape = (stacked * problem.n, problem.k)
         if config.weight_origin is Origin.SHARED_PASS:
-            weights.reserve(ceil_div(shape[0], BLOCK) * problem.k_blocks, (problem.k_blocks, 1))
+            weights.reserve(shape[0], stacked * ceil_div(problem.n, BLOCK) * problem.k_blocks, (problem.k_blocks, 1))
         box = (config.features // (1 + (config.multicast == "weights" or problem.gated)), BLOCK)
         dtype = problem.weight_dtype if config.weight_origin is Origin.IN_STAGE else FP8
         weights.map = MatrixMap(
@@ -141,8 +144,8 @@ class Gemm:
     def _describe_output(self, call: LinearCall, problem: Problem, plan: Plan) -> None:
         m, width, dtype = self.tokens.matrix.rows, problem.out_width, problem.out_dtype
         stride = round_up(width, ALIGNMENT) if dtype == FP8 else width
-        if call.accumulate_into is not None:
-            stride = row_stride(call.accumulate_into) or 0
+        if call.target is not None:
+            stride = row_stride(call.target) or 0
         self.output.float_stride = self.output.value_stride = stride
         self.output.scale_block_stride = scale_block_stride(m)
         self.output_map = None
@@ -159,7 +162,7 @@ class Gemm:
                 self.number_slots.append(slot)
                 continue
             self.tensor_slots.append(slot)
-            if parameter.kind is Kind.PerElement:
+            if parameter.kind is Kind.PerElement or (parameter.kind is Kind.PerColumn and value.ndim == 2):
                 slot.row_stride = row_stride(value)
             elif parameter.kind is Kind.PerRow:
                 slot.row_stride = value.view(-1).stride(0)
@@ -168,7 +171,7 @@ class Gemm:
         if not is_current(self.context):
             with on_device(self.device):
                 return self(call)
-        x, x_scale, weight, weight_scale, chain, out_dtype, accumulate_into = call
+        x, x_scale, weight, weight_scale, chain, out_dtype, target, groups = call
         stream = current_stream(self.device)
 
         workspace = 0
@@ -181,6 +184,9 @@ class Gemm:
             self.weight_pass.counters = slot + counters.WEIGHT_PASS_OFFSET
         self.tokens.bind(x, x_scale, workspace)
         self.weights.bind(weight, weight_scale, workspace + self.tokens.workspace_bytes)
+        if groups:
+            self.arguments.bounds.data, target = groups.bounds.data_ptr(), call.target
+            self.tokens.matrix.sources = 0 if groups.sources is None else groups.sources.data_ptr()
         if chain.text:
             for operand, tensor in zip(self.tensor_slots, chain.tensors):
                 operand.data = tensor.data_ptr()
@@ -191,7 +197,7 @@ class Gemm:
             result = [empty_values(x, self.out_shape), empty_token_scales(x, self.out_shape)]
             self.output.scales = result[1].data_ptr()
         else:
-            result = [x.new_empty(self.out_shape, dtype=out_dtype) if accumulate_into is None else accumulate_into]
+            result = [x.new_empty(self.out_shape, dtype=out_dtype) if target is None else target]
         self.output.floats = self.output.values = address = result[0].data_ptr()
         if self.output_map:
             self.output_map.point_at(address)

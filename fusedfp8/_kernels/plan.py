@@ -4,12 +4,10 @@ import math
 from typing import NamedTuple
 
 from .._base.blocks import BLOCK, ceil_div, round_up
-from .config import MATH_WARPS, Origin, layout_of
+from .config import MATH_WARPS, STRIP_ROWS, Origin, layout_of
 from .counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from .problem import Problem
 from .tiling import Tiling
-
-STRIP_ROWS = 16
 
 
 class Pass(NamedTuple):
@@ -34,6 +32,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False, band: int = 0) -> Plan:
+    """`m` is the most rows there can be."""
     token_pass = _token_pass(problem, m, tiling, band or _band_height(problem, tiling))
     weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
     config = tiling.config
@@ -47,7 +46,7 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
         prefetch_blocks,
         0 if limited else config.ctas_per_sm,
         layout_of(problem, config).stages,
-        tiling.down == 1,
+        tiling.down <= max(1, problem.experts),
     )
 
 
@@ -69,7 +68,10 @@ def _counter_shift(problem: Problem, bands: int, counters: int) -> int:
 
 def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     config = tiling.config
-    height = min(tiling.down, max(height, ceil_div(tiling.down, TOKEN_COUNTERS)))
+    most_down = ceil_div(m, tiling.cluster_tokens) + problem.experts
+    height = max(min(tiling.down, height), ceil_div(most_down, TOKEN_COUNTERS))
+    if problem.experts:
+        m = tiling.down * tiling.cluster_tokens  # padding takes tickets too
     band_rows = round_up(height * tiling.cluster_tokens, STRIP_ROWS)  # a strip must not straddle two bands
     strips = ceil_div(m, STRIP_ROWS) * problem.k_blocks
     prefetch = min(strips, tiling.ctas * config.warps)
@@ -87,7 +89,7 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     first_help = max(first_need - by_cast_warps, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
     return Pass(
         band_rows,
-        _counter_shift(problem, ceil_div(m, band_rows), TOKEN_COUNTERS),
+        _counter_shift(problem, ceil_div(most_down, height), TOKEN_COUNTERS),
         batch=4 if strips > 32 * tiling.ctas else 2 if strips > 12 * tiling.ctas else 1,
         first_help=math.ceil(first_help),
         later_help=max(0, math.ceil(later_need - by_cast_warps)),
@@ -99,6 +101,8 @@ def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
     config = tiling.config
     if config.weight_origin is not Origin.SHARED_PASS:
         return Pass(BLOCK)
+    if problem.experts:
+        return _stack_pass(problem, tiling)
     # A band is the first wave's columns. A tile must not straddle two, and a gated one has rows in both halves.
     rows = problem.n if problem.gated else ceil_div(tiling.clusters, band_height) * tiling.cluster_columns
     band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
@@ -109,4 +113,18 @@ def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
         _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS),
         first_help=share,
         later_help=share,
+    )
+
+
+def _stack_pass(problem: Problem, tiling: Tiling) -> Pass:
+    """A band is one expert's weight, or as few as there are counters for."""
+    experts = ceil_div(problem.experts, WEIGHT_COUNTERS)
+    band_rows = experts * round_up(problem.n, BLOCK)
+    tile_blocks = tiling.config.features / BLOCK * problem.k_blocks / tiling.split
+    later_help = math.ceil(tile_blocks * min(1, problem.experts / tiling.down))
+    return Pass(
+        band_rows,
+        _counter_shift(problem, ceil_div(problem.experts, experts), WEIGHT_COUNTERS),
+        first_help=max(later_help, ceil_div(band_rows // BLOCK * problem.k_blocks, tiling.ctas)),
+        later_help=later_help,
     )

@@ -1,6 +1,6 @@
 """What is fixed when a GEMM is compiled. The token count is not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +25,9 @@ class Problem:
     out_dtype: torch.dtype = torch.bfloat16
     ops: tuple[TypedOp, ...] = ()  # prologues first
     accumulates: bool = False
+    experts: int = 0  # none for a dense GEMM
+    masked: bool = False
+    gathered: bool = False
 
     @classmethod
     def of(cls, call: LinearCall) -> "Problem":
@@ -33,7 +36,11 @@ class Problem:
             for op, operands in call.chain.steps()
         )
         n, k = call.weight.shape[-2:]
-        return cls(n, k, call.x.dtype, call.weight.dtype, call.out_dtype, ops, call.accumulate_into is not None)
+        dense = cls(n, k, call.x.dtype, call.weight.dtype, call.out_dtype, ops, call.accumulate_into is not None)
+        if call.groups is None:
+            return dense
+        gathered = call.groups.sources is not None
+        return replace(dense, experts=len(call.weight), masked=call.groups.masked, gathered=gathered)
 
     @cached_property
     def k_blocks(self) -> int:

@@ -5,10 +5,10 @@ import math
 import torch
 
 from .._base.blocks import BLOCK, ceil_div, empty_token_scales, weight_scale_shape
-from .._jit.driver import Launcher, current_stream, on_device
+from .._jit.driver import launch_once
 from .addressing import addressable, empty_values, row_stride
 from .arguments import Matrix
-from .plan import STRIP_ROWS
+from .config import STRIP_ROWS
 from .source import quantize_source
 
 WARPS = 4
@@ -41,6 +41,4 @@ def _launch(
     x, device = addressable(x), x.get_device()
     matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()
     matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)
-    with on_device(device):
-        source = quantize_source(x.dtype, x.shape[-1], scale_rows)
-        Launcher(source, device, [matrix], grid=(grid, 1), threads=32 * WARPS)(current_stream(device))
+    launch_once(quantize_source(x.dtype, x.shape[-1], scale_rows), device, [matrix], grid, 32 * WARPS)

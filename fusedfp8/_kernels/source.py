@@ -28,6 +28,7 @@ class Operand(NamedTuple):
     tile_rows: int = 0
     multicast: bool = False
     read_once: bool = False
+    gathered: bool = False
 
     @property
     def float_type(self) -> str:
@@ -79,7 +80,8 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         prologue="TokenOps",
         tile_rows=config.tokens,
         multicast=config.multicast == "tokens",
-        read_once=config.token_origin is Origin.SHARED_PASS,
+        read_once=config.token_origin is Origin.SHARED_PASS and not problem.gathered,
+        gathered=problem.gathered,
     )
     weights = Operand(
         problem.weight_dtype,
@@ -98,7 +100,8 @@ def gemm_source(problem: Problem, config: Config) -> Source:
     }
     return render(
         "gemm.cu.j2",
-        f"fusedfp8_{config.name}_n{problem.n}_k{problem.k}",
+        f"fusedfp8_{config.name}_n{problem.n}_k{problem.k}" + f"_e{problem.experts}" * bool(problem.experts),
+        problem=problem,
         config=config,
         layout=layout,
         tokens=tokens,
@@ -117,3 +120,14 @@ def gemm_source(problem: Problem, config: Config) -> Source:
 def quantize_source(dtype: torch.dtype, width: int, scale_rows: int) -> Source:
     operand = Operand(dtype, Origin.SHARED_PASS, width, scale_rows)
     return render("quantize.cu.j2", f"fusedfp8_quantize_{scale_rows}x{BLOCK}_k{width}", operand=operand)
+
+
+@functools.lru_cache(1024)
+def sort_source(experts: int) -> Source:
+    return render("routing.cu.j2", f"fusedfp8_sort_e{experts}", experts=experts)
+
+
+@functools.lru_cache(1024)
+def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> Source:
+    types = {"type": CUDA_TYPES[dtype], "weight_type": CUDA_TYPES[weight_dtype]}
+    return render("routing.cu.j2", f"fusedfp8_combine_n{width}", width=width, **types)

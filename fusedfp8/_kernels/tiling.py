@@ -1,5 +1,6 @@
 """How a config's tiles cover a problem and the card."""
 
+import math
 from typing import NamedTuple
 
 from .._base.blocks import ceil_div
@@ -28,17 +29,37 @@ class Tiling(NamedTuple):
 
 
 def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tiling | None:
-    """None if one cluster needs more SMs than there are."""
+    """None if one cluster needs more SMs than there are. With experts, `m` and the tile count are expectations."""
     cluster = 2 if config.multicast else split
     if cluster > sms:
         return None
     cluster_tokens = config.tokens * (1 + (config.multicast == "weights"))
     cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
-    down, across = ceil_div(m, cluster_tokens), ceil_div(problem.out_width, cluster_columns)
-    waves = ceil_div(down * across, resident_clusters(cluster, sms))
+    down = _expected_tiles(problem, m, cluster_tokens) if problem.experts else ceil_div(m, cluster_tokens)
+    across, resident = ceil_div(problem.out_width, cluster_columns), resident_clusters(cluster, sms)
+    waves = ceil_div(down * across, resident)
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
-    clusters = ceil_div(down * across, waves)
+    clusters = resident if problem.experts else ceil_div(down * across, waves)
     return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
+
+
+def live_experts(problem: Problem, m: int) -> float:
+    """How many weights `m` evenly routed rows can be expected to need."""
+    experts = max(1, problem.experts)
+    return experts * (1 - (1 - 1 / experts) ** m)
+
+
+def _expected_tiles(problem: Problem, m: int, tile_rows: int) -> int:
+    """Down the rows. An expert's count is near its mean, so it spills into a further tile with some probability."""
+    mean = m / problem.experts
+    spread = math.sqrt(2 * mean * (1 - 1 / problem.experts)) + 1e-9
+    if problem.masked and mean % tile_rows == 0:  # a full buffer cannot spill
+        return m // tile_rows
+    if spread > tile_rows:
+        return math.ceil(m / tile_rows + problem.experts / 2)
+    certain = max(0, int(mean // tile_rows) - 3)
+    spills = sum(math.erfc(((certain + i) * tile_rows + 0.5 - mean) / spread) / 2 for i in range(1, 8))
+    return max(1, round(live_experts(problem, m) + problem.experts * (certain + spills)))
 
 
 def resident_clusters(cluster: int, sms: int) -> int:

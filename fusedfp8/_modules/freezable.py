@@ -13,6 +13,12 @@ from .._torch.functional import quantize_weight
 SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
 
 
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive int, not {size!r}")
+
+
 class Freezable(nn.Module):
     """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it."""
 

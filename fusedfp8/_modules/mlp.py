@@ -10,7 +10,7 @@ from .._base.blocks import FP8
 from .._torch.functional import linear_of_parts, parts
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm
-from .freezable import Freezable
+from .freezable import Freezable, check_sizes
 
 
 class FusedFP8MLP(Freezable):
@@ -31,9 +31,7 @@ class FusedFP8MLP(Freezable):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        for name, size in (("hidden", hidden), ("intermediate", intermediate)):
-            if not isinstance(size, int) or size < 1:
-                raise ValueError(f"{name} must be a positive int, not {size!r}")
+        check_sizes(hidden=hidden, intermediate=intermediate)
         self.hidden, self.intermediate, self.eps = hidden, intermediate, eps
         self.norm_weight = nn.Parameter(torch.empty(hidden, device=device, dtype=dtype))
         self.gate_up = nn.Parameter(torch.empty(2 * intermediate, hidden, device=device, dtype=dtype))

@@ -1,12 +1,12 @@
 """The GEMM and its ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from .._base.blocks import BLOCK, FP8
-from .._base.call import LinearCall, Result
+from .._base.call import Groups, LinearCall, Result
 from .._base.chain import Step
 from .._base.contract import Kind
 from .cast import quantize, quantize_weight
@@ -43,10 +43,48 @@ def block_product(
 
 def linear(call: LinearCall) -> Result:
     with torch.autocast(call.x.device.type, enabled=False):
-        out = _unrounded(call).reshape(call.out_shape)
-        if call.accumulate_into is not None:
-            return [call.accumulate_into.add_(out)]
-        return list(quantize(out.bfloat16())) if call.out_dtype == FP8 else [out.to(call.out_dtype).contiguous()]
+        out, written = _of_experts(call, call.groups) if call.groups else (_unrounded(call), None)
+        out, target = out.reshape(call.out_shape), call.target
+        if target is None:
+            return list(quantize(out.bfloat16())) if call.out_dtype == FP8 else [out.to(call.out_dtype).contiguous()]
+        out = out.to(target.dtype) if call.accumulate_into is None else target + out
+        return [target.copy_(out if written is None else out.where(written.view(*out.shape[:-1], 1), target))]
+
+
+def _of_experts(call: LinearCall, groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output's rows, and which of them belong to an expert."""
+    out = call.x.new_zeros(call.rows, call.out_shape[-1], dtype=torch.float32)
+    written = out.new_zeros(call.rows, dtype=torch.bool)
+    for expert, rows in enumerate(_runs(call, groups) if out.numel() else ()):
+        if rows.start < rows.stop:
+            out[rows], written[rows] = _unrounded(_one_expert(call, groups, expert, rows)), True
+    return out, written
+
+
+def _runs(call: LinearCall, groups: Groups) -> Iterator[slice]:
+    """Bounds are clamped as the kernels clamp them."""
+    limit, end = call.out_shape[-2], 0
+    for expert, bound in enumerate(groups.bounds.clamp(0, limit).tolist()):
+        begin = expert * limit if groups.masked else end
+        end = begin + bound if groups.masked else max(begin, bound)
+        yield slice(begin, end)
+
+
+def _one_expert(call: LinearCall, groups: Groups, expert: int, rows: slice) -> LinearCall:
+    def operand(kind: Kind, value: torch.Tensor) -> torch.Tensor:
+        if kind in (Kind.PerRow, Kind.PerElement):
+            return value.reshape(call.rows, -1)[rows]
+        return value[expert] if value.ndim == 2 else value
+
+    source_rows = rows if groups.sources is None else groups.sources[rows]
+    return LinearCall(
+        call.x.flatten(0, -2)[source_rows],
+        None if call.x_scale is None else call.x_scale.flatten(0, -2)[source_rows],
+        call.weight[expert],
+        None if call.weight_scale is None else call.weight_scale[expert],
+        call.chain.with_tensors(operand),
+        call.out_dtype,
+    )
 
 
 def _unrounded(call: LinearCall) -> torch.Tensor:

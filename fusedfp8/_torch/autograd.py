@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall
+from .._base.call import Groups, LinearCall, MoECall
 from .._base.chain import Chain
 from . import library
 
@@ -22,14 +22,34 @@ _refuse_gradient = library.define(
 )
 
 
+def _remember(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> None:
+    ctx.inputs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _refusals(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """For a function whose last arguments are the remembered tensors."""
+    inputs = [None] * (len(ctx.needs_input_grad) - len(ctx.inputs)) + ctx.inputs
+    return tuple(
+        _refuse_gradient(gradient, *each) if need else None for each, need in zip(inputs, ctx.needs_input_grad)
+    )
+
+
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any
+        ctx: Any,
+        chain: str,
+        numbers: list[float],
+        out_dtype: torch.dtype,
+        bounds: torch.Tensor | None,
+        masked: bool,
+        expected_rows: int,
+        *tensors: Any,
     ) -> tuple[torch.Tensor, ...]:
-        ctx.inputs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+        _remember(ctx, tensors)
         x, x_scale, weight, weight_scale, *operands = tensors
-        call = LinearCall(x, x_scale, weight, weight_scale, Chain(chain, operands, numbers), out_dtype)
+        groups = None if bounds is None else Groups(bounds, masked, expected_rows)
+        call = LinearCall(x, x_scale, weight, weight_scale, Chain(chain, operands, numbers), out_dtype, None, groups)
         result = library.linear(call)
         if out_dtype == FP8:
             ctx.mark_non_differentiable(result[0])
@@ -37,10 +57,17 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
-        return (
-            None,
-            None,
-            None,
-            *(_refuse_gradient(gradients[-1], *each) if need else None for each, need in zip(ctx.inputs, needed)),
-        )
+        return _refusals(ctx, gradients[-1])
+
+
+class MoE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any) -> torch.Tensor:
+        _remember(ctx, tensors)
+        x, gate_up, gate_up_scale, down, down_scale, ids, weights, *operands = tensors
+        activation = Chain(chain, operands, numbers)
+        return library.moe(MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, activation, out_dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _refusals(ctx, gradient)

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from .._base.blocks import FLOAT_DTYPES, FP8, token_scale_shape, weight_scale_shape
-from .._base.call import LinearCall
+from .._base.call import Groups, LinearCall, MoECall
 from .._base.chain import MAX_OPERANDS, Step, is_gated
 from .._base.contract import Kind
 
 # Row and column indices are 32-bit, with room to round up to a tile. Offsets into memory are 64-bit.
 MAX_ROWS = 2**30
 MAX_WIDTH = 2**24
+# The kernels keep a table of the experts in shared memory.
+MAX_EXPERTS = 1024
 
 
 def check_float(name: str, tensor: torch.Tensor) -> None:
@@ -48,19 +50,14 @@ def check_linear(call: LinearCall) -> None:
     prologue, epilogue = call.chain.steps("prologue"), call.chain.steps("epilogue")
     if x.ndim < 1:
         raise ValueError("x must be [..., K], not a scalar")
-    if weight.ndim != 2:
+    if call.groups:
+        _check_groups(call, call.groups)
+    elif weight.ndim != 2:
         raise ValueError(f"weight must be [N, K], not {list(weight.shape)}")
     _check_input("x", x, call.x_scale, token_scale_shape(x.shape), "1x128 blocks, as `quantize` gives", x)
-    _check_input(
-        "weight",
-        weight,
-        call.weight_scale,
-        weight_scale_shape(weight.shape),
-        "128x128 blocks, as `quantize_weight` gives",
-        x,
-    )
+    _check_weight("weight", weight, call.weight_scale, x)
 
-    n, k = weight.shape
+    n, k = weight.shape[-2:]
     if is_gated(prologue) and x.shape[-1] != 2 * k:
         raise ValueError(
             f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}"
@@ -75,9 +72,66 @@ def check_linear(call: LinearCall) -> None:
         raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
     if len(call.chain.tensors) + len(call.chain.numbers) > MAX_OPERANDS:
         raise ValueError(f"prologue, bias and epilogue may have at most {MAX_OPERANDS} operands in all")
-    _check_steps("prologue", prologue, x, x.shape[-1])
-    _check_steps("epilogue", epilogue, x, n)
+    _check_steps("prologue", prologue, x, x.shape[-1], weight)
+    _check_steps("epilogue", epilogue, x, n, weight)
     _check_output(call)
+
+
+def check_moe(call: MoECall) -> None:
+    x, gate_up, down, ids = call.x, call.gate_up, call.down, call.ids
+    check_quantize(x)
+    for name, weight, scale in (("gate_up", gate_up, call.gate_up_scale), ("down", down, call.down_scale)):
+        _check_stack(name, weight)
+        _check_weight(name, weight, scale, x)
+    experts, hidden, intermediate = down.shape
+    if gate_up.shape != (experts, 2 * intermediate, hidden):
+        raise ValueError(f"gate_up must be [E, 2I, H] for down [E, H, I]: {list(gate_up.shape)}, {list(down.shape)}")
+    if x.shape[-1] != hidden:
+        raise ValueError(f"x's last dimension must be the weights' H, {hidden}, not {x.shape[-1]}")
+
+    _check_integers("expert_ids", ids, x)
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(f"expert_ids must be [..., top_k] for x {list(x.shape)}, not {list(ids.shape)}")
+    if isinstance(ids.numel(), int) and ids.numel() > MAX_ROWS:
+        raise ValueError(f"expert_ids may have at most {MAX_ROWS} elements, not {ids.numel()}")
+    check_float("expert_weights", call.weights)
+    _check_device("expert_weights", call.weights, x)
+    if call.weights.shape != ids.shape:
+        raise ValueError(f"expert_weights must be {list(ids.shape)}, as expert_ids is, not {list(call.weights.shape)}")
+
+    steps = call.activation.steps()
+    if not is_gated(steps):
+        raise ValueError("activation must hold a gated op, such as epilogues.swiglu()")
+    if any(parameter.kind in (Kind.PerRow, Kind.PerElement) for op, _ in steps for parameter in op.parameters):
+        raise ValueError("activation runs on sorted rows, so its operands must be Scalar or PerColumn")
+    _check_steps("activation", steps, x, 2 * intermediate, gate_up)
+
+
+def _check_stack(name: str, weight: torch.Tensor) -> None:
+    if weight.ndim != 3 or not 1 <= weight.shape[0] <= MAX_EXPERTS:
+        raise ValueError(f"{name} must be [E, N, K] with 1 to {MAX_EXPERTS} experts, not {list(weight.shape)}")
+
+
+def _check_integers(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
+    _check_device(name, tensor, x)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
+def _check_groups(call: LinearCall, groups: Groups) -> None:
+    _check_stack("weight", call.weight)
+    x, experts, name = call.x, call.weight.shape[0], "counts" if groups.masked else "offsets"
+    if groups.masked and (x.ndim != 3 or x.shape[0] != experts):
+        raise ValueError(f"x must be [E, max_m, K] with weight's E, {experts}, not {list(x.shape)}")
+    if not groups.masked and x.ndim != 2:
+        raise ValueError(f"x must be [M, K], not {list(x.shape)}")
+    _check_integers(name, groups.bounds, x)
+    if groups.bounds.shape != (experts,):
+        raise ValueError(f"{name} must be [{experts}], one for each expert, not {list(groups.bounds.shape)}")
+
+
+def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor) -> None:
+    _check_input(name, weight, scale, weight_scale_shape(weight.shape), "128x128 blocks, as `quantize_weight` gives", x)
 
 
 def _check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
@@ -104,7 +158,7 @@ def _check_input(
         raise ValueError(f"{name}'s scale must be {list(scale_shape)}, for {blocks}, not {list(scale.shape)}")
 
 
-def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int) -> None:
+def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int, weight: torch.Tensor) -> None:
     if sum(op.gated for op, _ in steps) > 1:
         raise ValueError(f"{stage} may have only one gated op")
     rows = tuple(x.shape[:-1])
@@ -115,7 +169,7 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int)
         shapes: dict[Kind, list[tuple[int, ...]]] = {
             Kind.Scalar: [(), (1,)],
             Kind.PerRow: [rows, (*rows, 1)],
-            Kind.PerColumn: [(width,)],
+            Kind.PerColumn: [(*weight.shape[:-2], width), (width,)],
             Kind.PerElement: [(*rows, width)],
         }
         for parameter, operand in zip(op.parameters, operands):
@@ -131,15 +185,15 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int)
 
 
 def _check_output(call: LinearCall) -> None:
-    if call.out_dtype not in (*FLOAT_DTYPES, FP8):
-        raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")
-    into = call.accumulate_into
-    if into is None:
+    target, name = call.target, "out" if call.accumulate_into is None else "accumulate_into"
+    if target is None:
+        if call.out_dtype not in (*FLOAT_DTYPES, FP8):
+            raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")
         return
-    _check_device("accumulate_into", into, call.x)
-    if into.dtype != torch.float32:
-        raise TypeError(f"accumulate_into must be FP32, not {into.dtype}")
-    if into.shape != call.out_shape:
-        raise ValueError(
-            f"accumulate_into must have the output's shape, {list(call.out_shape)}, not {list(into.shape)}"
-        )
+    _check_device(name, target, call.x)
+    if name == "accumulate_into" and target.dtype != torch.float32:
+        raise TypeError(f"accumulate_into must be FP32, not {target.dtype}")
+    if target.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out must be BF16, FP16 or FP32, not {target.dtype}")
+    if target.shape != call.out_shape:
+        raise ValueError(f"{name} must have the output's shape, {list(call.out_shape)}, not {list(target.shape)}")

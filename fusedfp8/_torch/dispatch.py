@@ -8,12 +8,14 @@ from collections.abc import Hashable
 import torch
 
 from .._base import settings
-from .._base.call import LinearCall, Result, Runner
+from .._base.call import LinearCall, MoECall, Result, Runner
 from .._kernels import linear as kernel_linear
 from .._kernels import quantize as kernel_cast
+from .._kernels import routing as kernel_routing
 from .._reference import cast as reference_cast
 from .._reference import linear as reference_linear
-from .checks import check_linear, check_quantize, check_quantize_weight
+from .._reference import routing as reference_routing
+from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 HOPPER = (9, 0)
 MAX_REMEMBERED = 4096
@@ -41,7 +43,8 @@ def is_hopper(device: torch.device) -> bool:
 def linear(call: LinearCall) -> Result:
     # Calls with one key pass the same checks and need the same launch, so a warm call repeats neither.
     layouts = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in call.tensors()]
-    key = (settings.current, call.chain.text, call.out_dtype, *layouts)
+    groups = call.groups and (call.groups.masked, call.groups.expected_rows, call.groups.tail_is_read)
+    key = (settings.current, call.chain.text, call.out_dtype, groups, *layouts)
     runners = _per_thread.runners
     runner = runners.get(key)
     if runner is None:
@@ -52,6 +55,16 @@ def linear(call: LinearCall) -> Result:
             del runners[next(iter(runners))]
         runners[key] = runner
     return runner(call)
+
+
+def moe(call: MoECall) -> torch.Tensor:
+    check_moe(call)
+    if not (call.x.numel() and call.ids.numel()):
+        return call.x.new_zeros(call.x.shape, dtype=call.out_dtype)
+    routing = kernel_routing if is_hopper(call.x.device) else reference_routing
+    sorted_choices = routing.sort_by_expert(call.ids, len(call.gate_up))
+    rows = call.expert_rows(sorted_choices, linear)
+    return routing.combine(rows, sorted_choices.positions, call.weights)  # type: ignore[no-any-return]
 
 
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

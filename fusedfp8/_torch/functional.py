@@ -1,11 +1,11 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall
+from .._base.call import Groups, LinearCall
 from .._base.chain import Chain, flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
@@ -20,13 +20,13 @@ _BIAS_ALONE = flatten((), [add_bias(torch.empty(0, device="meta"))]).text
 
 def quantize(x: torch.Tensor) -> FP8Tensor:
     """Cast activations `[..., K]` to FP8, with a scale for each 1x128 block. No gradient flows through it."""
-    _require_tensor("x", x)
+    require_tensor("x", x)
     return FP8Tensor(*library.quantize(x.detach()))
 
 
 def quantize_weight(w: torch.Tensor) -> FP8Tensor:
     """Cast a weight `[N, K]`, or a stack `[E, N, K]`, to FP8, with a scale for each 128x128 block."""
-    _require_tensor("w", w)
+    require_tensor("w", w)
     return FP8Tensor(*library.quantize_weight(w.detach()))
 
 
@@ -67,36 +67,42 @@ def linear_of_parts(
     epilogue: Ops = (),
     out_dtype: torch.dtype | None = None,
     into: torch.Tensor | None = None,
+    groups: Groups | None = None,
 ) -> torch.Tensor | FP8Tensor:
     """`linear` for the modules, which hold values and scales apart and should not pay to wrap them on each call."""
     if bias is not None:
-        _require_tensor("bias", bias)
+        require_tensor("bias", bias)
     if prologue == () and epilogue == ():  # the usual call, spared a tenth of its host time
         chain = _NO_OPS if bias is None else Chain(_BIAS_ALONE, [bias], [])
     else:
         first = [] if bias is None else [BoundOp(add_bias, [bias])]
         chain = flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
-    tensors = (x, x_scale, weight, weight_scale, *chain.tensors)
-    needs_gradient = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
-
     if into is not None:
-        _require_tensor("accumulate_into", into)
+        require_tensor("accumulate_into", into)
         if out_dtype not in (None, torch.float32):
             raise TypeError(f"out_dtype must be FP32 or None with accumulate_into, not {out_dtype}")
-        if needs_gradient or (torch.is_grad_enabled() and into.requires_grad):
-            raise RuntimeError("accumulate_into has no gradient: detach the inputs, or use torch.no_grad()")
-        library.accumulate(x, x_scale, weight, weight_scale, *chain, into)
-        return into
-
     if out_dtype is None:
         out_dtype = default_out_dtype(x)
     elif not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
-    if needs_gradient:
-        result = autograd.Linear.apply(chain.text, chain.numbers, out_dtype, *tensors)
+
+    call = LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, into, groups)
+    tensors, target = (x, x_scale, weight, weight_scale, *chain.tensors), call.target
+    if target is not None:
+        if needs_gradient((*tensors, target)):
+            name = "out" if into is None else "accumulate_into"
+            raise RuntimeError(f"{name} has no gradient: detach the inputs, or use torch.no_grad()")
+        library.linear_into(*library.inputs_of(call), target, into is not None)
+        return target
+    if needs_gradient(tensors):
+        result = autograd.Linear.apply(chain.text, chain.numbers, out_dtype, *library.grouping_of(call), *tensors)
     else:
-        result = library.linear(LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype))
+        result = library.linear(call)
     return FP8Tensor(*result) if out_dtype == FP8 else result[0]
+
+
+def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
 
 
 def default_out_dtype(x: torch.Tensor) -> torch.dtype:
@@ -122,6 +128,6 @@ def as_list(name: str, ops: Ops) -> Sequence[BoundOp]:
     raise TypeError(f"{name} must be a list of ops, as in [silu()], not {type(ops).__name__}")
 
 
-def _require_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._base.blocks import FP8, empty_token_scales, weight_scale_shape
-from .._base.call import LinearCall, Result
+from .._base.call import Groups, LinearCall, MoECall, Result
 from .._base.chain import Chain
 from . import dispatch
-from .checks import check_linear, check_quantize, check_quantize_weight
+from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,20 +29,9 @@ def _fake_linear(call: LinearCall) -> Result:
     return [out, empty_token_scales(out, out.shape)] if call.out_dtype == FP8 else [out]
 
 
-def _returning(run: Callable[[LinearCall], Result]) -> Callable[..., Result]:
-    def op(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, chain: str,
-           tensors: list[Tensor], numbers: list[float], out_dtype: torch.dtype) -> Result:  # fmt: skip
-        return run(LinearCall(x, x_scale, weight, weight_scale, Chain(chain, tensors, numbers), out_dtype))
-
-    return op
-
-
-def _accumulating(run: Callable[[LinearCall], Result]) -> Callable[..., None]:
-    def op(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, chain: str,
-           tensors: list[Tensor], numbers: list[float], into: Tensor) -> None:  # fmt: skip
-        run(LinearCall(x, x_scale, weight, weight_scale, Chain(chain, tensors, numbers), torch.float32, into))
-
-    return op
+def _fake_moe(call: MoECall) -> Tensor:
+    check_moe(call)
+    return call.x.new_empty(call.x.shape, dtype=call.out_dtype)
 
 
 def _fake_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,14 +46,56 @@ def _fake_quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-_INPUTS = "Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, str chain, Tensor[] tensors, float[] numbers"
+# An op takes no object, so a call is flattened on its way in and put together again inside.
+_CHAIN = "str chain, Tensor[] tensors, float[] numbers"
+_GROUPING = "Tensor? bounds, bool masked, SymInt expected_rows"
+_INPUTS = f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, {_GROUPING}"
+_LAYER = "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights"
 
-_linear = define(
-    f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", _returning(dispatch.linear), _returning(_fake_linear)
+
+def grouping_of(call: LinearCall) -> tuple[Tensor | None, bool, int]:
+    groups = call.groups
+    return (None, False, 0) if groups is None else (groups.bounds, groups.masked, groups.expected_rows)
+
+
+def inputs_of(call: LinearCall) -> tuple[Any, ...]:
+    return call.x, call.x_scale, call.weight, call.weight_scale, *call.chain, *grouping_of(call)
+
+
+def linear_call(*arguments: Any) -> LinearCall:
+    """From the arguments of `linear` or of `linear_into`."""
+    x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, *output = arguments
+    target, adds = output if len(output) == 2 else (None, False)
+    groups = None if bounds is None else Groups(bounds, masked, expected_rows, None if adds else target)
+    chain, out_dtype = Chain(text, tensors, numbers), output[0] if target is None else target.dtype
+    return LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, target if adds else None, groups)
+
+
+def moe_call(*arguments: Any) -> MoECall:
+    *layer, text, tensors, numbers, out_dtype = arguments
+    return MoECall._make([*layer, Chain(text, tensors, numbers), out_dtype])
+
+
+def _define_on_call(
+    schema: str, rebuild: Callable[..., Any], run: Callable[[Any], Any], fake: Callable[[Any], Any]
+) -> Any:
+    def on_arguments(function: Callable[[Any], Any]) -> Callable[..., Any]:
+        def op(*arguments: Any) -> Any:
+            result = function(rebuild(*arguments))
+            return None if schema.endswith("-> ()") else result
+
+        return op
+
+    return define(schema, on_arguments(run), on_arguments(fake))
+
+
+_linear = _define_on_call(
+    f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", linear_call, dispatch.linear, _fake_linear
 )
-accumulate = define(
-    f"accumulate({_INPUTS}, Tensor(a!) into) -> ()", _accumulating(dispatch.linear), _accumulating(_fake_linear)
+linear_into = _define_on_call(
+    f"linear_into({_INPUTS}, Tensor(a!) into, bool adds) -> ()", linear_call, dispatch.linear, _fake_linear
 )
+_moe = _define_on_call(f"moe({_LAYER}, {_CHAIN}, ScalarType out_dtype) -> Tensor", moe_call, dispatch.moe, _fake_moe)
 quantize = define("quantize(Tensor x) -> (Tensor, Tensor)", dispatch.quantize, _fake_quantize)
 quantize_weight = define(
     "quantize_weight(Tensor weight) -> (Tensor, Tensor)", dispatch.quantize_weight, _fake_quantize_weight
@@ -74,7 +105,11 @@ quantize_weight = define(
 def linear(call: LinearCall) -> Result:
     if _nothing_is_watching(call):
         return dispatch.linear(call)
-    return _linear(call.x, call.x_scale, call.weight, call.weight_scale, *call.chain, call.out_dtype)  # type: ignore[no-any-return]
+    return _linear(*inputs_of(call), call.out_dtype)  # type: ignore[no-any-return]
+
+
+def moe(call: MoECall) -> Tensor:
+    return _moe(*call[:7], *call.activation, call.out_dtype)  # type: ignore[no-any-return]
 
 
 def _nothing_is_watching(call: LinearCall) -> bool:

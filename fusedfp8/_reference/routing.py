@@ -1,0 +1,20 @@
+"""The two ends of an expert layer."""
+
+import torch
+
+from .._base.call import Routing
+
+
+def sort_by_expert(ids: torch.Tensor, experts: int) -> Routing:
+    real = (ids >= 0) & (ids < experts)
+    keys, order = ids.where(real, experts).flatten().sort(stable=True)
+    offsets = torch.searchsorted(keys, torch.arange(experts, device=ids.device), right=True)
+    positions = order.argsort().view(ids.shape).where(real, -1)
+    return Routing(offsets.int(), (order // ids.shape[-1]).int(), positions.int())
+
+
+def combine(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    total = rows.new_zeros((*positions.shape[:-1], rows.shape[-1]), dtype=torch.float32)
+    for position, weight in zip(positions.unbind(-1), weights.unbind(-1)):
+        total += (weight.float()[..., None] * rows[position]).where(position[..., None] >= 0, 0)
+    return total.to(rows.dtype)

@@ -1,0 +1,114 @@
+"""The public functions for mixtures of experts."""
+
+import torch
+
+from .._base.call import Groups, MoECall
+from .._base.chain import flatten
+from .._base.fp8_tensor import FP8Tensor
+from ..epilogues import swiglu
+from . import autograd, library
+from .functional import Ops, as_list, default_out_dtype, linear_of_parts, needs_gradient, parts, require_tensor
+
+SWIGLU = swiglu()
+
+
+def grouped_linear(
+    x: torch.Tensor | FP8Tensor,
+    weight: torch.Tensor | FP8Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    prologue: Ops = (),
+    epilogue: Ops = (),
+    out_dtype: torch.dtype | None = None,
+    accumulate_into: torch.Tensor | None = None,
+) -> torch.Tensor | FP8Tensor:
+    """`linear` on each expert's rows, in one launch and with no host sync.
+
+    Args:
+        x: `[M, K]`, sorted by expert and not padded.
+        weight: `[E, N, K]`.
+        offsets: `[E]`, int32 or int64, on x's device: where each expert's rows end. Rows past the last give zeros.
+        bias: `[E, N]` or `[N]`. An op's `PerColumn` operand may have a row for each expert too.
+    """
+    require_tensor("offsets", offsets)
+    operands = *parts("x", x), *parts("weight", weight)
+    return linear_of_parts(*operands, bias, prologue, epilogue, out_dtype, accumulate_into, Groups(offsets))
+
+
+def masked_linear(
+    x: torch.Tensor | FP8Tensor,
+    weight: torch.Tensor | FP8Tensor,
+    counts: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    prologue: Ops = (),
+    epilogue: Ops = (),
+    out_dtype: torch.dtype | None = None,
+    accumulate_into: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    expected_m: int | None = None,
+) -> torch.Tensor | FP8Tensor:
+    """`linear` on the first `counts[e]` rows of each `x[e]`. The other rows affect nothing and are never written.
+
+    Args:
+        x: `[E, max_m, K]`.
+        weight: `[E, N, K]`.
+        counts: `[E]`, int32 or int64, on x's device.
+        bias: `[E, N]` or `[N]`. An op's `PerColumn` operand may have a row for each expert too.
+        out: a float tensor of the output's shape, to write into and return.
+        expected_m: a typical count, by default `max_m`. It guides the choice of kernel; any counts stay right.
+    """
+    require_tensor("counts", counts)
+    if expected_m is not None and (not isinstance(expected_m, (int, torch.SymInt)) or expected_m < 1):
+        raise ValueError(f"expected_m must be a positive int or None, not {expected_m!r}")
+    if out is not None:
+        require_tensor("out", out)
+        if accumulate_into is not None:
+            raise ValueError("out and accumulate_into cannot both be given")
+        if out_dtype not in (None, out.dtype):
+            raise TypeError(f"out_dtype must be out's, {out.dtype}, or None, not {out_dtype}")
+    groups = Groups(counts, True, expected_m or 0, out)
+    operands = *parts("x", x), *parts("weight", weight)
+    return linear_of_parts(*operands, bias, prologue, epilogue, out_dtype, accumulate_into, groups)
+
+
+def moe(
+    x: torch.Tensor,
+    gate_up: torch.Tensor | FP8Tensor,
+    down: torch.Tensor | FP8Tensor,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    *,
+    activation: Ops = SWIGLU,
+) -> torch.Tensor:
+    """Each token's weighted sum of its experts' gated MLPs, in four launches: sort, two GEMMs, combine.
+
+    Args:
+        x: `[..., H]`, in BF16, FP16 or FP32. The output has its shape, and its dtype or autocast's.
+        gate_up: `[E, 2I, H]`, gate rows first.
+        down: `[E, H, I]`.
+        expert_ids: `[..., top_k]`, int32 or int64. An id outside 0..E-1 adds zero.
+        expert_weights: `[..., top_k]`, in any float dtype.
+        activation: a gated epilogue, or a list of epilogues with one among them.
+    """
+    return moe_of_parts(x, *parts("gate_up", gate_up), *parts("down", down), expert_ids, expert_weights, activation)
+
+
+def moe_of_parts(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    gate_up_scale: torch.Tensor | None,
+    down: torch.Tensor,
+    down_scale: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    activation: Ops,
+) -> torch.Tensor:
+    for name, value in (("x", x), ("expert_ids", ids), ("expert_weights", weights)):
+        require_tensor(name, value)
+    chain = flatten((), as_list("activation", activation))
+    call = MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, chain, default_out_dtype(x))
+    if needs_gradient(call.tensors()):
+        return autograd.MoE.apply(chain.text, chain.numbers, call.out_dtype, *call.tensors())  # type: ignore[no-any-return]
+    return library.moe(call)
