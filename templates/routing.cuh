@@ -17,7 +17,7 @@ struct Routing {
 template <int EXPERTS> DEVICE void sort_by_expert(const Routing& routing) {
     static_assert(EXPERTS <= SORT_THREADS);
     __shared__ int earlier[SORT_THREADS], later[SORT_THREADS], warp_totals[32];
-    const int expert = threadIdx.x, share = ceil_div(routing.choices, gridDim.x);
+    const int expert = threadIdx.x, warp = warp_index(), share = ceil_div(routing.choices, gridDim.x);
     const int begin = min(blockIdx.x * share, routing.choices), end = min(begin + share, routing.choices);
     earlier[expert] = later[expert] = 0;
     let_next_kernel_start();
@@ -35,9 +35,9 @@ template <int EXPERTS> DEVICE void sort_by_expert(const Routing& routing) {
     __syncthreads();
 
     const int rows = earlier[expert] + later[expert], within_warp = sum_earlier_lanes(rows);
-    if (lane_index() == 31) warp_totals[warp_index()] = within_warp + rows;
+    if (lane_index() == 31) warp_totals[warp] = within_warp + rows;
     __syncthreads();
-    const int first_row = within_warp + __reduce_add_sync(ALL_LANES, lane_index() < threadIdx.x / 32 ? warp_totals[lane_index()] : 0);
+    const int first_row = within_warp + __reduce_add_sync(ALL_LANES, lane_index() < warp ? warp_totals[lane_index()] : 0);
     if (blockIdx.x == 0 && expert < EXPERTS) routing.offsets[expert] = first_row + rows;
     earlier[expert] += first_row;  // now the next free row
     __syncthreads();

@@ -11,7 +11,7 @@ from fusedfp8 import FP8Tensor, epilogues, grouped_linear, linear, masked_linear
 
 # Empty experts first, last and between; runs that start anywhere; odd and even counts of every tile.
 SIZES = [0, 1, 127, 0, 33, 300, 129, 16, 0]
-EXPERTS, N, K = len(SIZES), 392, 648
+EXPERTS, N, K = len(SIZES), 416, 648
 
 
 def integers(values, device, dtype=torch.int32):

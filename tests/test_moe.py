@@ -12,7 +12,7 @@ from oracle import FP8, assert_same_bits
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, epilogues, linear, moe
 
-E, H, INTERMEDIATE, TOP_K = 6, 392, 200, 3
+E, H, INTERMEDIATE, TOP_K = 6, 400, 208, 3
 
 
 @pytest.fixture
