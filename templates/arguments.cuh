@@ -76,6 +76,10 @@ struct OpOperand {
     float number;
 };
 
+// When the next kernel may take the room that this one leaves free. A kernel that fills half an SM invites it
+// only after its own last load, or the two would compete for memory.
+enum class NextKernel { AT_END, AT_START, AFTER_LOADS };
+
 struct Arguments {
     TensorMap token_map, token_scale_map, weight_map, output_map;
     Matrix tokens, weights, output;
@@ -84,14 +88,13 @@ struct Arguments {
     Bands tiles;
     Divisor split;        // CTAs that divide one tile's K
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
-    int next_may_start;   // whether the next kernel may take free SMs before this one ends
-    int early_stages;     // filled with weights before the first tokens are cast
+    int trickle_blocks;   // and at a time after that, while the first tokens are cast
+    NextKernel next_may_start;
     int token_bytes;      // that TMA brings for each stage
     int token_scales_by_tma;
     int weights_read_once;  // and so need not stay in L2
     Integers bounds;        // of the experts' rows: where each run ends or, masked, how long it is
     int rows_per_expert;    // masked
     int clears_unused_rows; // those past the last expert's
-    u64* trace;
     OpOperand operands[16];
 };

@@ -42,15 +42,11 @@ DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
             continue;
         }
         prefetch_epilogue(args, tile);
-        if (TUNE & 64 && schedule.is_first()) stamp(args, 3), mainloop.ring.wait_until_full(shared), stamp(args, 4);
         Totals totals = {};
         mainloop.run(tile, totals);
-        stamp(args, 5);
         store.run(schedule, tile, totals);
     }
-    stamp(args, 6);
     store.drain();
-    stamp(args, 7);
 }
 
 DEVICE void run_producer_warp(const Arguments& args, Shared& shared, int warp) {
@@ -69,7 +65,6 @@ DEVICE void gemm(const Arguments& args) {
     Shared& shared = *(Shared*)shared_bytes;
     const int warp = warp_index();
 
-    stamp(args, 0);
     shared.init_barriers(warp, args.split.value);
     __syncthreads();
     const bool clustered = PAIRED || (SWAPPED && args.split.value > 1);
@@ -77,11 +72,9 @@ DEVICE void gemm(const Arguments& args) {
     if (warp == LOADER_WARP) prefetch_weights(args);
     else if (Tokens::SOURCE != Source::FP8 && !GROUPED) prefetch_tokens(args, warp - (warp > LOADER_WARP));
     if (clustered) cluster_wait();
-    stamp(args, 1);
 
     wait_for_previous_kernel();
-    stamp(args, 2);
-    if (args.next_may_start == 1) let_next_kernel_start();
+    if (args.next_may_start == NextKernel::AT_START) let_next_kernel_start();
     if constexpr (GROUPED) {
         if (warp == LOADER_WARP) schedule_experts(args);
         __syncthreads();

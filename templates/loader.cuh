@@ -8,6 +8,15 @@
 constexpr int WEIGHT_BOXES = Weights::MULTICAST || Epilogue::GATED ? 2 : 1;
 constexpr int WEIGHT_BOX_ROWS = Weights::TILE_ROWS / WEIGHT_BOXES;
 
+DEVICE void prefetch_weight_blocks(const Arguments& args, const Tile& tile, int first, int count) {
+    if (elect_one()) {
+        NO_UNROLL for (int block = first; block < min(tile.end_block, first + count); ++block)
+            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box)
+                if (!Weights::MULTICAST || box == cluster_rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.stack_row(box * WEIGHT_BOX_ROWS));
+    }
+    __syncwarp();
+}
+
 // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
 DEVICE void prefetch_weights(const Arguments& args) {
     if (lane_index() == 0) {
@@ -20,12 +29,7 @@ DEVICE void prefetch_weights(const Arguments& args) {
         const int block = min(tile.first_block + lane_index() / 2 * 2, tile.end_block - 1);
         prefetch_line(scale_at<Weights>(args.weights, tile.weight_row(lane_index() % 2 * (Weights::TILE_ROWS - 1)), block));
     }
-    const int end = min(tile.end_block, tile.first_block + args.prefetch_blocks);
-    if (elect_one()) {
-        NO_UNROLL for (int block = tile.first_block; block < end; ++block)
-            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box)
-                if (!Weights::MULTICAST || box == cluster_rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.weight_row(box * WEIGHT_BOX_ROWS));
-    }
+    prefetch_weight_blocks(args, tile, tile.first_block, args.prefetch_blocks);
 }
 
 struct Loader {
@@ -34,13 +38,14 @@ struct Loader {
     Frontier<Tokens> token_frontier = {token_pass(args)};
     Frontier<Weights> weight_frontier = {weight_pass(args)};
     const int rank = cluster_rank();
-    const u64 weight_policy = eviction_policy(args.weights_read_once);
     Ring ring;
 
     DEVICE void load_weights(const Tile& tile, int block, int stage) const {
         UNROLL for (int i = 0; i < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++i) {
             const int first = (Weights::MULTICAST ? rank : i) * WEIGHT_BOX_ROWS;
-            tma_load<Weights::MULTICAST>(shared.weights[stage] + first * BLOCK, args.weight_map, block * BLOCK, tile.stack_row(first), shared.full[stage], weight_policy);
+            u8* to = shared.weights[stage] + first * BLOCK;
+            if (!Weights::MULTICAST && args.weights_read_once) tma_load_once(to, args.weight_map, block * BLOCK, tile.stack_row(first), shared.full[stage]);
+            else tma_load<Weights::MULTICAST>(to, args.weight_map, block * BLOCK, tile.stack_row(first), shared.full[stage]);
         }
     }
 
@@ -83,17 +88,15 @@ struct Loader {
         __syncwarp();  // every hold, before the arrival that could end the phase
     }
 
-    // The weights need not wait for the tokens' cast, so at the start they go ahead.
-    DEVICE int load_first_weights(const Tile& tile) {
-        if (Tokens::SOURCE != Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS) return 0;
-        const int count = min(args.early_stages, tile.end_block - tile.first_block);
-        if (elect_one()) {
-            NO_UNROLL for (int stage = 0; stage < count; ++stage) load_weights(tile, tile.first_block + stage, stage);
-        }
-        return count;
+    // Memory would idle until the first tokens are cast. It fetches weights meanwhile, a few for each look at the
+    // counters, since a burst would queue ahead of the cast's own accesses.
+    DEVICE void await_first_tokens(const Tile& tile) {
+        token_frontier.enter(tile.padded_token);
+        NO_UNROLL for (int block = tile.first_block + args.prefetch_blocks; !token_frontier.look(tile.first_block); block = min(block + args.trickle_blocks, K_BLOCKS))
+            prefetch_weight_blocks(args, tile, block, args.trickle_blocks);
     }
 
-    DEVICE void load_tile(const Tile& tile, int weights_from) {
+    DEVICE void load_tile(const Tile& tile) {
         const bool copies_token_scales = Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
         token_frontier.enter(tile.padded_token);
         weight_frontier.enter(padded_weight_row(tile.expert, tile.column));
@@ -107,7 +110,7 @@ struct Loader {
                 NO_UNROLL for (int block = first; block < end; ++block, at.advance()) {
                     at.wait_until_empty(shared);
                     load_tokens(tile, block, at.stage);
-                    if (block >= weights_from) load_weights(tile, block, at.stage);
+                    load_weights(tile, block, at.stage);
                 }
             }
             __syncwarp();
@@ -118,9 +121,10 @@ struct Loader {
     DEVICE void run() {
         for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
             const Tile tile = schedule.tile();
-            load_tile(tile, tile.first_block + (schedule.is_first() ? load_first_weights(tile) : 0));
+            if (Tokens::SOURCE == Source::SHARED_PASS && Weights::SOURCE != Source::SHARED_PASS && schedule.is_first()) await_first_tokens(tile);
+            load_tile(tile);
         }
-        if (args.next_may_start == 2) let_next_kernel_start();
+        if (args.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
         depart(args, LOADER_WARP);
         // A CTA must outlive its partner's signals to its barriers.
         NO_UNROLL for (int i = 0; PAIRED && i < STAGES; ++i, ring.advance()) ring.wait_until_empty(shared);

@@ -77,59 +77,29 @@ struct Mainloop {
         wgmma_commit();
     }
 
-    template <int COUNT> DEVICE void run_overlapped(const Tile& tile, Totals& totals) {
-        Fragment product[2];
-        ring.wait_until_full(shared);
-        start_product(product[0], ring, 0, 0);
-        UNROLL for (int i = 0; i < COUNT; ++i) {
-            FragmentScales scales;
-            scales.load(shared, tile, ring, warp, 0, 0);
-            if (SUMS_ROWS) totals.row_sum += shared.row_sums[ring.stage][tile.first_slot() + summed_token(warp)];
-            Ring next = ring;
-            next.advance();
-            if (i + 1 < COUNT) next.wait_until_full(shared), start_product(product[(i + 1) % 2], next, 0, 0);
-            if (!(TUNE & 8)) fence_async_shared();
-            __syncwarp();
-            if (i + 1 < COUNT) wgmma_wait<1>();
-            else wgmma_wait<0>();
-            pin(product[i % 2]);
-            ring.release(shared);
-            UNROLL for (int j = 0; j < 4 * GROUPS; ++j) totals.part[0][0][j] = fmaf(product[i % 2][j], scales.of(j), totals.part[0][0][j]);
-            pin(totals.part[0][0]);
-            ring = next;
-        }
-    }
-
-    // An expert's last tile often has no row for a warpgroup, which then only passes the stages on.
-    DEVICE bool has_no_rows(const Tile& tile) const { return GROUPED && !SWAPPED && warp / 4 * 64 >= tile.tokens(); }
+    // A last tile may have no row for a warpgroup, which then only passes the stages on.
+    DEVICE bool has_no_rows(const Tile& tile) const { return !SWAPPED && warp / 4 * 64 >= tile.tokens(); }
 
     DEVICE void skip(const Tile& tile) {
         NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) ring.wait_until_full(shared), __syncwarp(), ring.release(shared);
     }
 
     DEVICE void run(const Tile& tile, Totals& totals) {
-        if constexpr (TUNE & 1) {
-            int left = tile.end_block - tile.first_block;
-            constexpr int RUN = TUNE & 16 ? 2 : TUNE & 4 ? 8 : 4;
-            NO_UNROLL for (; left >= RUN; left -= RUN) run_overlapped<RUN>(tile, totals);
-            NO_UNROLL for (; left > 0; --left) run_overlapped<1>(tile, totals);
-            return;
-        }
         Fragment product;
         float next_weight_scale;
         if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
 
-        constexpr bool EARLY = (K_UNROLL > 1) != bool(TUNE & 128);
         bool known_full = CASTS_WEIGHTS;
-#pragma unroll K_UNROLL
+#pragma unroll (CASTS_WEIGHTS ? 1 : 4)
         for (int block = tile.first_block; block < tile.end_block; ++block) {
             if (!known_full) ring.wait_until_full(shared);
             Ring next = ring;
             UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1;
+                // Once wgmma is reading shared memory, these loads would queue behind it.
                 FragmentScales scales;
-                if (EARLY) scales.load(shared, tile, ring, warp, a, b);
+                if (!CASTS_WEIGHTS) scales.load(shared, tile, ring, warp, a, b);
                 start_product(product, ring, a, b);
 
                 // Everything up to the wait runs in the tensor cores' shadow.
@@ -137,15 +107,15 @@ struct Mainloop {
                 if (last) next.advance();
                 if constexpr (CASTS_WEIGHTS) {
                     if (block + 1 < tile.end_block) next_weight_scale = cast_weights_in_stage(shared, next, warp);
-                } else if (last && PARTS_A * PARTS_B == 1 && !(TUNE & 2)) {
+                    scales.load(shared, tile, ring, warp, a, b);  // the cast needed their registers
+                    scales.row[0] = scales.row[1] = weight_scale;
+                } else if (last && PARTS_A * PARTS_B == 1) {
                     known_full = next.is_full(shared);
                 }
-                if (!EARLY) scales.load(shared, tile, ring, warp, a, b);
-                if (CASTS_WEIGHTS) scales.row[0] = scales.row[1] = weight_scale;
                 if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][tile.first_slot() + summed_token(warp)];
                 if (last) {
                     // Without the fence the stage can be released, and refilled, while these loads are still queued.
-                    if (!(TUNE & 8)) fence_async_shared();
+                    fence_async_shared();
                     __syncwarp();
                 }
                 wgmma_wait<0>();

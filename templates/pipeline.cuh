@@ -63,13 +63,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) + GROUPED * sizeof(ExpertTable) <= SHARED_BYTES, "the host's count of shared memory is short");
 
-DEVICE void stamp(const Arguments& args, int slot) {
-    if (!(TUNE & 64) || threadIdx.x || !args.trace) return;
-    u64 now;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-    args.trace[cta_index() * 16 + slot] = now, args.trace[cta_index() * 16 + 8 + slot] = clock64();
-}
-
 // A position in the ring. Each role keeps its own, and all visit the stages in the same order.
 struct Ring {
     u32 stage = 0, lap = 0, count = 0;

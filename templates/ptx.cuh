@@ -156,14 +156,20 @@ DEVICE void tma_prefetch(const TensorMap& map, int column, int row) {
 }
 
 // With TO_PAIR, one read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
-template <bool TO_PAIR> DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrier& landed, u64 policy = eviction_policy(false)) {
+// It names no eviction policy. With one, even the normal one, data that many SMs read arrives at half the rate.
+template <bool TO_PAIR> DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrier& landed) {
     if constexpr (TO_PAIR)
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-                     " [%0], [%1, {%2, %3}], [%4], 3, %5;"
-                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
     else
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy) : "memory");
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+}
+
+// For data that no other SM wants, and that should not push anything out of L2.
+DEVICE void tma_load_once(void* to, const TensorMap& map, int column, int row, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(eviction_policy(true)) : "memory");
 }
 
 DEVICE void tma_store(const TensorMap& map, int column, int row, const void* from) {

@@ -1,6 +1,7 @@
 """Picks the kernel for a call, from a short menu that is fixed for each problem."""
 
 import functools
+import math
 from collections.abc import Iterable
 
 from .._base.blocks import FP8
@@ -10,32 +11,11 @@ from .problem import Problem
 from .tiling import Tiling, tile
 
 MENU_SIZE = 11
+WORTH_A_KERNEL = 0.005  # the least that it must save, as a share of one token count's time
 # The menu does not depend on the card, so it can be compiled without one and no SM limit changes it.
 MENU_SMS = 132
-MENU_TOKENS = (
-    1,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    768,
-    1024,
-    1536,
-    2048,
-    3072,
-    4096,
-    8192,
-    16384,
-    65536,
-)
+# Small batches come in round sizes. Larger ones are spread finely, since their best tile follows the last wave.
+MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, *(round(2 ** (step / 3)) for step in range(22, 37)), 8192, 65536)
 
 
 def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, may_split: bool = True) -> list[Tiling]:
@@ -49,26 +29,35 @@ def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, ma
 
 @functools.cache
 def menu(problem: Problem) -> tuple[Config, ...]:
-    """Every kernel that the problem can need. Greedy: each addition saves the most time, in ratio, over all M."""
-    times = {
-        config: [
-            min(predict(problem, m, each) for each in tilings(problem, m, [config], MENU_SMS)) for m in MENU_TOKENS
-        ]
-        for config in legal_configs(problem)
-    }
-    ideal = [min(column) for column in zip(*times.values())]
+    """Every kernel that the problem can need: the few that lose the least time, in ratio, over all M."""
+    configs = legal_configs(problem)
+    times = [
+        [min(predict(problem, m, each) for each in tilings(problem, m, [config], MENU_SMS)) for m in MENU_TOKENS]
+        for config in configs
+    ]
+    ideal = [min(column) for column in zip(*times)]
+    ratios = [[time / best for time, best in zip(row, ideal)] for row in times]
 
-    def loss(configs: list[Config]) -> float:
-        return sum(min(times[config][i] for config in configs) / best for i, best in enumerate(ideal))
+    def best_of(chosen: list[int]) -> list[float]:
+        return [min(column) for column in zip([math.inf] * len(ideal), *(ratios[index] for index in chosen))]
 
-    # The first runs on a single SM, so that every SM limit has a kernel.
-    chosen = [min((config for config in times if not config.multicast), key=lambda config: times[config][0])]
+    def best_addition(chosen: list[int]) -> int:
+        so_far = best_of(chosen)
+        # One must run on a single SM, so that every SM limit has a kernel.
+        pairs_only = all(configs[index].multicast for index in chosen)
+        allowed = (index for index, config in enumerate(configs) if not (pairs_only and config.multicast))
+        return min(allowed, key=lambda index: sum(map(min, so_far, ratios[index])))
+
+    chosen: list[int] = []
     while len(chosen) < MENU_SIZE - (problem.x_dtype == FP8):
-        addition = min(times, key=lambda config: loss([*chosen, config]))
-        if loss(chosen) - loss([*chosen, addition]) < 0.005:
+        longer = [*chosen, best_addition(chosen)]
+        if sum(best_of(chosen)) - sum(best_of(longer)) < WORTH_A_KERNEL:
             break
-        chosen.append(addition)
-    return tuple(chosen)
+        chosen = longer
+    # The early ones were compromises, so each is chosen again beside the rest.
+    for _ in range(2 * len(chosen)):
+        chosen = [*chosen[1:], best_addition(chosen[1:])]
+    return tuple(dict.fromkeys(configs[index] for index in sorted(chosen)))
 
 
 def choose(problem: Problem, m: int, sms: int, *, batch_invariant: bool = False) -> Tiling:

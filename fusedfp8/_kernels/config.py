@@ -38,7 +38,6 @@ class Config:
     multicast: str = ""  # the operand that a pair of CTAs shares: "tokens", "weights" or none
     cast_warps: int = 3
     ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
-    tune: int = 0
 
     @property
     def part_width(self) -> int:
@@ -62,7 +61,7 @@ class Config:
         for letter, origin in (("x", self.token_origin), ("w", self.weight_origin)):
             parts += [f"{letter}_{origin.name.lower()}"] * (origin is not Origin.FP8)
         parts += [f"{self.cast_warps}_casters"] * (self.cast_warps != 3) + ["half_sm"] * (self.ctas_per_sm == 2)
-        return "_".join(parts) + (f"_t{self.tune}" if self.tune else "")
+        return "_".join(parts)
 
 
 class Layout(NamedTuple):

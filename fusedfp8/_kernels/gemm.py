@@ -16,6 +16,7 @@ from .config import STRIP_ROWS, Config, Origin, layout_of, scale_box
 from .plan import Pass, Plan
 from .problem import Problem
 from .source import gemm_source
+from .tiling import Tiling, spare_rows
 
 
 class _Input:
@@ -71,7 +72,7 @@ class Gemm:
         arguments.weight_pass = _pass_argument(plan.weight_pass, problem.n, BLOCK, problem)
         arguments.tiles = Bands.of(tiling.down, tiling.across, plan.token_pass.band_rows // tiling.cluster_tokens)
         arguments.split, arguments.prefetch_blocks = Divisor.of(tiling.split), plan.prefetch_blocks
-        arguments.next_may_start, arguments.early_stages = plan.next_may_start, plan.early_stages
+        arguments.trickle_blocks, arguments.next_may_start = plan.trickle_blocks, plan.next_may_start
         arguments.weights_read_once = plan.weights_read_once
         if call.groups:
             arguments.bounds, arguments.rows_per_expert = Integers.of(call.groups.bounds), call.out_shape[-2]
@@ -79,7 +80,7 @@ class Gemm:
         self.token_pass, self.weight_pass, self.output = arguments.token_pass, arguments.weight_pass, arguments.output
 
         with on_device(self.device):
-            self.tokens = self._describe_tokens(call, problem, config)
+            self.tokens = self._describe_tokens(call, problem, tiling)
             self.weights = self._describe_weights(call, problem, config)
             self.workspace_bytes = self.tokens.workspace_bytes + self.weights.workspace_bytes
             self._describe_output(call, problem, plan)
@@ -94,8 +95,8 @@ class Gemm:
                 clustered=tiling.cluster > 1,
             )
 
-    def _describe_tokens(self, call: LinearCall, problem: Problem, config: Config) -> _Input:
-        arguments = self.arguments
+    def _describe_tokens(self, call: LinearCall, problem: Problem, tiling: Tiling) -> _Input:
+        arguments, config = self.arguments, tiling.config
         tokens = _Input(arguments.tokens, config.token_origin, call.x, call.x_scale, problem.k)
         matrix, m = tokens.matrix, call.rows
         matrix.rows = m
@@ -112,6 +113,7 @@ class Gemm:
 
         planes = 1 + problem.sums_rows
         if config.token_origin is Origin.SHARED_PASS:
+            m += spare_rows(problem, m, tiling)
             tokens.reserve(m, planes * problem.k_blocks * scale_block_stride(m), (1, scale_block_stride(m)))
         tokens.map = MatrixMap(arguments.token_map, FP8, (m, problem.k), matrix.value_stride, (box_rows, BLOCK))
         arguments.token_bytes = rows * BLOCK

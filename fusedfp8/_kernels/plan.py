@@ -1,13 +1,27 @@
 """The run-time half of a launch: the order of the tiles, and who casts what when."""
 
+import enum
 import math
 from typing import NamedTuple
 
 from .._base.blocks import BLOCK, ceil_div, round_up
-from .config import MATH_WARPS, STRIP_ROWS, Origin, layout_of
+from .config import MATH_WARPS, STRIP_ROWS, Origin
 from .counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from .problem import Problem
 from .tiling import Tiling
+
+# Weights that a CTA asks into L2 while it must wait: for the previous kernel, then on each look at the counters.
+PREFETCH_BYTES, TRICKLE_BYTES = 32 << 10, 16 << 10
+# Microseconds, beside wgmma: a cast warp's strip; a block of K, for each element of a tile and at the least.
+STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
+
+
+class NextKernel(enum.IntEnum):
+    """See `arguments.cuh`."""
+
+    AT_END = 0
+    AT_START = 1
+    AFTER_LOADS = 2
 
 
 class Pass(NamedTuple):
@@ -26,36 +40,41 @@ class Plan(NamedTuple):
     token_pass: Pass
     weight_pass: Pass
     prefetch_blocks: int
-    next_may_start: int
-    early_stages: int
+    trickle_blocks: int
+    next_may_start: NextKernel
     weights_read_once: bool
 
 
-def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False, band: int = 0) -> Plan:
+def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False) -> Plan:
     """`m` is the most rows there can be."""
-    token_pass = _token_pass(problem, m, tiling, band or _band_height(problem, tiling))
+    token_pass = _token_pass(problem, m, tiling, _band_height(problem, tiling))
     weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
     config = tiling.config
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
-    prefetch_blocks = ceil_div(config.ctas_per_sm * (32 << 10), stage_bytes)
-    # A kernel that started early would take the SMs that a limit is meant to keep free.
+    next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
     return Plan(
         tiling,
         token_pass,
         weight_pass,
-        prefetch_blocks,
-        0 if limited else config.ctas_per_sm,
-        layout_of(problem, config).stages,
-        tiling.down <= max(1, problem.experts),
+        # With experts, the first tile is not known until the previous kernel has ended.
+        prefetch_blocks=0 if problem.experts else ceil_div(config.ctas_per_sm * PREFETCH_BYTES, stage_bytes),
+        trickle_blocks=max(1, TRICKLE_BYTES // stage_bytes),
+        # A kernel that started early would take the SMs that a limit is meant to keep free.
+        next_may_start=NextKernel.AT_END if limited else next_may_start,
+        weights_read_once=tiling.down <= max(1, problem.experts),
     )
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
     """In clusters' tiles. A wave that is about square reads the least memory."""
     square = math.sqrt(tiling.clusters * tiling.cluster_columns * (1 + problem.gated) / tiling.cluster_tokens)
-    if tiling.across <= 2.5 * tiling.clusters / square:
-        return max(1, round(tiling.clusters / tiling.across))
-    return ceil_div(tiling.down, max(1, round(tiling.down / square)))
+    if tiling.across <= 1.5 * tiling.clusters / square:
+        # Rounded up, or the first wave would reach into the second band, which is cast after the whole of the first.
+        height = ceil_div(tiling.clusters, tiling.across)
+    else:
+        height = ceil_div(tiling.down, max(1, round(tiling.down / square)))
+    # Experts share no weights, so a band spans several only if all their tiles start at once.
+    return min(height, ceil_div(tiling.down, problem.experts)) if problem.experts and tiling.waves > 1 else height
 
 
 def _counter_shift(problem: Problem, bands: int, counters: int) -> int:
@@ -82,7 +101,8 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     rows_per_wave = tiling.cluster_tokens * tiling.clusters / tiling.across
     first_rows = min(m, max(band_rows, rows_per_wave))
     blocks = problem.k_blocks / tiling.split
-    by_cast_warps = config.cast_warps * blocks * max(config.tokens * config.features / 32768 * 0.75, 0.2) / 1.3
+    block_time = max(config.tokens * config.features * BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME)
+    by_cast_warps = config.cast_warps * blocks * block_time / STRIP_TIME
     first_need, later_need = (
         rows / STRIP_ROWS * problem.k_blocks / tiling.ctas for rows in (first_rows, rows_per_wave)
     )
@@ -90,9 +110,10 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(most_down, height), TOKEN_COUNTERS),
+        # Larger draws share a fence, but leave a short pass to few warps.
         batch=4 if strips > 32 * tiling.ctas else 2 if strips > 12 * tiling.ctas else 1,
         first_help=math.ceil(first_help),
-        later_help=max(0, math.ceil(later_need - by_cast_warps)),
+        later_help=round_up(max(0, int(later_need - by_cast_warps)), MATH_WARPS),
         prefetch=prefetch,
     )
 

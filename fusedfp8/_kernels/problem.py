@@ -51,6 +51,10 @@ class Problem:
         return any(op.gated and op.stage == "epilogue" for op, _ in self.ops)
 
     @cached_property
+    def has_prologue(self) -> bool:
+        return any(op.stage == "prologue" for op, _ in self.ops)
+
+    @cached_property
     def gated_input(self) -> bool:
         return any(op.gated and op.stage == "prologue" for op, _ in self.ops)
 

@@ -109,9 +109,6 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         output=output,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        k_unroll=4
-        if (not config.swapped and config.tokens * config.features > BLOCK * BLOCK) != bool(config.tune & 32)
-        else 1,
         argument_bytes=ctypes.sizeof(Arguments),
     )
 

@@ -7,6 +7,8 @@ from .._base.blocks import ceil_div
 from .config import Config, tile_columns
 from .problem import Problem
 
+MOST_SPARE_BYTES = 32 << 20
+
 
 class Tiling(NamedTuple):
     config: Config
@@ -41,6 +43,12 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
     clusters = resident if problem.experts else ceil_div(down * across, waves)
     return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
+
+
+def spare_rows(problem: Problem, m: int, tiling: Tiling) -> int:
+    """Unwritten rows after the shared pass's tokens. TMA reads them much faster than it makes zeros past an edge."""
+    rows = tiling.cluster_tokens if problem.experts else -m % tiling.cluster_tokens
+    return rows if rows * problem.k <= MOST_SPARE_BYTES else 0
 
 
 def live_experts(problem: Problem, m: int) -> float:
