@@ -88,7 +88,6 @@ struct Arguments {
     Bands tiles;
     Divisor split;        // CTAs that divide one tile's K
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
-    int trickle_blocks;   // and at a time after that, while the first tokens are cast
     NextKernel next_may_start;
     int token_bytes;      // that TMA brings for each stage
     int token_scales_by_tma;

@@ -11,7 +11,8 @@ constexpr bool GROUPED = EXPERTS > 0;
 struct Rows { int first, end, expert; };
 
 struct ExpertTable {
-    static constexpr int EACH = GROUPED ? ceil_div(EXPERTS, 32) : 1;  // experts for a lane
+    // Experts for a lane. With only one, ptxas takes wgmma's descriptors out of the uniform registers.
+    static constexpr int EACH = GROUPED ? 2 * ceil_div(EXPERTS, 64) : 1;
 
     // Running totals, of rows, of rows of tiles, and of experts that have any row.
     int row_end[32 * EACH], tile_end[32 * EACH], live_end[32 * EACH];

@@ -8,15 +8,6 @@
 constexpr int WEIGHT_BOXES = Weights::MULTICAST || Epilogue::GATED ? 2 : 1;
 constexpr int WEIGHT_BOX_ROWS = Weights::TILE_ROWS / WEIGHT_BOXES;
 
-DEVICE void prefetch_weight_blocks(const Arguments& args, const Tile& tile, int first, int count) {
-    if (elect_one()) {
-        NO_UNROLL for (int block = first; block < min(tile.end_block, first + count); ++block)
-            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box)
-                if (!Weights::MULTICAST || box == cluster_rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.stack_row(box * WEIGHT_BOX_ROWS));
-    }
-    __syncwarp();
-}
-
 // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
 DEVICE void prefetch_weights(const Arguments& args) {
     if (lane_index() == 0) {
@@ -29,7 +20,12 @@ DEVICE void prefetch_weights(const Arguments& args) {
         const int block = min(tile.first_block + lane_index() / 2 * 2, tile.end_block - 1);
         prefetch_line(scale_at<Weights>(args.weights, tile.weight_row(lane_index() % 2 * (Weights::TILE_ROWS - 1)), block));
     }
-    prefetch_weight_blocks(args, tile, tile.first_block, args.prefetch_blocks);
+    const int end = min(tile.end_block, tile.first_block + args.prefetch_blocks);
+    if (elect_one()) {
+        NO_UNROLL for (int block = tile.first_block; block < end; ++block)
+            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box)
+                if (!Weights::MULTICAST || box == cluster_rank()) tma_prefetch(args.weight_map, block * BLOCK, tile.weight_row(box * WEIGHT_BOX_ROWS));
+    }
 }
 
 struct Loader {
@@ -88,14 +84,7 @@ struct Loader {
         __syncwarp();  // every hold, before the arrival that could end the phase
     }
 
-    // Memory would idle until the first tokens are cast. It fetches weights meanwhile, a few for each look at the
-    // counters, since a burst would queue ahead of the cast's own accesses.
-    DEVICE void await_first_tokens(const Tile& tile) {
-        token_frontier.enter(tile.padded_token);
-        NO_UNROLL for (int block = tile.first_block + args.prefetch_blocks; !token_frontier.look(tile.first_block); block = min(block + args.trickle_blocks, K_BLOCKS))
-            prefetch_weight_blocks(args, tile, block, args.trickle_blocks);
-    }
-
+    // Weights wait for the tokens' cast too. Sent ahead, they would queue before its accesses and delay everything.
     DEVICE void load_tile(const Tile& tile) {
         const bool copies_token_scales = Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
         token_frontier.enter(tile.padded_token);
@@ -119,11 +108,7 @@ struct Loader {
     }
 
     DEVICE void run() {
-        for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
-            const Tile tile = schedule.tile();
-            if (Tokens::SOURCE == Source::SHARED_PASS && Weights::SOURCE != Source::SHARED_PASS && schedule.is_first()) await_first_tokens(tile);
-            load_tile(tile);
-        }
+        for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) load_tile(schedule.tile());
         if (args.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
         depart(args, LOADER_WARP);
         // A CTA must outlive its partner's signals to its barriers.

@@ -63,9 +63,9 @@ struct Mainloop {
 
     Shared& shared;
     const int warp;
-    // Shuffled so that the compiler builds descriptors in uniform registers, where wgmma wants them.
-    const u32 first_a = __shfl_sync(ALL_LANES, descriptor_address((SWAPPED ? shared.weights[0] : shared.tokens[0]) + warp / 4 * 64 * BLOCK), 0);
-    const u32 first_b = __shfl_sync(ALL_LANES, descriptor_address(SWAPPED ? shared.tokens[0] : shared.weights[0]), 0);
+    // wgmma wants its descriptors in uniform registers.
+    const u32 first_a = uniform(descriptor_address((SWAPPED ? shared.weights[0] : shared.tokens[0]) + warp / 4 * 64 * BLOCK));
+    const u32 first_b = uniform(descriptor_address(SWAPPED ? shared.tokens[0] : shared.weights[0]));
     Ring ring;
 
     DEVICE void start_product(Fragment& product, Ring ring, int a, int b) const {
@@ -78,10 +78,12 @@ struct Mainloop {
     }
 
     // A last tile may have no row for a warpgroup, which then only passes the stages on.
-    DEVICE bool has_no_rows(const Tile& tile) const { return !SWAPPED && warp / 4 * 64 >= tile.tokens(); }
+    DEVICE bool has_no_rows(const Tile& tile) const { return !SWAPPED && uniform(warp / 4 * 64 >= tile.tokens()); }
 
     DEVICE void skip(const Tile& tile) {
-        NO_UNROLL for (int block = tile.first_block; block < tile.end_block; ++block, ring.advance()) ring.wait_until_full(shared), __syncwarp(), ring.release(shared);
+        Ring at = ring;
+        NO_UNROLL for (int block = 0; block < K_BLOCKS; ++block, at.advance()) at.wait_until_full(shared), __syncwarp(), at.release(shared);
+        ring.advance_by(K_BLOCKS);  // in one step, so that the compiler can still tell which stage a tile starts in
     }
 
     DEVICE void run(const Tile& tile, Totals& totals) {

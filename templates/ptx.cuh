@@ -21,8 +21,9 @@ template <class T> DEVICE T* step_by(T* base, u32 index, u32 stride) { return ba
 // ---- Threads
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that the value is warp-uniform, which keeps it in uniform registers.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+// Tells the compiler that all lanes hold the same value. It, and what it steers, can then stay in uniform registers.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // What is derived from this copy cannot be hoisted out of a loop, where it would hold registers.
 DEVICE int fresh_lane_index() {

@@ -197,21 +197,20 @@ template <class Operand> struct Frontier {
         if (Operand::SOURCE == Source::SHARED_PASS && pass.band_of(row) != band) band = pass.band_of(row), end = 0;
     }
 
-    // Whether `block` is cast. Each lane looks at one block, so one trip to L2 usually answers for the next 32.
-    DEVICE bool look(int block) {
-        const int mine = min(block + lane_index(), K_BLOCKS - 1);
-        const u32 missing = __ballot_sync(ALL_LANES, load_acquire(pass.counter(band, mine)) != pass.full_count(band, mine));
-        if (missing & 1) return false;
-        end = block + (missing ? __ffs(missing) - 1 : 32);
-        __syncwarp();          // each lane's acquire, before any lane's loads
-        fence_async_global();  // the cast's ordinary stores, before TMA reads them
-        return true;
-    }
-
     // Waits for `block`, and returns how far the loader may go towards `wanted_end`.
     DEVICE int wait_for(int block, int wanted_end) {
         if (Operand::SOURCE != Source::SHARED_PASS) return wanted_end;
-        while (block >= end) look(block);
+        if (block >= end) {
+            u32 missing;
+            do {
+                // Each lane looks at one block, so one trip to L2 usually answers for the next 32.
+                const int mine = min(block + lane_index(), K_BLOCKS - 1);
+                missing = __ballot_sync(ALL_LANES, load_acquire(pass.counter(band, mine)) != pass.full_count(band, mine));
+            } while (missing & 1);
+            end = block + (missing ? __ffs(missing) - 1 : 32);
+            __syncwarp();          // each lane's acquire, before any lane's loads
+            fence_async_global();  // the cast's ordinary stores, before TMA reads them
+        }
         return min(end, wanted_end);
     }
 };

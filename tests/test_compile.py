@@ -9,6 +9,7 @@ from oracle import FP8
 
 from fusedfp8 import epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
+from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source
@@ -46,7 +47,7 @@ def assert_compiles_cleanly(source):
     [
         pytest.param(problem, config, id=f"{name}-{config.name}")
         for name, problem in PROBLEMS.items()
-        for config in largest_of_each_family(problem)
+        for config in dict.fromkeys((*largest_of_each_family(problem), *menu(problem)))
     ],
 )
 def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):

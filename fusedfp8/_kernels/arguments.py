@@ -76,7 +76,7 @@ class _Fields(ctypes.Structure):
         ("departures", c_void_p),
         ("tiles", Bands),
         ("split", Divisor),
-        *((name, c_int) for name in ("prefetch_blocks", "trickle_blocks", "next_may_start")),
+        *((name, c_int) for name in ("prefetch_blocks", "next_may_start")),
         *((name, c_int) for name in ("token_bytes", "token_scales_by_tma", "weights_read_once")),
         ("bounds", Integers),
         *((name, c_int) for name in ("rows_per_expert", "clears_unused_rows")),

@@ -89,7 +89,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
     token_slots = round_up(scale_box(problem, config), 32)
     stage_bytes = weight_bytes + token_bytes + 4 * token_slots * (1 + problem.sums_rows) + 3 * 8
-    expert_table_bytes = 3 * 4 * round_up(problem.experts, 32) + 3 * 32 if problem.experts else 0
+    expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
     fixed_bytes = scale_ring_bytes + expert_table_bytes + 128
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     most_stages = min(MAX_STAGES, scale_ring)
@@ -119,8 +119,10 @@ def scale_box(problem: Problem, config: Config) -> int:
     return config.tokens + 4 * bool(problem.experts and config.token_origin is not Origin.IN_STAGE)
 
 
-def splits_of(problem: Problem, config: Config) -> range:
-    return range(1, (min(MAX_SPLIT, problem.k_blocks) if config.swapped else 1) + 1)
+def splits_of(problem: Problem, config: Config) -> list[int]:
+    splits = range(1, (min(MAX_SPLIT, problem.k_blocks) if config.swapped else 1) + 1)
+    # At half an SM each, the time of other cluster sizes is erratic.
+    return [split for split in splits if config.ctas_per_sm == 1 or split.bit_count() == 1]
 
 
 def tile_columns(problem: Problem, config: Config) -> int:
@@ -142,11 +144,11 @@ def _plain_origins(problem: Problem) -> tuple[Origin, Origin]:
 
 
 def _many_token_configs(problem: Problem) -> Iterator[Config]:
-    tiles = [(256, width) for width in (64, 96, 112, 128)] + [
-        (128, width) for width in (32, 64, 96, 112, 128, 160, 176, 192, 256)
-    ]
-    for (tokens, features), multicast in itertools.product(tiles, ("", "tokens", "weights")):
-        yield Config(tokens, features, *_plain_origins(problem), multicast=multicast)
+    origins = _plain_origins(problem)
+    for features, multicast in itertools.product((64, 96, 112, 128), ("", "tokens")):
+        yield Config(256, features, *origins, multicast=multicast)
+    for features, multicast in itertools.product((32, 64, 96, 112, 128, 160, 176, 192, 256), ("", "tokens", "weights")):
+        yield Config(128, features, *origins, multicast=multicast)
 
 
 def _few_token_configs(problem: Problem) -> Iterator[Config]:
@@ -165,7 +167,7 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
                 if origin is Origin.IN_STAGE and tokens >= 32 and weights is Origin.FP8 and tokens * features <= 8192:
                     yield config(cast_warps=7)
                 # Half an SM has too few registers for the shared pass.
-                if weights is Origin.FP8 and tokens * features <= 4096 and origin is not Origin.SHARED_PASS:
+                if weights is Origin.FP8 and tokens <= 32 and features == BLOCK and origin is not Origin.SHARED_PASS:
                     yield config(ctas_per_sm=2)
 
 

@@ -9,56 +9,56 @@ import math
 from .._base.blocks import BLOCK, ceil_div
 from .config import STRIP_ROWS, Origin, layout_of
 from .problem import Problem
-from .tiling import Tiling, live_experts, resident_clusters
+from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
 
 CARD_SMS = 132
 
 # Traffic. SMs that want the same line at once share one read of L2, which tokens gain most from.
-MEMORY_RATE = 3.15e6
-L2_TOKEN_RATE = 34.9e6
-L2_WEIGHT_RATE = 8.76e6
-SM_RATE = 107e3
-SM_MEMORY_RATE = 78.1e3
-LOAD_LATENCY = 1.15
-PAIR_LATENCY = 0.208
+MEMORY_RATE = 3.42e6  # above the card's peak, since a launch's first reads overlap the previous kernel
+L2_TOKEN_RATE = 21.3e6
+L2_WEIGHT_RATE = 7.27e6
+SM_RATE = 109e3  # into one SM
+OPEN_ROWS = 0.0428  # this and the next two are shares of the weight's traffic; see `_scatter`
+IDLE_SMS = 0.425
+HALF_SM = 0.0255
+LOAD_LATENCY = 1.44  # a lap of the ring takes at least this long
+PAIR_LATENCY = 0.316  # more, when a pair must both release a stage
 # Of overlapping things the slowest counts, and the others the more the lower this is. See `_slowest`.
-BLOCK_SHARPNESS = 3.26
-KERNEL_SHARPNESS = 3.68
+BLOCK_SHARPNESS = 5.7
+KERNEL_SHARPNESS = 4.04
 
 # One block of K.
-MULTIPLY = 0.346  # for each 128x128 of a tile
-MULTIPLY_SWAPPED = 0.468
-TURNAROUND = 0.00303
-SCALE_SLOT = 0.00645  # each of a tile's weight scales
-CAST_TOKEN_GROUP = 0.191  # eight rows, by one warp
-CAST_PROLOGUE = 0.165
-CAST_SCALING = 0.57  # the power by which more cast warps help
-CAST_WEIGHT_BLOCK = 0.782
-ZERO_FILL_ROW = 2.65e-05
-POWER_REGAINED = 0.577  # the share of idle SMs' power that raises the others' clock
+MULTIPLY = 0.341  # for each 128x128 of a tile
+MULTIPLY_SWAPPED = 0.457
+SCALE_SLOT = 0.00626  # each of a tile's weight scales
+CAST_TOKEN_GROUP = 0.23  # eight rows, by one warp
+CAST_PROLOGUE = 0.246
+CAST_SCALING = 0.611  # the power by which more cast warps help
+CAST_WEIGHT_BLOCK = 0.74
+ZERO_FILL_ROW = 2.68e-05
+READ_POWER_RATE = 598e3  # reads of L2 take power from the tensor cores
+POWER_REGAINED = 0.634  # the share of idle SMs' power that raises the others' clock
 
 # The end of a tile.
-STORE = 0.577  # for each 128x128
-STORE_NARROW = 0.21  # more, for each further TMA store that 128 bytes of a row take
-STORE_SWAPPED = 0.372
-LAY_OUT = 0.333
-ADD_SPLITS = 2.69
-MEET = 0.664
-MEET_CTA = 0.0271
+STORE = 0.705  # for each 128x128
+STORE_NARROW = 0.206  # more, for each further TMA store that 128 bytes of a row take
+STORE_SWAPPED = 0.242  # this and the next two likewise
+LAY_OUT = 0.845
+ADD_SPLITS = 2.4
+MEET = 0.623  # the barriers of a swapped tile
+MEET_CTA = 0.0317  # more, for each further CTA of a split
 
 # Once for a launch.
-START = 0.824
-START_CROWDED = 0.0291  # if no SM is free for the next kernel to start on
-START_CROWDED_HALF = 2.04
-START_FULL_SM = 0.933
-START_CLUSTER = 0.0535
-START_CLUSTERS_CROWDED = 0.0435
-START_SHARED_PASS = 2
-START_IN_STAGE = 0.138
-FIRST_FETCH = 0.0345  # of the first stage, and again of the last, in blocks' worth of memory traffic
-CAST_STRIP = 0.0922  # what a CTA loses for each, beside its tiles or ahead of them
-CAST_WEIGHT_RATE = 1.85e6
-CAST_WEIGHT_BY_CTA = 0.74
+START = 1.22
+START_CROWDED_HALF = 1.55  # if it takes half of every SM, two of its CTAs tend to land on one
+START_FULL_SM = 0.756  # the next kernel cannot start beside it
+START_PAIR_TOKENS = 0.789
+START_CLUSTERS_CROWDED = 0.377  # if it needs every large cluster that the card has
+START_SHARED_PASS = 1.95
+START_IN_STAGE = 0.0882
+CAST_STRIP = 0.132  # what a CTA loses for each, beside its tiles or ahead of them
+CAST_WEIGHT_RATE = 1.84e6  # the shared pass over a float weight, which little overlaps
+CAST_WEIGHT_BY_CTA = 0.727  # one block of it
 
 
 def predict(problem: Problem, m: int, tiling: Tiling) -> float:
@@ -66,8 +66,9 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     tiles, blocks = tiling.down * tiling.across, ceil_div(problem.k_blocks, tiling.split)
     rows = min(config.tokens, m / experts)
     busy = min(tiling.ctas, tiles * tiling.cluster)
-    # The experts' tile count is only an expectation, which evens out the last wave.
-    waves = max(1, tiles / tiling.clusters + 0.4) if problem.experts else tiling.waves
+    waves: float = tiling.waves
+    if problem.experts and not fills_its_tiles(problem, m, tiling.cluster_tokens):
+        waves = max(1, tiles / tiling.clusters + 0.4)  # an uncertain count evens out the last wave
     finish = _finish(problem, tiling, rows)
     work = waves * (blocks * _block(problem, m, tiling, rows, busy) + finish)
     if config.token_origin is Origin.SHARED_PASS:
@@ -80,8 +81,7 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
         start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
         weight_bytes /= problem.weight_dtype.itemsize
     other_bytes = m * (problem.k * problem.x_dtype.itemsize + problem.out_width * problem.out_dtype.itemsize)
-    moved = weight_bytes * (1 + FIRST_FETCH / (waves * blocks)) + other_bytes
-    memory = moved * _slowest(KERNEL_SHARPNESS, 1 / MEMORY_RATE, 1 / (busy * SM_MEMORY_RATE))
+    memory = (weight_bytes * _scatter(tiling, busy) + other_bytes) / MEMORY_RATE
     return start + _slowest(KERNEL_SHARPNESS, work, memory + finish)
 
 
@@ -90,11 +90,18 @@ def _slowest(sharpness: float, *times: float) -> float:
     return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
 
 
+def _scatter(tiling: Tiling, busy: int) -> float:
+    """Memory is fastest when every SM reads, and when few rows of the weight are open at once."""
+    open_rows = busy * tiling.config.features / tiling.split / (CARD_SMS * BLOCK)
+    too_few = IDLE_SMS * max(0, 1 - busy / CARD_SMS) if tiling.config.ctas_per_sm == 1 else HALF_SM
+    return 1 + OPEN_ROWS * open_rows + too_few
+
+
 def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> float:
     config, layout = tiling.config, layout_of(problem, tiling.config)
     # A warpgroup with no rows skips its turn, but the other must still stop to scale its product.
     tokens = config.tokens if config.swapped or rows > 64 else 0.75 * config.tokens
-    multiply = TURNAROUND + tokens * config.features / BLOCK**2 * (MULTIPLY_SWAPPED if config.swapped else MULTIPLY)
+    multiply = tokens * config.features / BLOCK**2 * (MULTIPLY_SWAPPED if config.swapped else MULTIPLY)
     multiply += SCALE_SLOT * config.features / max(16, layout.weight_rows_per_slot)
     multiply *= 1 - POWER_REGAINED * max(0, 1 - busy / CARD_SMS)
 
@@ -107,8 +114,10 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
         weight_bytes *= problem.weight_dtype.itemsize
         multiply += CAST_WEIGHT_BLOCK
 
-    from_l2 = token_bytes / (1 + (config.multicast == "tokens")) / L2_TOKEN_RATE
-    from_l2 += weight_bytes / (1 + (config.multicast == "weights")) / L2_WEIGHT_RATE
+    token_reads = token_bytes / (1 + (config.multicast == "tokens"))
+    weight_reads = weight_bytes / (1 + (config.multicast == "weights"))
+    from_l2 = token_reads / L2_TOKEN_RATE + weight_reads / L2_WEIGHT_RATE
+    multiply += (token_reads + weight_reads) / READ_POWER_RATE
     latency = (LOAD_LATENCY + PAIR_LATENCY * bool(config.multicast)) / layout.stages
     times = multiply, cast, (token_bytes + weight_bytes) / SM_RATE, busy * from_l2, latency
     return _slowest(BLOCK_SHARPNESS, *times) + ZERO_FILL_ROW * _rows_past_the_edge(problem, m, tiling)
@@ -133,12 +142,11 @@ def _finish(problem: Problem, tiling: Tiling, rows: float) -> float:
 
 
 def _start(tiling: Tiling, busy: int) -> float:
-    config, crowding = tiling.config, min(1, busy / CARD_SMS)
-    time = START + START_CLUSTER * (tiling.cluster - 1)
-    time += START_FULL_SM + START_CROWDED * crowding if config.ctas_per_sm == 1 else START_CROWDED_HALF * crowding**4
-    if tiling.cluster > 2:
-        time += START_CLUSTERS_CROWDED * min(1, tiling.clusters / resident_clusters(tiling.cluster, CARD_SMS)) ** 8
-    return (
-        time
-        + {Origin.FP8: 0, Origin.IN_STAGE: START_IN_STAGE, Origin.SHARED_PASS: START_SHARED_PASS}[config.token_origin]
-    )
+    config = tiling.config
+    casts = {Origin.FP8: 0, Origin.IN_STAGE: START_IN_STAGE, Origin.SHARED_PASS: START_SHARED_PASS}
+    time = START + casts[config.token_origin] + START_PAIR_TOKENS * (config.multicast == "tokens")
+    if tiling.cluster > 4 and tiling.clusters >= resident_clusters(tiling.cluster, CARD_SMS):
+        time += START_CLUSTERS_CROWDED
+    if config.ctas_per_sm == 1:
+        return time + START_FULL_SM
+    return time + START_CROWDED_HALF * min(1, busy / CARD_SMS) ** 4

@@ -72,7 +72,7 @@ class Gemm:
         arguments.weight_pass = _pass_argument(plan.weight_pass, problem.n, BLOCK, problem)
         arguments.tiles = Bands.of(tiling.down, tiling.across, plan.token_pass.band_rows // tiling.cluster_tokens)
         arguments.split, arguments.prefetch_blocks = Divisor.of(tiling.split), plan.prefetch_blocks
-        arguments.trickle_blocks, arguments.next_may_start = plan.trickle_blocks, plan.next_may_start
+        arguments.next_may_start = plan.next_may_start
         arguments.weights_read_once = plan.weights_read_once
         if call.groups:
             arguments.bounds, arguments.rows_per_expert = Integers.of(call.groups.bounds), call.out_shape[-2]

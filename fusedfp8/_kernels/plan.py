@@ -10,8 +10,7 @@ from .counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from .problem import Problem
 from .tiling import Tiling
 
-# Weights that a CTA asks into L2 while it must wait: for the previous kernel, then on each look at the counters.
-PREFETCH_BYTES, TRICKLE_BYTES = 32 << 10, 16 << 10
+PREFETCH_BYTES = 32 << 10  # of weights, that a CTA asks into L2 while the previous kernel ends
 # Microseconds, beside wgmma: a cast warp's strip; a block of K, for each element of a tile and at the least.
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
 
@@ -40,7 +39,6 @@ class Plan(NamedTuple):
     token_pass: Pass
     weight_pass: Pass
     prefetch_blocks: int
-    trickle_blocks: int
     next_may_start: NextKernel
     weights_read_once: bool
 
@@ -56,9 +54,7 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
         tiling,
         token_pass,
         weight_pass,
-        # With experts, the first tile is not known until the previous kernel has ended.
-        prefetch_blocks=0 if problem.experts else ceil_div(config.ctas_per_sm * PREFETCH_BYTES, stage_bytes),
-        trickle_blocks=max(1, TRICKLE_BYTES // stage_bytes),
+        prefetch_blocks=ceil_div(config.ctas_per_sm * PREFETCH_BYTES, stage_bytes),
         # A kernel that started early would take the SMs that a limit is meant to keep free.
         next_may_start=NextKernel.AT_END if limited else next_may_start,
         weights_read_once=tiling.down <= max(1, problem.experts),

@@ -57,11 +57,16 @@ def live_experts(problem: Problem, m: int) -> float:
     return experts * (1 - (1 - 1 / experts) ** m)
 
 
+def fills_its_tiles(problem: Problem, m: int, tile_rows: int) -> bool:
+    """A masked buffer of whole tiles cannot spill into another."""
+    return problem.masked and m % (problem.experts * tile_rows) == 0
+
+
 def _expected_tiles(problem: Problem, m: int, tile_rows: int) -> int:
     """Down the rows. An expert's count is near its mean, so it spills into a further tile with some probability."""
     mean = m / problem.experts
     spread = math.sqrt(2 * mean * (1 - 1 / problem.experts)) + 1e-9
-    if problem.masked and mean % tile_rows == 0:  # a full buffer cannot spill
+    if fills_its_tiles(problem, m, tile_rows):
         return m // tile_rows
     if spread > tile_rows:
         return math.ceil(m / tile_rows + problem.experts / 2)
