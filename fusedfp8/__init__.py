@@ -5,6 +5,8 @@ from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, pro
 from ._base.fp8_tensor import FP8Tensor
 from ._base.settings import set_batch_invariant, set_sm_limit
 from ._jit.compiler import CompileError
+from ._models.convert import convert
+from ._models.pretrained import load_pretrained, register_experts, save_pretrained
 from ._modules.experts import FusedFP8Experts
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
@@ -24,10 +26,12 @@ __all__ = [
     "PerElement",
     "PerRow",
     "Scalar",
+    "convert",
     "epilogue",
     "epilogues",
     "grouped_linear",
     "linear",
+    "load_pretrained",
     "masked_linear",
     "moe",
     "precompile",
@@ -35,6 +39,8 @@ __all__ = [
     "prologues",
     "quantize",
     "quantize_weight",
+    "register_experts",
+    "save_pretrained",
     "set_batch_invariant",
     "set_sm_limit",
 ]

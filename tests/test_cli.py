@@ -6,6 +6,7 @@ import runpy
 import sys
 
 import pytest
+import tiny_models
 import torch
 from torch import nn
 
@@ -131,3 +132,14 @@ def test_bench_prints_only_json_on_request(command):
     assert (report["card"], row["tokens"], row["shape"]) == (torch.cuda.get_device_name(), 16, [512, 512])
     assert row["microseconds"].keys() >= {"frozen", "unfrozen", "BF16"}
     assert report["geometric_means"]["16"] == pytest.approx(row["ratios"])
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", tiny_models.RAGGED)])
+def test_precompile_needs_only_a_model_s_config(command, folder, monkeypatch, tmp_path_factory, kind, sizes):
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+    model, checkpoint = tiny_models.frozen(kind, **sizes), tmp_path_factory.mktemp("checkpoint")
+    fusedfp8.save_pretrained(model, checkpoint)
+    (checkpoint / "model.safetensors").unlink()
+    out = command(f"precompile {checkpoint}")
+    kernels, missing = fusedfp8.precompile(model)
+    assert missing == 0 and out.startswith(f"{kernels} kernels")

@@ -19,5 +19,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except (CompileError, OSError, ValueError) as error:
+    except (CompileError, ImportError, OSError, ValueError) as error:
         parser.exit(1, f"fusedfp8 {options.command}: {error}\n")

@@ -1,12 +1,14 @@
 """Compile every kernel that some layers can need, with no GPU."""
 
 import argparse
+import re
 
 import torch
 from torch import nn
 
 from .._base.blocks import FP8
 from .._jit.cache import cache_dir
+from .._models.convert import convert
 from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
@@ -14,8 +16,27 @@ from .._modules.precompile import precompile
 from .options import DTYPES, add_dtypes, count, shape, stack
 
 
+def shape_or_model(text: str) -> tuple[int, ...] | str:
+    return shape(text) if re.fullmatch("[-0-9xX,]*", text) else text
+
+
+def converted_model(source: str, dtype: torch.dtype, freeze: bool) -> nn.Module:
+    """With every layer that `convert` or `load_pretrained` could take, however small."""
+    from .._hf.files import read_blueprint
+
+    model: nn.Module = read_blueprint(source).on_meta(dtype).requires_grad_(False)
+    convert(model, freeze=freeze, min_features=0)
+    return model
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shapes", nargs="*", type=shape, metavar="NxK", help="weights, as in 4096x7168")
+    parser.add_argument(
+        "layers",
+        nargs="*",
+        type=shape_or_model,
+        metavar="NxK|MODEL",
+        help="weights, as in 4096x7168; or a transformers model's hub name or folder, of which only the config is read",
+    )
     parser.add_argument(
         "--mlp", nargs="+", type=shape, default=[], metavar="HxI", help="FusedFP8MLPs: hidden x intermediate"
     )
@@ -26,15 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if not (options.shapes or options.mlp or options.experts):
-        raise ValueError("name at least one weight, as in 4096x7168, an --mlp or --experts")
+    if not (options.layers or options.mlp or options.experts):
+        raise ValueError("name at least one weight, as in 4096x7168, a model, an --mlp or --experts")
+    sources = [each for each in options.layers if isinstance(each, str)]
+    shapes = [each for each in options.layers if not isinstance(each, str)]
     dtype, weight_dtype = DTYPES[options.dtype], DTYPES[options.weight_dtype]
-    if (options.mlp or options.experts) and dtype == FP8:
-        raise ValueError("--mlp and --experts take float activations, so --dtype cannot be fp8")
+    if (sources or options.mlp or options.experts) and dtype == FP8:
+        raise ValueError("models, --mlp and --experts take float activations, so --dtype cannot be fp8")
     floats = next(each for each in (weight_dtype, dtype, torch.bfloat16) if each != FP8)
-    linears = [FusedFP8Linear(k, n, options.bias, device="meta", dtype=floats) for n, k in options.shapes]
+    linears = [FusedFP8Linear(k, n, options.bias, device="meta", dtype=floats) for n, k in shapes]
     mlps = [FusedFP8MLP(hidden, intermediate, device="meta", dtype=floats) for hidden, intermediate in options.mlp]
     experts = [FusedFP8Experts(*sizes, device="meta", dtype=floats) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
+    model.extend(converted_model(source, floats, weight_dtype == FP8) for source in sources)
     result = precompile(model, dtype=dtype, workers=options.workers)
     print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")

@@ -32,10 +32,23 @@ class Freezable(nn.Module):
         """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules."""
         if not self.frozen:
             # All are cast before any is replaced, so a failure leaves the module as it was.
-            for name, cast in [(name, quantize_weight(getattr(self, name))) for name in self._weight_names]:
-                setattr(self, name, nn.Parameter(cast.data, requires_grad=False))
-                self.register_buffer(name + SCALE_SUFFIX, cast.scale)
+            for name, cast in [(name, self._quantized(name, getattr(self, name))) for name in self._weight_names]:
+                self._keep(name, cast)
         return self
+
+    @property
+    def _input_width(self) -> int:
+        return self._weight_parts(self._weight_names[0])[0].shape[-1]
+
+    def _adopted(self) -> None:
+        """Stands in for the constructor when another library's module takes this class."""
+
+    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
+        return quantize_weight(weight)
+
+    def _keep(self, name: str, weight: FP8Tensor) -> None:
+        setattr(self, name, nn.Parameter(weight.data, requires_grad=False))
+        self.register_buffer(name + SCALE_SUFFIX, weight.scale)
 
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         return getattr(self, name), self._buffers.get(name + SCALE_SUFFIX)
@@ -82,7 +95,7 @@ class Freezable(nn.Module):
         if scale is not None and scale.shape != own_scale.shape:
             raise ValueError(f"{scale_key} must be {list(own_scale.shape)}, not {list(scale.shape)}")
         cast = (
-            quantize_weight(weight if own.is_meta else weight.to(own.device))
+            self._quantized(name, weight if own.is_meta else weight.to(own.device))
             if scale is None
             else FP8Tensor(weight, scale)
         )

@@ -143,13 +143,13 @@ def _problems_of_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dt
         for table in ("_parameters", "_buffers"):
             tensors = getattr(module, table).items()
             vars(twin)[table] = {name: t if t is None else torch.empty_like(t, device="meta") for name, t in tensors}
-        x, scale = _meta_operand((1, getattr(module, module._weight_names[0]).shape[-1]), dtype)
+        x, scale = _meta_operand((1, module._input_width), dtype)
         routing: tuple[torch.Tensor, ...] = ()
         if isinstance(twin, FusedFP8Experts):
             routing = (x.new_empty(1, 1, dtype=torch.int32), x.new_empty(1, 1))
             twin.activation = _with_meta_operands(as_list("activation", twin.activation or ()), 2 * twin.intermediate)
         with _Recorder() as recorder:
-            twin.forward(x if scale is None else FP8Tensor(x, scale), *routing)
+            type(twin).forward(twin, x if scale is None else FP8Tensor(x, scale), *routing)
         problems += recorder.problems
         if out_dtype and recorder.problems and not isinstance(module, FusedFP8MLP):  # which ignores autocast
             problems[-1] = replace(problems[-1], out_dtype=out_dtype)

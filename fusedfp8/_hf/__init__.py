@@ -1,0 +1,1 @@
+"""What depends on transformers. It is an optional extra, so this is imported only on use."""

@@ -1,0 +1,39 @@
+"""GPT-2's linear layer."""
+
+from typing import cast
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from .._base.fp8_tensor import FP8Tensor
+from .._modules.freezable import Freezable
+from .._torch.functional import linear_of_parts, parts, quantize_weight
+
+
+class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
+    """`weight` is `[in, out]`, so a float one costs a transposing copy on each call.
+
+    A frozen one keeps that shape, and so its checkpoints, but lies in memory as `[out, in]`.
+    """
+
+    _weight_names = ("weight",)
+    bias: torch.Tensor
+
+    @property
+    def _input_width(self) -> int:
+        return cast(int, self.nx)
+
+    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
+        result = quantize_weight(weight.T)
+        return FP8Tensor(result.data.T, result.scale.T)
+
+    def _keep(self, name: str, weight: FP8Tensor) -> None:
+        super()._keep(name, FP8Tensor(weight.data.T.contiguous().T, weight.scale.T.contiguous().T))
+
+    def forward(self, x: torch.Tensor | FP8Tensor) -> torch.Tensor:
+        weight, scale = self._weight_parts("weight")
+        transposed = weight.T, None if scale is None else scale.T
+        return cast(torch.Tensor, linear_of_parts(*parts("x", x), *transposed, self.bias))
+
+    def __repr__(self) -> str:
+        return f"FusedFP8Conv1D(nf={self.nf}, nx={self.nx}, frozen={self.frozen})"

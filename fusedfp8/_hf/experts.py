@@ -1,0 +1,99 @@
+"""transformers' expert modules."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
+
+from .._base.blocks import BLOCK, round_up
+from .._base.fp8_tensor import FP8Tensor
+from .._modules.experts import FusedFP8Experts
+from .._torch.checks import MAX_EXPERTS
+from .._torch.experts import SWIGLU, moe
+from .._torch.functional import quantize_weight
+from ..epilogues import geglu
+
+GATED_FORMS = {
+    nn.SiLU: SWIGLU,
+    activations.SiLUActivation: SWIGLU,
+    activations.GELUActivation: geglu(),
+    activations.GELUTanh: geglu("tanh"),
+    activations.NewGELUActivation: geglu("tanh"),
+}
+# The flags that transformers puts on an expert module, and the values that `moe` computes.
+PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+
+
+def are_experts(module: nn.Module) -> bool:
+    return all(hasattr(module, flag) for flag in PLAIN_EXPERTS)
+
+
+def why_unsupported(module: Any) -> str | None:
+    for flag, plain in (PLAIN_EXPERTS | {"has_post_expert_norm": False}).items():
+        if getattr(module, flag, plain) != plain:
+            return f"experts with {flag}={not plain} are not supported"
+    if getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
+        return "the experts have a gate of their own"
+    if type(module.act_fn) not in GATED_FORMS:
+        return f"the experts' activation must be SiLU or GELU, not {type(module.act_fn).__name__}"
+    if len(module.down_proj) > MAX_EXPERTS:
+        return f"there may be at most {MAX_EXPERTS} experts"
+    return None
+
+
+def experts_forward(
+    self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """The experts implementation that `register_experts` offers to transformers."""
+    if reason := why_unsupported(self):
+        raise ValueError(f"fusedfp8 cannot run {type(self).__name__}: {reason}")
+    activation = GATED_FORMS[type(self.act_fn)]
+    out = moe(hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights, activation=activation)
+    return out.to(hidden_states.dtype)
+
+
+class ConvertedExperts(FusedFP8Experts):
+    """Checkpoints quantize gate and up apart, so no block may hold rows of both.
+
+    Frozen weights are therefore padded with zeros, to an intermediate size of whole blocks. `stored_intermediate` is
+    the model's own.
+    """
+
+    def _adopted(self) -> None:
+        self.experts, self.hidden, self.stored_intermediate = self.down_proj.shape
+        self.intermediate = self.stored_intermediate
+        self.activation = GATED_FORMS[type(self.act_fn)]
+
+    def _padded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        size, whole = self.stored_intermediate, round_up(self.stored_intermediate, BLOCK)
+        shape = (2 * size, self.hidden) if name == "gate_up_proj" else (self.hidden, size)
+        if size == whole or weight.shape != (self.experts, *shape):
+            return weight
+        if name == "gate_up_proj":
+            padded = weight.new_zeros(self.experts, 2, whole, self.hidden)
+            padded[:, :, :size] = weight.unflatten(1, (2, size))
+            return padded.flatten(1, 2)
+        padded = weight.new_zeros(self.experts, self.hidden, whole)
+        padded[..., :size] = weight
+        return padded
+
+    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
+        return quantize_weight(self._padded(name, weight.detach()))
+
+    def _keep(self, name: str, weight: FP8Tensor) -> None:
+        super()._keep(name, weight)
+        self.intermediate = round_up(self.stored_intermediate, BLOCK)
+
+    def _entries_to_load(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, torch.Tensor]:
+        key = prefix + name
+        if self.frozen and key in state_dict and state_dict[key].element_size() > 1:
+            state_dict = {**state_dict, key: self._padded(name, state_dict[key])}
+        return super()._entries_to_load(state_dict, prefix, name)
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        # Under autocast, transformers' own implementations return the input's dtype.
+        return super().forward(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)

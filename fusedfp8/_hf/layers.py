@@ -1,0 +1,17 @@
+"""Which of our classes takes the place of a transformers layer."""
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from .._modules.freezable import Freezable
+from .conv1d import FusedFP8Conv1D
+from .experts import ConvertedExperts, are_experts, why_unsupported
+
+
+def replacement(module: nn.Module) -> type[Freezable] | str | None:
+    """The class; or the reason why this layer has none; or None if it is no such layer."""
+    if isinstance(module, Conv1D):
+        return FusedFP8Conv1D if type(module) is Conv1D else f"{type(module).__name__} is a subclass of Conv1D"
+    if are_experts(module):
+        return why_unsupported(module) or ConvertedExperts
+    return None

@@ -1,0 +1,61 @@
+"""Saving a frozen model in DeepSeek-V3's layout."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from .._modules.freezable import SCALE_SUFFIX, Freezable
+from .experts import ConvertedExperts
+from .pieces import stored_pieces
+from .scheme import describe
+
+
+def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, not {type(model).__name__}; save its state_dict instead")
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"folder must be a folder, but {folder} is a file")
+    modules = model.named_modules(remove_duplicate=False)
+    frozen = {path: module for path, module in modules if isinstance(module, Freezable) and module.frozen}
+    if not frozen:
+        raise ValueError("model must have a frozen layer: call convert(model, freeze=True) first")
+
+    model = copy.copy(model)
+    model.config = copy.deepcopy(model.config)
+    model.config.quantization_config = describe(model)
+    model._weight_conversions = None  # use the architecture's names, not only those that its last load met
+
+    floats, stored = model.state_dict(), {}
+    for path, module in frozen.items():
+        for name in module._weight_names:
+            key = f"{path}.{name}"
+            data, scale = floats.pop(key), floats.pop(key + SCALE_SUFFIX)
+            pieces = stored_pieces(model, key, _float_shape(module, name))
+            if not pieces:
+                raise ValueError(f"{key} cannot be saved: this model's checkpoints cut or move its 128x128 blocks")
+            for stored_key, piece in pieces.items():
+                stored[stored_key] = _own_copy(data[piece.values])
+                stored[stored_key + SCALE_SUFFIX] = _own_copy(scale[piece.scales])
+    for follower, leader in model.all_tied_weights_keys.items():
+        if follower in floats and leader in floats and floats[follower].data_ptr() == floats[leader].data_ptr():
+            del floats[follower]
+
+    tensors = revert_weight_conversion(model, floats) | stored
+    model.save_pretrained(folder, state_dict=tensors, save_original_format=False, max_shard_size=max_shard_size)
+
+
+def _float_shape(module: Freezable, name: str) -> torch.Size:
+    if not isinstance(module, ConvertedExperts):
+        return module._weight_parts(name)[0].shape
+    size = module.stored_intermediate
+    matrix = (2 * size, module.hidden) if name == "gate_up_proj" else (module.hidden, size)
+    return torch.Size((module.experts, *matrix))
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors takes no views. The copy is on the host, as the GPU may have no room for a second model."""
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

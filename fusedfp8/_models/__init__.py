@@ -1,0 +1,1 @@
+"""Whole models: converting, loading and saving them."""

@@ -1,0 +1,70 @@
+"""`convert`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from .._modules.adopt import adopt
+from .._modules.freezable import SCALE_SUFFIX, Freezable
+from .selection import select
+
+
+@dataclass(frozen=True)
+class Report:
+    converted: list[str]  # the layers that now run in FP8
+    left: dict[str, str]  # the others, each with its reason
+
+    def __str__(self) -> str:
+        lines = [f"  {name}: {reason}" for name, reason in self.left.items()]
+        return "\n".join([f"Layers converted: {len(self.converted)}. Left: {len(self.left)}.", *lines])
+
+
+def convert(
+    model: nn.Module, *, freeze: bool = False, skip: str | Iterable[str] = (), min_features: int = 1024
+) -> Report:
+    """Make a model's `nn.Linear`, `Conv1D` and transformers expert modules run in FP8, in place.
+
+    Args:
+        model: its modules, parameters, ties and hooks stay the same objects.
+        freeze: keep only FP8 weights. Each float weight is released before the next is cast.
+        skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
+        min_features: a layer with fewer inputs or outputs is left.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"skip must be a string or a list of strings, not {skip!r}")
+    if not isinstance(min_features, int) or min_features < 0:
+        raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
+
+    report, taken = Report([], {}), []
+    for module, names, verdict in select(model, freeze, patterns, min_features):
+        if isinstance(verdict, str):
+            report.left.update(dict.fromkeys(names, verdict))
+        else:
+            taken.append(module if isinstance(module, Freezable) else adopt(module, verdict))
+            report.converted.extend(names)
+    if freeze and taken:
+        _freeze_keeping_ties(taken)
+        if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
+            from .._hf.scheme import record
+
+            record(model)
+    return report
+
+
+def _freeze_keeping_ties(modules: list[Freezable]) -> None:
+    sharers: dict[tuple[object, ...], list[Freezable]] = defaultdict(list)
+    for module in modules:
+        sharers[type(module), *(id(getattr(module, name)) for name in module._weight_names)].append(module)
+    for first, *others in sharers.values():
+        first.freeze()
+        for other in others:
+            other.freeze()
+            for name in first._weight_names:
+                for each in (name, name + SCALE_SUFFIX):
+                    setattr(other, each, getattr(first, each))

@@ -1,0 +1,52 @@
+"""The public functions that need transformers."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base.blocks import FLOAT_DTYPES
+
+
+def load_pretrained(
+    name_or_folder: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
+) -> Any:
+    """A transformers model from a block-FP8 checkpoint, with the stored values and scales in frozen layers.
+
+    Args:
+        name_or_folder: a hub name or a folder, in DeepSeek-V3's layout or compressed-tensors' FP8_BLOCK.
+        device: where the whole model goes.
+        dtype: of the tensors that are not FP8; by default the config's.
+    """
+    _check_path("name_or_folder", name_or_folder)
+    if dtype not in (None, *FLOAT_DTYPES):
+        raise TypeError(f"dtype must be BF16, FP16 or FP32, not {dtype!r}")
+    from .._hf.load import load
+
+    return load(name_or_folder, torch.device(device), dtype)
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "50GB") -> None:
+    """Save a transformers model that has frozen layers, in DeepSeek-V3's layout."""
+    _check_path("folder", folder)
+    from .._hf.save import save
+
+    save(model, Path(folder), max_shard_size)
+
+
+def register_experts() -> None:
+    """Let transformers run float experts through `moe`, as `experts_implementation="fusedfp8"`."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    from .._hf.experts import experts_forward
+
+    ALL_EXPERTS_FUNCTIONS.register("fusedfp8", experts_forward)
+
+
+def _check_path(name: str, value: object) -> None:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a string or a path, not {type(value).__name__}")
+    if value == "":
+        raise ValueError(f"{name} must not be empty")

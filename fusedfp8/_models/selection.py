@@ -1,0 +1,107 @@
+"""Which layers `convert` takes, and why it leaves the others."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from .._base.blocks import FLOAT_DTYPES
+from .._modules.adopt import has_accelerate_hook, is_own_forward
+from .._modules.experts import FusedFP8Experts
+from .._modules.freezable import Freezable
+from .._modules.linear import FusedFP8Linear
+
+HEADS = ("lm_head", "embed_out")
+TOP_LEVEL_HEADS = ("output", "head", "classifier", "score")
+ROUTERS = ("gate", "shared_expert_gate")  # beside experts; elsewhere `gate` is an MLP's
+# They read their children's weights, and may never call them.
+BYPASSERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+class Layer(NamedTuple):
+    module: nn.Module
+    names: list[str]  # one module may be in several places
+    verdict: type[Freezable] | str  # the class that it takes, or the reason to leave it
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern matches whole parts of a name, so `gate` takes `mlp.gate` but not `mlp.gate_proj`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: int) -> list[Layer]:
+    places: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        places[module].append(name)
+    layers = []
+    for module, names in places.items():
+        verdict = _replacement(module)
+        if isinstance(verdict, type) and not (isinstance(module, Freezable) and module.frozen):
+            by_place = next(filter(None, (_why_not_here(model, name, skip) for name in names)), None)
+            verdict = by_place or _why_not_these_weights(module, verdict, freeze, min_features) or verdict
+        if verdict:
+            layers.append(Layer(module, names, verdict))
+    return _keeping_ties(layers, places) if freeze else layers
+
+
+def _replacement(module: nn.Module) -> type[Freezable] | str | None:
+    if isinstance(module, Freezable):
+        return type(module)
+    if isinstance(module, nn.Linear):
+        return FusedFP8Linear if type(module) is nn.Linear else f"{type(module).__name__} is a subclass of nn.Linear"
+    if "transformers" not in sys.modules:  # then the model holds none of its layers
+        return None
+    from .._hf.layers import replacement
+
+    return replacement(module)
+
+
+def _why_not_here(model: nn.Module, name: str, skip: Sequence[str]) -> str | None:
+    parent_name, _, leaf = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    for pattern in skip:
+        if matches(name, pattern):
+            return f"matches the skip pattern {pattern!r}"
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    if leaf in HEADS or name in TOP_LEVEL_HEADS or model.get_submodule(name) is head:
+        return "the output head"
+    if matches(name, "router") or "Router" in type(parent).__name__ or (leaf in ROUTERS and hasattr(parent, "experts")):
+        return "a router"
+    if isinstance(parent, BYPASSERS):
+        return f"{type(parent).__name__} reads its weight without calling it"
+    if any(matches(name, pattern) for pattern in getattr(model, "_keep_in_fp32_modules", None) or ()):
+        return "the model keeps it in high precision"
+    return None
+
+
+def _why_not_these_weights(module: nn.Module, cls: type[Freezable], freeze: bool, min_features: int) -> str | None:
+    weights = [getattr(module, name) for name in cls._weight_names]
+    for weight in weights:
+        if type(weight) is not nn.Parameter:
+            return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"its weight is {weight.dtype}, not BF16, FP16 or FP32"
+    if "forward" in vars(module) and not (has_accelerate_hook(module) or is_own_forward(module)):
+        return "its forward has been replaced"
+    if freeze and has_accelerate_hook(module) and weights[0].is_meta:
+        return "its weight is offloaded"
+    if (features := min(weights[0].shape[-2:])) < min_features:
+        return f"{features} features are under min_features={min_features}"
+    if issubclass(cls, FusedFP8Experts) and not freeze and any(weight.requires_grad for weight in weights):
+        return "experts that need gradients stay in their own dtype; pass freeze=True, or turn off requires_grad"
+    return None
+
+
+def _keeping_ties(layers: list[Layer], places: dict[nn.Module, list[str]]) -> list[Layer]:
+    """Freezing replaces a weight, so it must do so for all the modules that share it, or for none."""
+    taken = {layer.module for layer in layers if isinstance(layer.verdict, type)}
+    floats = {id(p): names[0] for each, names in places.items() if each not in taken for p in each.parameters(False)}
+    kept = []
+    for layer in layers:
+        names = layer.verdict._weight_names if isinstance(layer.verdict, type) else ()
+        ties = [floats[key] for name in names if (key := id(getattr(layer.module, name))) in floats]
+        kept.append(layer._replace(verdict=f"its weight is tied to {ties[0]}'s, which stays float") if ties else layer)
+    return kept

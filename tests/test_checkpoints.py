@@ -1,0 +1,236 @@
+"""`load_pretrained` and `save_pretrained`."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import CONFIGS, RAGGED, assert_all_but_the_head_is_fp8, assert_same_bits, build, frozen, logits
+
+from fusedfp8 import FP8Tensor, convert, load_pretrained, quantize_weight, save_pretrained
+from fusedfp8._hf.scheme import describe
+from fusedfp8._modules.freezable import Freezable
+
+DEEPSEEK = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+MODELS = [*((kind, {}) for kind in CONFIGS), ("qwen3_moe", RAGGED)]
+WEIGHT, EXPERT = "model.layers.0.mlp.down_proj.weight", "model.layers.1.mlp.experts.2.up_proj.weight"
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def write(folder, tensors):
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
+def publish(folder, kind="qwen3_moe", scale_dtype=torch.float32, **sizes):
+    """As a publisher does it: each stored projection is quantized by itself."""
+    build(kind, **sizes).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if re.search(r"(proj\w*|w\d)\.weight$", key)]:
+        weight = quantize_weight(tensors[key])
+        tensors[key], tensors[key + "_scale_inv"] = weight.data, weight.scale.to(scale_dtype)
+    write(folder, tensors)
+    edit_config(folder, quantization_config=DEEPSEEK)
+    return tensors
+
+
+@pytest.mark.parametrize(("kind", "sizes"), MODELS)
+def test_a_saved_model_loads_bit_for_bit(tmp_path, kind, sizes, device):
+    model = frozen(kind, **sizes).to(device)
+    model.generation_config.max_new_tokens = 7
+    save_pretrained(model, tmp_path, max_shard_size="1MB")
+    loaded = load_pretrained(tmp_path, device=device)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert torch.equal(logits(loaded), logits(model))
+    assert type(loaded) is type(model) and loaded.generation_config.max_new_tokens == 7
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize(("kind", "sizes"), [("qwen3_moe", RAGGED), ("mixtral", {}), ("deepseek_v3", {})])
+def test_a_published_checkpoint_is_not_requantized(tmp_path, kind, sizes, scale_dtype):
+    published = publish(tmp_path / "in", kind, scale_dtype, **sizes)
+    model = load_pretrained(tmp_path / "in")
+    assert_all_but_the_head_is_fp8(model)
+    save_pretrained(model, tmp_path / "out")
+    widened = {key: tensor.float() if key.endswith("_scale_inv") else tensor for key, tensor in published.items()}
+    assert_same_bits(load_file(tmp_path / "out" / "model.safetensors"), widened)
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("qwen3_moe", RAGGED), ("mixtral", {})])
+def test_loading_equals_converting_the_original(tmp_path, kind, sizes):
+    publish(tmp_path, kind, **sizes)
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), frozen(kind, **sizes).state_dict())
+
+
+def test_loading_makes_no_float_copy_of_an_fp8_weight(tmp_path, monkeypatch):
+    publish(tmp_path)
+    replaced, keep = [], Freezable._keep
+
+    def watching(self, name, weight):
+        replaced.append(getattr(self, name).untyped_storage().nbytes())
+        keep(self, name, weight)
+
+    monkeypatch.setattr(Freezable, "_keep", watching)
+    load_pretrained(tmp_path)
+    assert set(replaced) == {2}
+
+
+def test_a_left_layer_s_name_does_not_hide_a_frozen_one():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("gate", "gate_proj", "up")})
+    convert(model, freeze=True, min_features=0, skip=["gate", "up"])
+    assert describe(model)["modules_to_not_convert"] == ["gate$", "up"]
+
+
+def test_a_model_saves_over_its_own_checkpoint(tmp_path):
+    publish(tmp_path)
+    model = load_pretrained(tmp_path)
+    expected = logits(model)
+    save_pretrained(model, tmp_path)
+    assert torch.equal(logits(model), expected) and torch.equal(logits(load_pretrained(tmp_path)), expected)
+
+
+def test_layers_that_were_left_load_as_floats(tmp_path):
+    model = build("mixtral")
+    convert(model, freeze=True, min_features=0, skip=["q_proj", "0.mlp"])
+    save_pretrained(model, tmp_path)
+    loaded = load_pretrained(tmp_path)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert "model.layers.0.mlp.experts" in loaded.config.quantization_config["modules_to_not_convert"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "deepseek_v3"])
+def test_stock_transformers_reads_a_saved_model(tmp_path, kind):
+    model = frozen(kind)
+    save_pretrained(model, tmp_path)
+    scheme = transformers.FineGrainedFP8Config(dequantize=True)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=scheme)
+    ours = model.state_dict()
+    for key, tensor in stock.state_dict().items():
+        scale = ours.get(key + "_scale_inv")
+        expected = ours[key] if scale is None else FP8Tensor(ours[key], scale).dequantize()
+        torch.testing.assert_close(tensor.float(), expected.float(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "sizes"), MODELS)
+def test_the_model_s_own_save_keeps_the_scales_meaning(tmp_path, kind, sizes):
+    model = frozen(kind, **sizes)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def compress(folder, preset):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    model = build("llama")
+    apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.data.uniform_(3e-4, 6e-4)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def test_a_compressed_tensors_block_checkpoint_loads_as_stored(tmp_path):
+    compress(tmp_path, "FP8_BLOCK")
+    model, stored = load_pretrained(tmp_path), load_file(tmp_path / "model.safetensors")
+    assert_all_but_the_head_is_fp8(model)
+    expected = {WEIGHT: stored[WEIGHT], WEIGHT + "_scale_inv": stored[WEIGHT + "_scale"].float()}
+    assert_same_bits({key: model.state_dict()[key] for key in expected}, expected)
+
+
+def test_per_channel_scales_are_refused_by_name(tmp_path):
+    compress(tmp_path, "FP8_DYNAMIC")
+    with pytest.raises(ValueError, match=r"weights\.strategy must be 'block'; 'channel'"):
+        load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        (WEIGHT + "_scale_inv", None, "lacks"),
+        (EXPERT + "_scale_inv", None, "lacks"),
+        (EXPERT, None, "lacks"),
+        ("model.norm.weight", None, "lacks"),
+        (WEIGHT + "_scale_inv", lambda scale: scale.T.contiguous(), r"must be \[2, 3\], not \[3, 2\]"),
+        (WEIGHT + "_scale_inv", lambda scale: scale.int(), "not torch.int32"),
+        (EXPERT, lambda weight: weight[:64], r"must be \[128, 256\]"),
+        (WEIGHT, lambda weight: weight.bfloat16(), "not torch.bfloat16"),
+        (WEIGHT, lambda weight: weight.view(torch.float8_e5m2), "not torch.float8_e5m2"),
+        ("model.norm.weight", lambda weight: weight[:5], r"must be \[256\], not \[5\]"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, key, change, message):
+    tensors = publish(tmp_path)
+    tensor = tensors.pop(key)
+    write(tmp_path, tensors | ({key: change(tensor)} if change else {}))
+    with pytest.raises(ValueError, match=message) as error:
+        load_pretrained(tmp_path)
+    assert key in str(error.value)
+
+
+def test_an_fp8_tensor_outside_a_layer_is_refused(tmp_path):
+    tensors, key = publish(tmp_path), "model.embed_tokens.weight"
+    table = quantize_weight(tensors[key])
+    write(tmp_path, tensors | {key: table.data, key + "_scale_inv": table.scale})
+    with pytest.raises(ValueError, match=f"{key}_scale_inv scales a tensor"):
+        load_pretrained(tmp_path)
+
+
+def test_deepseek_s_extra_prediction_layer_is_ignored(tmp_path):
+    tensors = publish(tmp_path, "deepseek_v3")
+    extra = {key.replace("layers.1.", "layers.61."): tensor for key, tensor in tensors.items() if "layers.1." in key}
+    expected = logits(load_pretrained(tmp_path))
+    write(tmp_path, tensors | extra)
+    assert torch.equal(logits(load_pretrained(tmp_path)), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization_config": None}, "no quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
+        ({"quantization_config": DEEPSEEK | {"weight_block_size": [64, 64]}}, "weight_block_size"),
+        ({"quantization_config": DEEPSEEK | {"activation_scheme": "static"}}, "activation_scheme"),
+        ({"quantization_config": DEEPSEEK | {"scale_fmt": "ue8m0"}}, "scale_fmt"),
+        ({"architectures": ["AutoConfig"]}, "architectures"),
+    ],
+)
+def test_an_unsupported_config_is_named(tmp_path, changes, message):
+    publish(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=message):
+        load_pretrained(tmp_path)
+
+
+def test_bad_files_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        load_pretrained(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        load_pretrained(tmp_path)
+    publish(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        load_pretrained(tmp_path)
+    file.unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {WEIGHT: "../other"}}))
+    with pytest.raises(ValueError, match="in its own folder"):
+        load_pretrained(tmp_path)
+
+
+def test_a_refused_save_writes_nothing(tmp_path):
+    with pytest.raises(ValueError, match="must have a frozen layer"):
+        save_pretrained(build("llama"), tmp_path / "out")
+    with pytest.raises(TypeError, match="must be a transformers model"):
+        save_pretrained(torch.nn.Linear(1, 1), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []

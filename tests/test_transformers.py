@@ -1,0 +1,131 @@
+"""`convert` and `register_experts` on transformers models."""
+
+import copy
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from tiny_models import (
+    CONFIGS,
+    RAGGED,
+    TOKENS,
+    assert_all_but_the_head_is_fp8,
+    assert_same_bits,
+    build,
+    distance,
+    frozen,
+    logits,
+)
+
+import fusedfp8
+from fusedfp8 import FusedFP8Experts, convert
+
+# An FP8 layer is about 4% from its float self, and these models chain several.
+FP8_DISTANCE = 0.12
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_frozen_model_stays_close_and_generates(kind, device):
+    model = build(kind).to(device)
+    expected = logits(model)
+    assert convert(model, freeze=True, min_features=0).left == {"lm_head": "the output head"}
+    assert_all_but_the_head_is_fp8(model)
+    assert 0 < distance(logits(model), expected) < FP8_DISTANCE
+    prompt = TOKENS.to(device)
+    out = model.generate(prompt, max_new_tokens=3, min_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+    assert out.sequences.shape == (2, 15)
+    assert distance(out.logits[0].cpu(), expected[:, -1]) < FP8_DISTANCE
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_freezing_changes_no_bit_of_the_output(kind):
+    model = build(kind).requires_grad_(False)
+    convert(model, min_features=0)
+    assert torch.equal(logits(model), logits(frozen(kind)))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("sizes", [{}, RAGGED])
+@torch.no_grad()
+def test_experts_compute_what_transformers_does(activation, sizes):
+    model = build("qwen3_moe", hidden_act=activation, **sizes)
+    experts = model.model.layers[1].mlp.experts
+    inputs = 4 * torch.randn(9, model.config.hidden_size).bfloat16(), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    expected = experts(*inputs)
+    convert(model, freeze=True, min_features=0)
+    assert distance(experts(*inputs), expected) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "freeze", "reason"),
+    [
+        ({}, {}, False, "need gradients"),
+        ({"hidden_act": "relu"}, {}, True, "not ReLU"),
+        ({}, {"has_bias": True}, True, "has_bias=True"),
+        ({}, {"is_concatenated": False}, True, "is_concatenated=False"),
+        ({}, {"_apply_gate": torch.relu}, True, "gate of their own"),
+    ],
+)
+def test_experts_are_left_with_their_reason(changes, flags, freeze, reason):
+    model, name = build("qwen3_moe", **changes), "model.layers.1.mlp.experts"
+    vars(model.get_submodule(name)).update(flags)
+    assert reason in convert(model, freeze=freeze, min_features=0).left[name]
+    assert not isinstance(model.get_submodule(name), FusedFP8Experts)
+
+
+def test_the_registered_implementation_equals_converted_experts():
+    registered, converted = build("mixtral"), build("mixtral")
+    fusedfp8.register_experts()
+    registered.set_experts_implementation("fusedfp8")
+    convert(converted, freeze=True, min_features=0, skip="self_attn")
+    assert torch.equal(logits(registered), logits(converted))
+    registered.model.layers[0].mlp.experts.is_transposed = True
+    with pytest.raises(ValueError, match="is_transposed=True"):
+        logits(registered)
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("mixtral", {}), ("qwen3_moe", RAGGED)])
+@pytest.mark.parametrize("as_fp8", [False, True])
+def test_new_weights_load_in_place(kind, sizes, as_fp8):
+    model, newer = frozen(kind, **sizes), build(kind, **sizes, initializer_range=0.05)
+    places = {name: (tensor.data_ptr(), tensor.stride()) for name, tensor in model.state_dict().items()}
+    floats = copy.deepcopy(newer.state_dict())
+    convert(newer, freeze=True, min_features=0)
+    model.load_state_dict(newer.state_dict() if as_fp8 else floats)
+    assert_same_bits(model.state_dict(), newer.state_dict())
+    assert places == {name: (tensor.data_ptr(), tensor.stride()) for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_a_frozen_model_survives_copies_and_casts(kind):
+    model = frozen(kind)
+    assert torch.equal(logits(copy.deepcopy(model)), logits(model))
+    weights = {name: tensor for name, tensor in model.state_dict().items() if tensor.element_size() != 2}
+    assert_same_bits({name: model.half().state_dict()[name] for name in weights}, weights)
+
+
+def test_a_frozen_conv1d_lies_as_the_kernel_reads_it():
+    assert frozen("gpt2").transformer.h[0].mlp.c_fc.weight.T.is_contiguous()
+
+
+def test_a_frozen_model_compiles_whole():
+    model = frozen("qwen3_moe")
+    with torch.no_grad():
+        out = torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS).logits
+    assert distance(out, logits(model)) < 0.02
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@torch.no_grad()
+def test_a_real_model_keeps_its_loss(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:3000], return_tensors="pt").input_ids
+    before = model(text, labels=text).loss
+    assert list(convert(model, freeze=True, min_features=0).left) == ["lm_head"]
+    assert_all_but_the_head_is_fp8(model)
+    after = model(text, labels=text).loss
+    print(name, text.shape, float(before), float(after))
+    assert 0 < abs(after / before - 1) < 0.02
+    assert model.generate(text[:, :8], max_new_tokens=3, min_new_tokens=3).shape == (1, 11)

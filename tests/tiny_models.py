@@ -1,0 +1,65 @@
+"""Small transformers models with random weights."""
+
+import torch
+import transformers
+
+import fusedfp8
+
+SIZES = dict(vocab_size=96, hidden_size=256, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2)
+SIZES |= dict(intermediate_size=384, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+EXPERTS = dict(moe_intermediate_size=128, num_experts_per_tok=2)
+CONFIGS = {
+    "llama": dict(SIZES, tie_word_embeddings=True, attention_bias=True),
+    "qwen3_moe": dict(SIZES, **EXPERTS, num_experts=4, mlp_only_layers=[0]),
+    "mixtral": dict(SIZES, num_local_experts=4),
+    "deepseek_v3": dict(
+        SIZES,
+        **EXPERTS,
+        n_routed_experts=4,
+        n_group=1,
+        topk_group=1,
+        first_k_dense_replace=1,
+        q_lora_rank=128,
+        kv_lora_rank=128,
+        qk_rope_head_dim=128,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+    ),
+    "gpt2": dict(vocab_size=96, n_embd=192, n_layer=2, n_head=2, n_positions=32, bos_token_id=1, eos_token_id=2),
+}
+RAGGED = dict(hidden_size=192, intermediate_size=200, moe_intermediate_size=72)
+TOKENS = torch.arange(3, 27).view(2, 12)
+
+
+def build(kind, dtype=torch.bfloat16, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def frozen(kind, **changes):
+    model = build(kind, **changes)
+    fusedfp8.convert(model, freeze=True, min_features=0)
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.float().cpu()
+
+
+def distance(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (actual[name], tensor))), name
+
+
+def assert_all_but_the_head_is_fp8(model):
+    """Routers and embeddings are the only other matrices."""
+    floats = {name for name, p in model.named_parameters() if p.ndim > 1 and p.dtype != torch.float8_e4m3fn}
+    assert {name.split(".")[-2] for name in floats} <= {"embed_tokens", "wte", "wpe", "lm_head", "gate"}
