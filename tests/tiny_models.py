@@ -34,7 +34,11 @@ TOKENS = torch.arange(3, 27).view(2, 12)
 def build(kind, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):  # FP32 in DeepSeek-V3's checkpoints, and whenever it is loaded
+            module.e_score_correction_bias = torch.linspace(0, 1e-3, len(module.e_score_correction_bias))
+    return model
 
 
 def frozen(kind, **changes):

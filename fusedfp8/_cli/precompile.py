@@ -17,7 +17,7 @@ from .options import DTYPES, add_dtypes, count, shape, stack
 
 
 def shape_or_model(text: str) -> tuple[int, ...] | str:
-    return shape(text) if re.fullmatch("[-0-9xX,]*", text) else text
+    return shape(text) if re.fullmatch("[-0-9xX,* ]*", text) else text
 
 
 def converted_model(source: str, dtype: torch.dtype, freeze: bool) -> nn.Module:
