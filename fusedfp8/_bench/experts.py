@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from .._base.blocks import BLOCK, round_up
+from .._base.blocks import BLOCK, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
 from .._kernels.routing import combine
 from .._torch.experts import grouped_linear, masked_linear, moe
@@ -61,7 +61,7 @@ def unfused_layer(
         launch_small_kernel(function, x, layout.positions, cast, layout.tokens)
         x = x.new_empty(*cast.values.shape[:-1], n)
         if masked:
-            baselines.run_deep_gemm_masked(cast, weight, x, layout.counts, -(-layout.positions.numel() // experts))
+            baselines.run_deep_gemm_masked(cast, weight, x, layout.counts, ceil_div(layout.positions.numel(), experts))
         else:
             baselines.run_deep_gemm_sorted(cast, weight, x, layout.row_experts)
     return combine(x, layout.positions, scores)

@@ -63,13 +63,16 @@ class ConvertedExperts(FusedFP8Experts):
 
     def _adopted(self) -> None:
         self.experts, self.hidden, self.stored_intermediate = self.down_proj.shape
-        self.intermediate = self.stored_intermediate
         self.activation = GATED_FORMS[type(self.act_fn)]
+
+    def _float_shape(self, name: str) -> torch.Size:
+        size = self.stored_intermediate
+        matrix = (2 * size, self.hidden) if name == "gate_up_proj" else (self.hidden, size)
+        return torch.Size((self.experts, *matrix))
 
     def _padded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         size, whole = self.stored_intermediate, round_up(self.stored_intermediate, BLOCK)
-        shape = (2 * size, self.hidden) if name == "gate_up_proj" else (self.hidden, size)
-        if size == whole or weight.shape != (self.experts, *shape):
+        if size == whole or weight.shape != self._float_shape(name):
             return weight
         if name == "gate_up_proj":
             padded = weight.new_zeros(self.experts, 2, whole, self.hidden)
@@ -81,16 +84,6 @@ class ConvertedExperts(FusedFP8Experts):
 
     def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
         return quantize_weight(self._padded(name, weight.detach()))
-
-    def _keep(self, name: str, weight: FP8Tensor) -> None:
-        super()._keep(name, weight)
-        self.intermediate = round_up(self.stored_intermediate, BLOCK)
-
-    def _entries_to_load(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, torch.Tensor]:
-        key = prefix + name
-        if self.frozen and key in state_dict and state_dict[key].element_size() > 1:
-            state_dict = {**state_dict, key: self._padded(name, state_dict[key])}
-        return super()._entries_to_load(state_dict, prefix, name)
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

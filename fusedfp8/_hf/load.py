@@ -1,6 +1,6 @@
 """Loading an FP8 checkpoint. transformers loads the float tensors, and the FP8 ones never pass through it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,7 +17,20 @@ from .pieces import Piece, padded_shape, stored_pieces
 from .scheme import record
 
 Tensors = dict[str, torch.Tensor]
-Stored = list[tuple[Piece, FP8Tensor]]
+
+
+class Stored(NamedTuple):
+    """One frozen weight, still in the checkpoint's pieces."""
+
+    shape: torch.Size
+    parts: list[tuple[Piece, FP8Tensor]]
+
+    def joined(self, device: torch.device) -> FP8Tensor:
+        data = torch.zeros(self.shape, dtype=FP8, device=device)
+        scale = data.new_empty(weight_scale_shape(self.shape), dtype=torch.float32)
+        for piece, part in self.parts:
+            data[piece.values], scale[piece.scales] = part.data, part.scale
+        return FP8Tensor(data, scale)
 
 
 def load(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any:
@@ -49,9 +62,7 @@ def load(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any
     for path, (cls, weights) in layers.items():
         layer = adopt(model.get_submodule(path), cls)
         for name, stored in weights.items():
-            layer._keep(
-                name, _joined(stored, padded_shape(name, skeleton.get_parameter(f"{path}.{name}").shape), device)
-            )
+            layer._keep(name, stored.joined(device))
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model.name_or_path = model.config.name_or_path = str(source)
@@ -80,9 +91,10 @@ def _take_layer(model: nn.Module, path: str, cls: type[Freezable], tensors: Tens
     weights = {}
     for name, shape in shapes.items():
         whole = torch.empty(padded_shape(name, shape), device="meta")
-        weights[name] = [
+        parts = [
             (piece, _take(tensors, key, key + suffix, whole[piece.values].shape)) for key, piece in pieces[name].items()
         ]
+        weights[name] = Stored(whole.shape, parts)
     return weights
 
 
@@ -106,11 +118,3 @@ def _check_floats(found: dict[str, Any]) -> None:
         raise ValueError(f"{key} must be {list(wanted)}, not {list(stored)}")
     for key in sorted(found["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {key}")
-
-
-def _joined(stored: Stored, shape: tuple[int, ...], device: torch.device) -> FP8Tensor:
-    data = torch.zeros(shape, dtype=FP8, device=device)
-    scale = data.new_empty(weight_scale_shape(shape), dtype=torch.float32)
-    for piece, part in stored:
-        data[piece.values], scale[piece.scales] = part.data, part.scale
-    return FP8Tensor(data, scale)

@@ -9,7 +9,6 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._modules.freezable import SCALE_SUFFIX, Freezable
-from .experts import ConvertedExperts
 from .pieces import stored_pieces
 from .scheme import describe
 
@@ -34,7 +33,7 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
         for name in module._weight_names:
             key = f"{path}.{name}"
             data, scale = floats.pop(key), floats.pop(key + SCALE_SUFFIX)
-            pieces = stored_pieces(model, key, _float_shape(module, name))
+            pieces = stored_pieces(model, key, module._float_shape(name))
             if not pieces:
                 raise ValueError(f"{key} cannot be saved: this model's checkpoints cut or move its 128x128 blocks")
             for stored_key, piece in pieces.items():
@@ -46,14 +45,6 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
 
     tensors = revert_weight_conversion(model, floats) | stored
     model.save_pretrained(folder, state_dict=tensors, save_original_format=False, max_shard_size=max_shard_size)
-
-
-def _float_shape(module: Freezable, name: str) -> torch.Size:
-    if not isinstance(module, ConvertedExperts):
-        return module._weight_parts(name)[0].shape
-    size = module.stored_intermediate
-    matrix = (2 * size, module.hidden) if name == "gate_up_proj" else (module.hidden, size)
-    return torch.Size((module.experts, *matrix))
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

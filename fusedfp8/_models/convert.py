@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .._modules.adopt import adopt
-from .._modules.freezable import SCALE_SUFFIX, Freezable
+from .._modules.freezable import Freezable
 from .selection import select
 
 
@@ -64,7 +64,4 @@ def _freeze_keeping_ties(modules: list[Freezable]) -> None:
     for first, *others in sharers.values():
         first.freeze()
         for other in others:
-            other.freeze()
-            for name in first._weight_names:
-                for each in (name, name + SCALE_SUFFIX):
-                    setattr(other, each, getattr(first, each))
+            other._share_frozen_weights(first)

@@ -29,10 +29,14 @@ class FusedFP8Experts(Freezable):
     ) -> None:
         super().__init__()
         check_sizes(experts=experts, hidden=hidden, intermediate=intermediate)
-        self.experts, self.hidden, self.intermediate, self.activation = experts, hidden, intermediate, activation
+        self.experts, self.hidden, self.activation = experts, hidden, activation
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * intermediate, hidden, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, intermediate, device=device, dtype=dtype))
         self.reset_parameters()
+
+    @property
+    def intermediate(self) -> int:
+        return self.down_proj.shape[-1]
 
     def reset_parameters(self) -> None:
         for weight in (self.gate_up_proj, self.down_proj):

@@ -40,6 +40,10 @@ class Freezable(nn.Module):
     def _input_width(self) -> int:
         return self._weight_parts(self._weight_names[0])[0].shape[-1]
 
+    def _float_shape(self, name: str) -> torch.Size:
+        """A subclass may pad a weight as it freezes it."""
+        return self._weight_parts(name)[0].shape
+
     def _adopted(self) -> None:
         """Stands in for the constructor when another library's module takes this class."""
 
@@ -49,6 +53,12 @@ class Freezable(nn.Module):
     def _keep(self, name: str, weight: FP8Tensor) -> None:
         setattr(self, name, nn.Parameter(weight.data, requires_grad=False))
         self.register_buffer(name + SCALE_SUFFIX, weight.scale)
+
+    def _share_frozen_weights(self, owner: "Freezable") -> None:
+        for name in self._weight_names:
+            data, scale = owner._weight_parts(name)
+            setattr(self, name, data)
+            self.register_buffer(name + SCALE_SUFFIX, scale)
 
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         return getattr(self, name), self._buffers.get(name + SCALE_SUFFIX)
@@ -88,7 +98,7 @@ class Freezable(nn.Module):
             if weight.dtype == FP8:
                 raise ValueError("the checkpoint is FP8, so call freeze() on the module before loading it")
             return {}
-        if weight.shape != own.shape:
+        if weight.shape != own.shape and (weight.dtype == FP8 or weight.shape != self._float_shape(name)):
             raise ValueError(f"the checkpoint's shape must be {list(own.shape)}, not {list(weight.shape)}")
         if scale is None and weight.dtype == FP8:
             raise ValueError(f"the checkpoint is FP8 but lacks {scale_key}")
