@@ -3,6 +3,7 @@
 from . import epilogues, prologues
 from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
 from ._base.fp8_tensor import FP8Tensor
+from ._base.recipe import Recipe
 from ._base.settings import set_batch_invariant, set_sm_limit
 from ._jit.compiler import CompileError
 from ._models.convert import convert
@@ -25,6 +26,7 @@ __all__ = [
     "PerColumn",
     "PerElement",
     "PerRow",
+    "Recipe",
     "Scalar",
     "convert",
     "epilogue",
@@ -46,5 +48,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, so they must name the public one: the private ones may move.
-for _public in (CompileError, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP):
+for _public in (CompileError, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe):
     _public.__module__ = __name__

@@ -16,7 +16,7 @@ enum class Source {
 struct Matrix {
     void* floats;
     u8* values;       // E4M3
-    float* scales;    // in a workspace, followed by a prologue's sum over each cell, laid out alike
+    float* scales;    // in a workspace, followed by a sum over each cell if any is wanted, laid out alike
     u32 float_stride, value_stride, scale_row_stride, scale_block_stride;
     int rows;         // of a stack of weights, each one's
     const int* sources;  // for gathered tokens: the row of `floats` behind each row
@@ -45,8 +45,8 @@ struct Bands {
 
     struct Cell { u32 row, column; };
 
-    template <u32 COLUMNS> DEVICE Cell locate(u32 index) const {
-        const u32 band = index / COLUMNS / height, top = band * height.value, rest = index - top * COLUMNS;
+    DEVICE Cell locate(u32 index, u32 columns) const {
+        const u32 band = index / columns / height, top = band * height.value, rest = index - top * columns;
         const Divisor rows = band == last ? last_height : height;
         return {top + rest - rest / rows * rows.value, rest / rows};
     }
@@ -62,7 +62,7 @@ struct Bands {
 struct PassPlan {
     u32* counters;
     Bands units;
-    int counter_shift;  // log2 of the blocks along K that share a counter
+    int counter_shift;  // log2 of the units along K that share a counter
     int batch;          // tickets that a cast warp draws at once
     int first_help;     // tickets that a CTA's math warps take before their first tile
     int later_help;     // and before each later one
@@ -81,8 +81,12 @@ struct OpOperand {
 enum class NextKernel { AT_END, AT_START, AFTER_LOADS };
 
 struct Arguments {
-    TensorMap token_map, token_scale_map, weight_map, output_map;
+    TensorMap token_map, token_scale_map, weight_map, weight_scale_map, output_map;
     Matrix tokens, weights, output;
+    Matrix token_columns; // has no values unless they are wanted
+    void* bias_gradient;
+    int sums_columns;
+    int k;                // for a weight gradient, whose K is a token count
     PassPlan token_pass, weight_pass;
     u32* departures;      // counts the CTAs that are done with the counters
     Bands tiles;

@@ -34,7 +34,8 @@ DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
     // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
     if (GROUPED && !Schedule(args).has_tile()) depart(args, warp);
     for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
-        help_shared_pass(args, shared, warp, schedule.is_first());
+        help_shared_pass<Tokens>(args, shared, warp, schedule.is_first());
+        help_shared_pass<Weights>(args, shared, warp, schedule.is_first());
         if (schedule.is_last()) depart(args, warp);
         const Tile tile = schedule.tile();
         if (mainloop.has_no_rows(tile)) {
@@ -70,7 +71,7 @@ DEVICE void gemm(const Arguments& args) {
     const bool clustered = PAIRED || (SWAPPED && args.split.value > 1);
     if (clustered) cluster_arrive();
     if (warp == LOADER_WARP) prefetch_weights(args);
-    else if (Tokens::SOURCE != Source::FP8 && !GROUPED) prefetch_tokens(args, warp - (warp > LOADER_WARP));
+    else if (Tokens::SOURCE != Source::FP8 && !Tokens::TRANSPOSED && !WHOLE_ROWS && !GROUPED) prefetch_tokens(args, warp - (warp > LOADER_WARP));
     if (clustered) cluster_wait();
 
     wait_for_previous_kernel();

@@ -13,6 +13,7 @@ DEVICE void prefetch_weights(const Arguments& args) {
     if (lane_index() == 0) {
         prefetch_map(args.weight_map), prefetch_map(args.token_map);
         if (args.token_scales_by_tma) prefetch_map(args.token_scale_map);
+        if (WEIGHT_GRADIENT) prefetch_map(args.weight_scale_map);
     }
     if (Weights::SOURCE == Source::SHARED_PASS || GROUPED) return;  // which experts have rows is not known yet
     const Tile tile = Schedule(args).tile();
@@ -31,12 +32,14 @@ DEVICE void prefetch_weights(const Arguments& args) {
 struct Loader {
     const Arguments& args;
     Shared& shared;
-    Frontier<Tokens> token_frontier = {token_pass(args)};
-    Frontier<Weights> weight_frontier = {weight_pass(args)};
+    Frontier<Tokens> token_frontier = {Pass<Tokens>(args)};
+    Frontier<Weights> weight_frontier = {Pass<Weights>(args)};
     const int rank = cluster_rank();
     Ring ring;
 
-    DEVICE void load_weights(const Tile& tile, int block, int stage) const {
+    DEVICE void load_weights(const Tile& tile, int block, Ring at) const {
+        const int stage = at.stage;
+        if (WEIGHT_GRADIENT) tma_load<false>(shared.weight_scales[at.count % SCALE_RING], args.weight_scale_map, tile.column, block, shared.full[stage]);
         UNROLL for (int i = 0; i < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++i) {
             const int first = (Weights::MULTICAST ? rank : i) * WEIGHT_BOX_ROWS;
             u8* to = shared.weights[stage] + first * BLOCK;
@@ -57,12 +60,12 @@ struct Loader {
             full.arrive_and_expect(WEIGHT_STAGE_BYTES);
         } else {
             const int first = Tokens::MULTICAST ? rank * Tokens::TILE_ROWS / 2 : 0;
-            full.arrive_and_expect(WEIGHT_STAGE_BYTES + args.token_bytes);
+            full.arrive_and_expect(WEIGHT_STAGE_BYTES + WEIGHT_GRADIENT * WEIGHT_SLOTS * sizeof(float) + args.token_bytes);
             tma_load<Tokens::MULTICAST>(to + first * BLOCK, args.token_map, block * BLOCK, tile.token + first, full);
             const int first_scale = tile.token - tile.first_slot();
-            if (Tokens::SOURCE == Source::SHARED_PASS || args.token_scales_by_tma)
-                tma_load<false>(shared.token_scales[stage], args.token_scale_map, first_scale, block, full);
-            if (SUMS_ROWS) tma_load<false>(shared.row_sums[stage], args.token_scale_map, first_scale, K_BLOCKS + block, full);
+            if (!WHOLE_ROWS && (Tokens::SOURCE == Source::SHARED_PASS || WEIGHT_GRADIENT || args.token_scales_by_tma))
+                tma_load<false>(shared.token_scales[stage], args.token_scale_map, first_scale, scale_of(block), full);
+            if (SUMS_ROWS) tma_load<false>(shared.row_sums[stage], args.token_scale_map, first_scale, scales_in(k_blocks(args)) + block, full);
         }
     }
 
@@ -86,24 +89,32 @@ struct Loader {
 
     // Weights wait for the tokens' cast too. Sent ahead, they would queue before its accesses and delay everything.
     DEVICE void load_tile(const Tile& tile) {
-        const bool copies_token_scales = Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
+        constexpr bool COPIES_SCALES = !WHOLE_ROWS && !WEIGHT_GRADIENT;
+        const bool copies_token_scales = COPIES_SCALES && Tokens::SOURCE == Source::FP8 && !args.token_scales_by_tma;
         token_frontier.enter(tile.padded_token);
         weight_frontier.enter(padded_weight_row(tile.expert, tile.column));
         NO_UNROLL for (int first = tile.first_block, end; first < tile.end_block; first = end) {
-            end = min(tile.end_block, first + (copies_token_scales ? 1 : SCALE_RUN));
+            end = COPIES_SCALES ? min(tile.end_block, first + (copies_token_scales ? 1 : SCALE_RUN)) : tile.end_block;
             end = token_frontier.wait_for(first, weight_frontier.wait_for(first, end));
             ring.wait_until_empty(shared);
-            copy_scales(tile, first, end - first, copies_token_scales);
+            if (COPIES_SCALES) copy_scales(tile, first, end - first, copies_token_scales);
             if (elect_one()) {
                 Ring at = ring;
                 NO_UNROLL for (int block = first; block < end; ++block, at.advance()) {
                     at.wait_until_empty(shared);
                     load_tokens(tile, block, at.stage);
-                    load_weights(tile, block, at.stage);
+                    load_weights(tile, block, at);
                 }
             }
             __syncwarp();
             ring.advance_by(end - first);
+        }
+        if constexpr (WHOLE_ROWS) {
+            // Such scales are needed only once, so they follow the tile in a stage of their own.
+            ring.wait_until_empty(shared);
+            copy_scales(tile, 0, 1, true);
+            if (elect_one()) shared.full[ring.stage].arrive();
+            ring.advance();
         }
     }
 

@@ -5,6 +5,7 @@
 //
 // The tensor cores add FP8 products in about 14 bits, and every block has its own scales. So each block's product
 // starts from zero, and is then scaled and added to an FP32 total. While one warpgroup does that, the other multiplies.
+// A recipe may let a product run over two blocks, or leave the scaling to the end.
 #pragma once
 #include "stage_cast.cuh"
 
@@ -27,7 +28,7 @@ DEVICE int fragment_column(int group) { return 8 * group + lane_index() % 4 * 2;
 
 struct Totals {
     Fragment part[PARTS_A][PARTS_B];
-    float row_sum;  // the prologue's, for token `summed_token`
+    float row_sum;  // for token `summed_token`
 };
 
 // Each thread adds up one token's row sums. Unswapped, it is a token of its own warp's rows.
@@ -41,13 +42,25 @@ struct FragmentScales {
     static constexpr int COLUMNS = PER_COLUMN ? 2 * GROUPS : PART_WIDTH / SideB::ROWS_PER_SLOT;
     float row[2], column[COLUMNS];
 
-    DEVICE void load(const Shared& shared, const Tile& tile, Ring ring, int warp, int a, int b) {
-        const float *tokens = shared.token_scales[ring.stage] + tile.first_slot(), *weights = shared.weight_scales[ring.count % SCALE_RING];
-        const float *rows = SWAPPED ? weights : tokens, *columns = SWAPPED ? tokens : weights;
+    // With a scale for each column, the largest tiles have registers for only some while wgmma runs.
+    static constexpr int EARLY = smaller(COLUMNS, EARLY_SCALES);
+    static_assert(EARLY == COLUMNS || WHOLE_ROWS || (!SWAPPED && STAGES < SCALE_RING), "late scales must outlive their stage");
+
+    DEVICE void load_rows(const Shared& shared, const Tile& tile, Ring ring, int warp, int a) {
+        const float* rows = SWAPPED ? shared.weight_scales[ring.count % SCALE_RING] : shared.token_scales[ring.stage] + tile.first_slot();
         UNROLL for (int h = 0; h < 2; ++h)
             row[h] = rows[(a * PART_ROWS + (SideA::ROWS_PER_SLOT == 1 ? fragment_row(warp, h) : warp * 16)) / SideA::ROWS_PER_SLOT];
-        UNROLL for (int i = 0; i < COLUMNS; ++i)
+    }
+
+    DEVICE void load_columns(const Shared& shared, const Tile& tile, Ring ring, int b, int first, int end) {
+        const float* columns = SWAPPED ? shared.token_scales[ring.stage] + tile.first_slot() : shared.weight_scales[ring.count % SCALE_RING];
+        UNROLL for (int i = first; i < end; ++i)
             column[i] = columns[PER_COLUMN ? b * PART_WIDTH + fragment_column(i / 2) + i % 2 : b * COLUMNS + i];
+    }
+
+    DEVICE void load(const Shared& shared, const Tile& tile, Ring ring, int warp, int a, int b, int columns = COLUMNS) {
+        load_rows(shared, tile, ring, warp, a);
+        load_columns(shared, tile, ring, b, 0, columns);
     }
 
     DEVICE float of(int element) const {
@@ -68,12 +81,12 @@ struct Mainloop {
     const u32 first_b = uniform(descriptor_address(SWAPPED ? shared.tokens[0] : shared.weights[0]));
     Ring ring;
 
-    DEVICE void start_product(Fragment& product, Ring ring, int a, int b) const {
+    DEVICE void start_product(Fragment& product, Ring ring, int a, int b, bool continues) const {
         const u64 rows = descriptor(first_a + (ring.stage * A_STAGE_BYTES + a * PART_ROWS * BLOCK) / 16, GROUP_ROWS * BLOCK);
         const u64 columns = descriptor(first_b + (ring.stage * B_STAGE_BYTES + b * PART_WIDTH * BLOCK) / 16, SWAPPED ? TOKEN_GROUP_BYTES : GROUP_ROWS * BLOCK);
-        pin(product);
+        if (!continues) pin(product);
         wgmma_begin();
-        UNROLL for (int k = 0; k < BLOCK; k += 32) wgmma(product, rows + k / 16, columns + k / 16, k > 0);
+        UNROLL for (int k = 0; k < BLOCK; k += 32) wgmma(product, rows + k / 16, columns + k / 16, continues || k > 0);
         wgmma_commit();
     }
 
@@ -82,8 +95,26 @@ struct Mainloop {
 
     DEVICE void skip(const Tile& tile) {
         Ring at = ring;
-        NO_UNROLL for (int block = 0; block < K_BLOCKS; ++block, at.advance()) at.wait_until_full(shared), __syncwarp(), at.release(shared);
-        ring.advance_by(K_BLOCKS);  // in one step, so that the compiler can still tell which stage a tile starts in
+        NO_UNROLL for (int i = 0; i < tile.end_block + WHOLE_ROWS; ++i, at.advance()) at.wait_until_full(shared), __syncwarp(), at.release(shared);
+        ring.advance_by(tile.end_block + WHOLE_ROWS);  // in one step, so that the compiler can still tell which stage a tile starts in
+    }
+
+    DEVICE void scale_whole_rows(const Tile& tile, Totals& totals) {
+        ring.wait_until_full(shared);
+        UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
+            FragmentScales scales;
+            scales.load(shared, tile, ring, warp, part / PARTS_B, part % PARTS_B);
+            UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[part / PARTS_B][part % PARTS_B][i] *= scales.of(i);
+        }
+        finish_reading();
+        ring.release(shared);
+        ring.advance();
+    }
+
+    // Without the fence a stage can be released, and refilled, while this warp's loads from it are still queued.
+    DEVICE static void finish_reading() {
+        fence_async_shared();
+        __syncwarp();
     }
 
     DEVICE void run(const Tile& tile, Totals& totals) {
@@ -92,17 +123,23 @@ struct Mainloop {
         if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
 
         bool known_full = CASTS_WEIGHTS;
-#pragma unroll (CASTS_WEIGHTS ? 1 : 4)
-        for (int block = tile.first_block; block < tile.end_block; ++block) {
+#pragma unroll (CASTS_WEIGHTS ? 1 : 4 / SUM_BLOCKS)
+        for (int block = tile.first_block; block < tile.end_block; block += SUM_BLOCKS) {
             if (!known_full) ring.wait_until_full(shared);
-            Ring next = ring;
+            Ring second = ring;  // the product's last stage
+            if (SUM_BLOCKS == 2) second.advance();
+            Ring next = second;
+            FragmentScales scales;
             UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1;
                 // Once wgmma is reading shared memory, these loads would queue behind it.
-                FragmentScales scales;
-                if (!CASTS_WEIGHTS) scales.load(shared, tile, ring, warp, a, b);
-                start_product(product, ring, a, b);
+                if (!CASTS_WEIGHTS && !WHOLE_ROWS) scales.load(shared, tile, ring, warp, a, b, WEIGHT_GRADIENT && a ? 0 : scales.EARLY);
+                start_product(product, ring, a, b, false);
+                if constexpr (SUM_BLOCKS == 2) {
+                    if (part == 0) second.wait_until_full(shared);
+                    start_product(product, second, a, b, true);
+                }
 
                 // Everything up to the wait runs in the tensor cores' shadow.
                 const float weight_scale = next_weight_scale;
@@ -114,19 +151,20 @@ struct Mainloop {
                 } else if (last && PARTS_A * PARTS_B == 1) {
                     known_full = next.is_full(shared);
                 }
-                if (SUMS_ROWS && part == 0) totals.row_sum += shared.row_sums[ring.stage][tile.first_slot() + summed_token(warp)];
-                if (last) {
-                    // Without the fence the stage can be released, and refilled, while these loads are still queued.
-                    fence_async_shared();
-                    __syncwarp();
-                }
+                UNROLL for (int i = 0; i < SUM_BLOCKS && SUMS_ROWS && part == 0; ++i)
+                    totals.row_sum += shared.row_sums[i ? second.stage : ring.stage][tile.first_slot() + summed_token(warp)];
+                if (last) finish_reading();
+                if (last && SUM_BLOCKS == 2) wgmma_wait<1>(), ring.release(shared);
                 wgmma_wait<0>();
                 pin(product);
-                if (last) ring.release(shared);
+                if (last) second.release(shared);
 
-                UNROLL for (int i = 0; i < 4 * GROUPS; ++i) totals.part[a][b][i] = fmaf(product[i], scales.of(i), totals.part[a][b][i]);
+                if (!WHOLE_ROWS) scales.load_columns(shared, tile, ring, b, scales.EARLY, scales.COLUMNS);
+                Fragment& total = totals.part[a][b];
+                UNROLL for (int i = 0; i < 4 * GROUPS; ++i) total[i] = WHOLE_ROWS ? total[i] + product[i] : fmaf(product[i], scales.of(i), total[i]);
             }
             ring = next;
         }
+        if constexpr (WHOLE_ROWS) scale_whole_rows(tile, totals);
     }
 };

@@ -38,6 +38,11 @@ template <class T, int COUNT> DEVICE Run<T, COUNT> round_run(const float* v) {
 
 template <class T> DEVICE float load_one(const T* at) { return Run<T, 2>{at->bits}[0]; }
 
+template <class T> DEVICE void store_one(T* at, float value) {
+    const float pair[2] = {value};
+    at->bits = round_run<T, 2>(pair).word[0];
+}
+
 // A column, as a run-time base and a constant offset. Kept apart, the offset costs no instruction in an address.
 struct Column {
     int base, offset = 0;
@@ -55,7 +60,7 @@ template <int COUNT, int WIDTH, class T> DEVICE Run<T, COUNT> load_run(const T* 
     } else {
         constexpr int PER_WORD = 4 / sizeof(T);
         UNROLL for (int i = 0; i < COUNT; ++i)
-            if (column + i < WIDTH) run.word[i / PER_WORD] |= (u32)column.in(row)[i].bits << i % PER_WORD * 16;
+            if (column + i < WIDTH) run.word[i / PER_WORD] |= (u32)column.in(row)[i].bits << i % PER_WORD * 8 * sizeof(T);
     }
     return run;
 }
@@ -71,14 +76,17 @@ template <int WIDTH, class T, int COUNT> DEVICE void store_run(T* row, Column co
 }
 
 // As `load_run`, for data that this SM will not read again and that would only crowd L1.
-template <int WIDTH, bool READ_ONCE, class T> DEVICE Run<T, 8> stream_run(const T* row, Column column) {
-    if constexpr (WIDTH % 8) return load_run<8, WIDTH>(row, column);
-    Run<T, 8> run = {};
-    if (WIDTH % 128 == 0 || column < WIDTH) {
-        UNROLL for (int i = 0; i < run.WORDS; i += 4)
-            asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                         : "=r"(run.word[i]), "=r"(run.word[i + 1]), "=r"(run.word[i + 2]), "=r"(run.word[i + 3])
-                         : "l"((const u32*)column.in(row) + i), "l"(eviction_policy(READ_ONCE)));
+template <int COUNT, int WIDTH, bool MAY_PASS_EDGE, bool READ_ONCE, class T> DEVICE Run<T, COUNT> stream_run(const T* row, Column column) {
+    if constexpr (WIDTH % 8 || sizeof(Run<T, COUNT>) < 16) {
+        return load_run<COUNT, WIDTH>(row, column);
+    } else {
+        Run<T, COUNT> run = {};
+        if (!MAY_PASS_EDGE || column < WIDTH) {
+            UNROLL for (int i = 0; i < run.WORDS; i += 4)
+                asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                             : "=r"(run.word[i]), "=r"(run.word[i + 1]), "=r"(run.word[i + 2]), "=r"(run.word[i + 3])
+                             : "l"((const u32*)column.in(row) + i), "l"(eviction_policy(READ_ONCE)));
+        }
+        return run;
     }
-    return run;
 }

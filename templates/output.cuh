@@ -11,7 +11,7 @@ DEVICE float row_factor(const Arguments& args, Row row, float sum) { return Toke
 // Replaces the sums at `run` with their outputs. `up` is read only by a gated epilogue.
 template <int COUNT> DEVICE void finish_run(const Arguments& args, Row row, Column column, float factor, float* run, const float* up) {
     float x[COUNT], other[COUNT], unused[COUNT];
-    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = SUMS_ROWS ? run[i] * factor : run[i], other[i] = SUMS_ROWS ? up[i] * factor : up[i];
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] = HAS_ROW_FACTOR ? run[i] * factor : run[i], other[i] = HAS_ROW_FACTOR ? up[i] * factor : up[i];
     Epilogue::apply(args.operands, row, column, x, other, unused);
     if constexpr (FP8_OUTPUT) {
         // An FP8 output is the cast of the BF16 one. Columns past the edge must stay out of its amax.
@@ -32,6 +32,11 @@ template <class T, int COUNT> DEVICE void store_output(const Arguments& args, co
 
 DEVICE void store_output_scale(const Arguments& args, const Tile& tile, int token, int column, Scale scale) {
     if (token < tile.token_end && column < Output::WIDTH) step_by(args.output.scales, column / BLOCK, args.output.scale_block_stride)[token] = scale.value;
+}
+
+// Every tile in a row has the same sums, so the first stores them.
+DEVICE void store_bias_gradient(const Arguments& args, const Tile& tile, int row, float sum) {
+    if (MAKES_BIAS_GRADIENT && tile.column == 0 && row < tile.token_end) store_one((Output::BiasGradient*)args.bias_gradient + row, sum);
 }
 
 // Called before a tile's loop along K, so that its per-element operands are in L2 when the epilogue wants them.

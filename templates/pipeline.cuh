@@ -1,12 +1,21 @@
 // Shared memory, and the ring of stages that carries operands from the producers to the math warps.
 #pragma once
-#include "cast.cuh"
+#include "cast_blocks.cuh"
+#include "cast_rows.cuh"
 #include "experts.cuh"
 
-constexpr int K_BLOCKS = ceil_div(Tokens::WIDTH, BLOCK);
+// A weight gradient sums over tokens, so its K is known only at run time.
+constexpr bool WEIGHT_GRADIENT = Tokens::WIDTH == 0;
+DEVICE int k_blocks(const Arguments& args) { return k_blocks_of(WEIGHT_GRADIENT ? args.k : Tokens::WIDTH); }
+
 constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, WARPS = MATH_WARPS + 1 + CAST_WARPS;
 constexpr bool PAIRED = Tokens::MULTICAST || Weights::MULTICAST;
-constexpr bool SUMS_ROWS = Tokens::Prologue::SUMS_ROWS;
+
+// Sums along K travel through the stages for a prologue, or for a bias gradient.
+constexpr bool HAS_ROW_FACTOR = Tokens::Prologue::SUMS_ROWS, SUMS_ROWS = HAS_ROW_FACTOR || MAKES_BIAS_GRADIENT;
+
+// What one ticket of a shared pass casts: a strip or a whole row, or else a weight block.
+template <class Operand> constexpr int UNIT_ROWS = Operand::SCALE_ROWS > 1 ? BLOCK : WHOLE_ROWS ? 1 : STRIP_ROWS;
 
 // A gated tile holds as many up rows as gate rows, and yields one output column for each pair.
 constexpr int TILE_COLUMNS = Weights::TILE_ROWS / (1 + Epilogue::GATED);
@@ -28,7 +37,9 @@ constexpr int TOKEN_TILE_BYTES = Tokens::TILE_ROWS * STAGED_ROW_BYTES<Tokens>;
 constexpr int TOKEN_STAGE_BYTES = TOKEN_TILE_BYTES * (Tokens::SOURCE == Source::IN_STAGE && Tokens::Prologue::GATED ? 2 : 1);
 
 // The weights' scales have a longer ring of their own, which the loader fills a run of blocks at a time.
+// A weight gradient has one for each row, and those come by TMA with each stage.
 constexpr int WEIGHT_SLOTS = Weights::TILE_ROWS / Weights::ROWS_PER_SLOT, SCALE_RUN = SCALE_RING - STAGES + 1;
+constexpr int SLOT_ALIGNMENT = WEIGHT_GRADIENT ? 32 : WEIGHT_SLOTS > 2 ? 4 : 1;
 
 // TMA reads from 16-byte boundaries and writes to 128-byte ones. An expert's rows start anywhere, so up to three
 // earlier tokens' scales come along.
@@ -41,8 +52,8 @@ struct Shared {
     u8 tokens[STAGES][TOKEN_STAGE_BYTES];
     u8 output[OUTPUT_BYTES];
     float token_scales[STAGES][TOKEN_SLOTS];
-    float row_sums[SUMS_ROWS ? STAGES : 1][SUMS_ROWS ? TOKEN_SLOTS : 4];
-    float weight_scales[SCALE_RING][WEIGHT_SLOTS > 2 ? ceil_div(WEIGHT_SLOTS, 4) * 4 : WEIGHT_SLOTS];
+    float row_sums[SUMS_ROWS ? STAGES : 1][SUMS_ROWS ? TOKEN_SLOTS : WEIGHT_GRADIENT ? 32 : 4];
+    float weight_scales[SCALE_RING][ceil_div(WEIGHT_SLOTS, SLOT_ALIGNMENT) * SLOT_ALIGNMENT];
     Magnitude board[MATH_WARPS * 2];
     Barrier full[STAGES], empty[STAGES], floats_landed[STAGES];
     Barrier sums_written, sums_read;

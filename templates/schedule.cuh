@@ -35,13 +35,14 @@ struct Schedule {
 
     // The second tile of a pair may lie past an edge. It is loaded like any other, and never stored.
     DEVICE Tile tile() const {
-        const Bands::Cell cell = tiles.locate<CLUSTERS_ACROSS>(index);
+        const Bands::Cell cell = tiles.locate(index, CLUSTERS_ACROSS);
         const int padded_token = cell.row * CLUSTER_TOKENS;
         const Rows rows = GROUPED ? expert_table().rows_from<CLUSTER_TOKENS>(args, padded_token) : Rows{padded_token, args.tokens.rows, 0};
-        Tile tile = {rows.first, int(cell.column * CLUSTER_COLUMNS), 0, K_BLOCKS, rows.end, rows.expert, padded_token};
+        Tile tile = {rows.first, int(cell.column * CLUSTER_COLUMNS), 0, k_blocks(args), rows.end, rows.expert, padded_token};
         if (Weights::MULTICAST) tile.token += cluster_rank() * Tokens::TILE_ROWS;
         if (Tokens::MULTICAST) tile.column += cluster_rank() * TILE_COLUMNS;
-        if (SWAPPED) tile.first_block = K_BLOCKS * cluster_rank() / args.split, tile.end_block = K_BLOCKS * (cluster_rank() + 1) / args.split;
+        auto share = [&](u32 ranks) { return k_blocks(args) / SUM_BLOCKS * ranks / args.split * SUM_BLOCKS; };
+        if (SWAPPED) tile.first_block = share(cluster_rank()), tile.end_block = share(cluster_rank() + 1);
         return tile;
     }
 };
@@ -54,7 +55,7 @@ DEVICE void schedule_experts(const Arguments& args) {
     const int down = table.total(table.tile_end), lane = lane_index();
     // Three lanes, so that their divisions run side by side.
     const Bands planned = lane == 0 ? args.tiles : lane == 1 ? args.token_pass.units : args.weight_pass.units;
-    const int rows = lane == 0 ? down : lane == 1 ? down * (CLUSTER_TOKENS / STRIP_ROWS) : table.total(table.live_end) * N_BLOCKS;
-    const Bands cut = planned.over(rows, lane == 0 ? CLUSTERS_ACROSS : K_BLOCKS);
+    const int rows = lane == 0 ? down : lane == 1 ? down * (CLUSTER_TOKENS / UNIT_ROWS<Tokens>) : table.total(table.live_end) * (N_BLOCKS * BLOCK / UNIT_ROWS<Weights>);
+    const Bands cut = planned.over(rows, lane == 0 ? CLUSTERS_ACROSS : scales_in(k_blocks(args)));
     if (lane < 3) (lane == 0 ? table.tiles : lane == 1 ? table.token_units : table.weight_units) = cut;
 }

@@ -1,6 +1,6 @@
 // The shared pass: the grid casts a float operand once, into a workspace, while the GEMM consumes it.
 //
-// The work is cut into units (a strip of tokens, a block of weights) and numbered in the order the tiles need it:
+// The work is cut into units (a strip, a whole row, a block of weights) and numbered in the order the tiles need it:
 // band by band, and along K within a band. A warp draws a ticket, casts that unit, and bumps the counter of its
 // band and block. The loader reads a block once that counter is full.
 //
@@ -15,28 +15,30 @@ constexpr bool HAS_SHARED_PASS = Tokens::SOURCE == Source::SHARED_PASS || Weight
 constexpr int PROGRESS_OFFSET = 32;
 
 template <class Operand> struct Pass {
-    static constexpr int UNIT_ROWS = Operand::SCALE_ROWS == 1 ? STRIP_ROWS : BLOCK;
-
     const PassPlan& plan;
     const Bands& bands;
+    const int across;  // units along K
+
+    DEVICE explicit Pass(const Arguments& args)
+        : plan(SAME<Operand, Tokens> ? args.token_pass : args.weight_pass),
+          bands(!GROUPED ? plan.units : SAME<Operand, Tokens> ? expert_table().token_units : expert_table().weight_units),
+          across(scales_in(k_blocks(args))) {}
 
     DEVICE int units() const { return bands.count; }
     DEVICE u32 band_height(int band) const { return band == bands.last ? bands.last_height.value : bands.height.value; }
-    DEVICE int band_of(u32 row) const { return min(row / UNIT_ROWS / bands.height, bands.last); }
+    DEVICE int band_of(u32 row) const { return min(row / UNIT_ROWS<Operand> / bands.height, bands.last); }
 
     DEVICE Place locate(u32 ticket) const {
-        const Bands::Cell cell = bands.locate<K_BLOCKS>(ticket);
-        return {int(cell.row * UNIT_ROWS), int(cell.column)};
+        const Bands::Cell cell = bands.locate(ticket, across);
+        return {int(cell.row * UNIT_ROWS<Operand>), int(cell.column * SCALE_SPAN)};
     }
 
-    DEVICE u32* counter(int band, int block) const {
-        const int per_band = ((K_BLOCKS - 1) >> plan.counter_shift) + 1;
-        return plan.counters + PROGRESS_OFFSET + band * per_band + (block >> plan.counter_shift);
-    }
+    DEVICE int per_band() const { return ((across - 1) >> plan.counter_shift) + 1; }
+    DEVICE u32* counter(int band, int block) const { return plan.counters + PROGRESS_OFFSET + band * per_band() + int(scale_of(block) >> plan.counter_shift); }
 
     DEVICE u32 full_count(int band, int block) const {
-        const int first = block >> plan.counter_shift << plan.counter_shift;
-        return band_height(band) * min(1 << plan.counter_shift, K_BLOCKS - first);
+        const int first = scale_of(block) >> plan.counter_shift << plan.counter_shift;
+        return band_height(band) * min(1 << plan.counter_shift, across - first);
     }
 
     DEVICE int draw(int count) const { return atomicAdd(plan.counters, count); }
@@ -46,13 +48,10 @@ template <class Operand> struct Pass {
 
     DEVICE void zero_counters() const {
         if (Operand::SOURCE != Source::SHARED_PASS) return;
-        const u32* last = counter(bands.last, K_BLOCKS - 1);
-        for (u32* each = plan.counters + lane_index(); each <= last; each += 32) *each = 0;
+        const u32* end = plan.counters + PROGRESS_OFFSET + (bands.last + 1) * per_band();
+        for (u32* each = plan.counters + lane_index(); each < end; each += 32) *each = 0;
     }
 };
-
-DEVICE Pass<Tokens> token_pass(const Arguments& args) { return {args.token_pass, GROUPED ? expert_table().token_units : args.token_pass.units}; }
-DEVICE Pass<Weights> weight_pass(const Arguments& args) { return {args.weight_pass, GROUPED ? expert_table().weight_units : args.weight_pass.units}; }
 
 // The pass over a stack of weights numbers only the experts that have rows, so the others are never read.
 DEVICE int padded_weight_row(int expert, int row) { return GROUPED ? ExpertTable::before(expert_table().live_end, expert) * N_BLOCKS * BLOCK + row : row; }
@@ -72,7 +71,7 @@ DEVICE void prefetch_tokens(const Arguments& args, int warp) {
     constexpr int LINE = 128 / sizeof(Tokens::Float);
     const int ticket = warp * cta_count() + cta_index();
     if (ticket < args.token_pass.prefetch) {
-        const Place strip = token_pass(args).locate(ticket);
+        const Place strip = Pass<Tokens>(args).locate(ticket);
         const Tokens::Float* row = source_row<Tokens>(args.tokens, strip.row + lane_index() / 2);
         UNROLL for (int offset = 0; offset < BLOCK; offset += 2 * LINE) {
             const int column = strip.block * BLOCK + offset + lane_index() % 2 * LINE;
@@ -81,48 +80,79 @@ DEVICE void prefetch_tokens(const Arguments& args, int warp) {
     }
 }
 
-// Casts up to 32 strips. Each lane locates one, and returns it for publishing.
-DEVICE Place cast_token_units(const Arguments& args, int first, int count) {
-    const Place mine = token_pass(args).locate(first + min(lane_index(), count - 1));
-    auto of_lane = [](int value, int lane) { return __shfl_sync(ALL_LANES, value, lane); };
+DEVICE Place of_lane(Place mine, int lane) { return {__shfl_sync(ALL_LANES, mine.row, lane), __shfl_sync(ALL_LANES, mine.block, lane)}; }
+
+// Each of the first `count` lanes names a unit.
+DEVICE void cast_token_units(const Arguments& args, Place mine, int count) {
     Strip held = {mine, args.tokens.rows, 0};
     if constexpr (GROUPED) {
-        // Padding is published like the rest, but only real strips are handed to the first lanes and cast.
+        // Padding is published like the rest, but only real units are handed to the first lanes and cast.
         int real = 0;
         NO_UNROLL for (int i = 0; i < count; ++i) {
-            const Rows rows = expert_table().rows_from<CLUSTER_TOKENS>(args, of_lane(mine.row, i));
-            const int block = of_lane(mine.block, i);
-            if (rows.first < rows.end && lane_index() == real++) held = {{rows.first, block}, rows.end, rows.expert};
+            const Place unit = of_lane(mine, i);
+            const Rows rows = expert_table().rows_from<CLUSTER_TOKENS>(args, unit.row);
+            if (rows.first < rows.end && lane_index() == real++) held = {{rows.first, unit.block}, rows.end, rows.expert};
         }
-        if (!(count = real)) return mine;
+        if (!(count = real)) return;
     }
-    cast_strips<Tokens>(args.tokens, args.operands, count, [&](int i) {
-        const Place place = {of_lane(held.row, i), of_lane(held.block, i)};
-        return GROUPED ? Strip{place, of_lane(held.end, i), of_lane(held.expert, i)} : Strip{place, held.end, 0};
-    });
-    __syncwarp();  // every lane's stores, before another lane publishes them
-    return mine;
+    auto strip_at = [&](int i) {
+        return GROUPED ? Strip{of_lane(held, i), __shfl_sync(ALL_LANES, held.end, i), __shfl_sync(ALL_LANES, held.expert, i)} : Strip{of_lane(held, i), held.end, 0};
+    };
+    if constexpr (Tokens::TRANSPOSED) {
+        NO_UNROLL for (int i = 0; i < count; ++i) cast_slice<Tokens::Float, Tokens::ROWS>(args.tokens, args.k, strip_at(i), args.sums_columns);
+    } else if constexpr (WHOLE_ROWS) {
+        NO_UNROLL for (int i = 0; i < count; ++i) cast_whole_row<Tokens>(args.tokens, args.operands, {strip_at(i).row, strip_at(i).expert});
+    } else {
+        cast_strips<Tokens>(args.tokens, args.operands, count, strip_at);
+    }
 }
 
-DEVICE void cast_remaining_tokens(const Arguments& args) {
-    const Pass<Tokens> pass = token_pass(args);
-    // The first draw is one strip, since every tile is waiting for it. Later ones are larger, to share a fence.
+DEVICE void cast_weight_rows(const Arguments& args, Place mine, int count) {
+    NO_UNROLL for (int i = 0; i < count; ++i) {
+        const WeightBlock unit = weight_block(args, of_lane(mine, i));
+        if (unit.place.row < WEIGHT_ROWS) cast_whole_row<Weights>(unit.weight, nullptr, {unit.place.row, 0});
+    }
+}
+
+// A block has eight strips and eight slices. Whoever casts the i-th strip also casts the i-th slice, while the block
+// is in L2. Nothing in this launch waits for those, so they come after the strips are published.
+DEVICE void keep_columns(const Arguments& args, Place mine, int count) {
+    NO_UNROLL for (int i = 0; i < count; ++i) {
+        const Place strip = of_lane(mine, i);
+        const Place transposed = {strip.block * BLOCK + int((u32)strip.row % BLOCK), int((u32)strip.row / BLOCK)};
+        cast_slice<Tokens::Float, Tokens::WIDTH>(args.token_columns, args.tokens.rows, transposed, args.sums_columns);
+    }
+}
+
+// One warp casts and publishes up to 32 units of rows. `meanwhile` runs just before it publishes them.
+template <class Operand, class Meanwhile> DEVICE void cast_units(const Arguments& args, int first, int count, Meanwhile meanwhile) {
+    const Pass<Operand> pass(args);
+    const Place mine = pass.locate(first + min(lane_index(), count - 1));
+    if constexpr (SAME<Operand, Tokens>) cast_token_units(args, mine, count);
+    else cast_weight_rows(args, mine, count);
+    __syncwarp();  // every lane's stores, before another lane publishes them
+    meanwhile();
+    if (lane_index() < count) pass.publish(mine);
+    if (SAME<Operand, Tokens> && MAY_KEEP_COLUMNS && args.token_columns.values) keep_columns(args, mine, count);
+}
+
+template <class Operand> DEVICE void cast_remaining_rows(const Arguments& args) {
+    const Pass<Operand> pass(args);
+    // The first draw is one unit, since every tile is waiting for it. Later ones are larger, to share a fence.
     int drawn = 1, ticket = lane_index() == 0 ? pass.draw(drawn) : 0;
     while (true) {
         const int first = __shfl_sync(ALL_LANES, ticket, 0), count = min(drawn, pass.units() - first);
         if (count <= 0) return;
-        const Place mine = cast_token_units(args, first, count);
         const bool again = first + count < pass.units();
-        // Drawn before publishing, so that the two trips to L2 overlap.
         drawn = pass.plan.batch;
-        if (again && lane_index() == 0) ticket = pass.draw(drawn);
-        if (lane_index() < count) pass.publish(mine);
+        // Drawn before publishing, so that the two trips to L2 overlap.
+        cast_units<Operand>(args, first, count, [&] { if (again && lane_index() == 0) ticket = pass.draw(drawn); });
         if (!again) return;
     }
 }
 
-DEVICE void cast_remaining_weights(const Arguments& args) {
-    const Pass<Weights> pass = weight_pass(args);
+DEVICE void cast_remaining_blocks(const Arguments& args) {
+    const Pass<Weights> pass(args);
     while (true) {
         const int ticket = __shfl_sync(ALL_LANES, lane_index() == 0 ? pass.draw(1) : 0, 0);
         if (ticket >= pass.units()) return;
@@ -136,30 +166,27 @@ DEVICE void cast_remaining_weights(const Arguments& args) {
 
 // The cast warps' job. Tokens come first, since the math warps are the faster at weights.
 DEVICE void run_shared_pass(const Arguments& args) {
-    if constexpr (Tokens::SOURCE == Source::SHARED_PASS) cast_remaining_tokens(args);
-    if constexpr (Weights::SOURCE == Source::SHARED_PASS) cast_remaining_weights(args);
+    if constexpr (Tokens::SOURCE == Source::SHARED_PASS) cast_remaining_rows<Tokens>(args);
+    if constexpr (Weights::SOURCE == Source::SHARED_PASS && WHOLE_ROWS) cast_remaining_rows<Weights>(args);
+    else if constexpr (Weights::SOURCE == Source::SHARED_PASS) cast_remaining_blocks(args);
 }
 
 // ---- Help from the math warps, which would otherwise only wait
 
-DEVICE void help_with_tokens(const Arguments& args, Shared& shared, int warp, int strips) {
-    const Pass<Tokens> pass = token_pass(args);
+template <class Operand> DEVICE void help_with_rows(const Arguments& args, Shared& shared, int warp, int units) {
+    const Pass<Operand> pass(args);
     // One draw serves all eight warps: atomics on one address queue up.
-    if (threadIdx.x == 0) shared.tickets[2] = pass.draw(strips);
+    if (threadIdx.x == 0) shared.tickets[2] = pass.draw(units);
     sync_warps(MATH_BARRIER, MATH_WARPS);
     const int drawn = shared.tickets[2];
     sync_warps(MATH_BARRIER, MATH_WARPS);  // all have read it before the next draw
-    const int end = min(drawn + strips * (warp + 1) / MATH_WARPS, pass.units());
-    NO_UNROLL for (int first = drawn + strips * warp / MATH_WARPS; first < end; first += 32) {
-        const int count = min(32, end - first);
-        const Place mine = cast_token_units(args, first, count);
-        if (lane_index() < count) pass.publish(mine);
-    }
+    const int end = min(drawn + units * (warp + 1) / MATH_WARPS, pass.units());
+    NO_UNROLL for (int first = drawn + units * warp / MATH_WARPS; first < end; first += 32) cast_units<Operand>(args, first, min(32, end - first), [] {});
 }
 
 // A warpgroup holds a whole block in registers, and so reads it only once.
-DEVICE void help_with_weights(const Arguments& args, Shared& shared, int warp, int blocks) {
-    const Pass<Weights> pass = weight_pass(args);
+DEVICE void help_with_blocks(const Arguments& args, Shared& shared, int warp, int blocks) {
+    const Pass<Weights> pass(args);
     const int group = warp / 4, rounds = ceil_div(blocks, 2);
     const Team<4> team = {FIRST_WARPGROUP_BARRIER + group, warp % 4};
     const bool draws = threadIdx.x % 128 == 0, publishes = threadIdx.x % 128 == 32;
@@ -179,11 +206,14 @@ DEVICE void help_with_weights(const Arguments& args, Shared& shared, int warp, i
     sync_warps(team.barrier, 4);  // all have read the ticket before the next draw
 }
 
-DEVICE void help_shared_pass(const Arguments& args, Shared& shared, int warp, bool first_tile) {
-    if constexpr (Tokens::SOURCE == Source::SHARED_PASS)
-        if (const int strips = first_tile ? args.token_pass.first_help : args.token_pass.later_help) help_with_tokens(args, shared, warp, strips);
-    if constexpr (Weights::SOURCE == Source::SHARED_PASS)
-        if (const int blocks = first_tile ? args.weight_pass.first_help : args.weight_pass.later_help) help_with_weights(args, shared, warp, blocks);
+template <class Operand> DEVICE void help_shared_pass(const Arguments& args, Shared& shared, int warp, bool first_tile) {
+    if constexpr (Operand::SOURCE == Source::SHARED_PASS) {
+        const PassPlan& plan = Pass<Operand>(args).plan;
+        const int units = first_tile ? plan.first_help : plan.later_help;
+        if (!units) return;
+        if constexpr (Operand::SCALE_ROWS == 1) help_with_rows<Operand>(args, shared, warp, units);
+        else help_with_blocks(args, shared, warp, units);
+    }
 }
 
 // ---- Consuming
@@ -204,10 +234,10 @@ template <class Operand> struct Frontier {
             u32 missing;
             do {
                 // Each lane looks at one block, so one trip to L2 usually answers for the next 32.
-                const int mine = min(block + lane_index(), K_BLOCKS - 1);
+                const int mine = min(block + lane_index(), pass.across * SCALE_SPAN - 1);
                 missing = __ballot_sync(ALL_LANES, load_acquire(pass.counter(band, mine)) != pass.full_count(band, mine));
             } while (missing & 1);
-            end = block + (missing ? __ffs(missing) - 1 : 32);
+            end = WHOLE_ROWS ? k_blocks_of(Operand::WIDTH) : block + (missing ? __ffs(missing) - 1 : 32);
             __syncwarp();          // each lane's acquire, before any lane's loads
             fence_async_global();  // the cast's ordinary stores, before TMA reads them
         }
@@ -224,7 +254,7 @@ DEVICE void depart(const Arguments& args, int warp) {
     const u32 before = lane_index() == 0 ? increment_acquire_release(args.departures) : 0;
     if (__shfl_sync(ALL_LANES, before, 0) + 1 < cta_count()) return;
     __syncwarp();  // lane 0's acquire, before the other lanes' stores
-    token_pass(args).zero_counters();
-    weight_pass(args).zero_counters();
+    Pass<Tokens>(args).zero_counters();
+    Pass<Weights>(args).zero_counters();
     if (lane_index() == 0) *args.departures = 0;
 }

@@ -8,16 +8,16 @@ constexpr int GROUP_ROWS = 8, TOKEN_GROUP_BYTES = GROUP_ROWS * STAGED_ROW_BYTES<
 
 DEVICE void cast_token_group(const Arguments& args, Shared& shared, const Tile& tile, int block, int stage, int group) {
     u8* floats = shared.tokens[stage] + group * TOKEN_GROUP_BYTES;
-    Encoded encoded[GROUP_ROWS / STEP_ROWS];
-    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
-        const int row = step * STEP_ROWS + row_in_step();
+    Encoded encoded[GROUP_ROWS / STEP_CELLS];
+    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_CELLS; ++step) {
+        const int row = step * STEP_CELLS + cell_in_step();
         RawCell<Tokens> cell;
         UNROLL for (int half = 0; half <= Tokens::Prologue::GATED; ++half) cell.part[half].load_staged(floats + half * TOKEN_TILE_BYTES, row);
         encoded[step] = cell.cast(args.operands, tile.row(tile.token + group * GROUP_ROWS + row), block);
     }
     __syncwarp();  // every lane's reads, before any lane overwrites them
-    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_ROWS; ++step) {
-        const int row = step * STEP_ROWS + row_in_step();
+    UNROLL for (int step = 0; step < GROUP_ROWS / STEP_CELLS; ++step) {
+        const int row = step * STEP_CELLS + cell_in_step();
         encoded[step].store_values(floats, row);
         if (lane_index() % 8 == 0) {
             shared.token_scales[stage][group * GROUP_ROWS + row] = encoded[step].scale;
@@ -46,6 +46,8 @@ DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cas
         }
     }
     wait_for_copies();
+    if (MAY_KEEP_COLUMNS && args.token_columns.values)
+        cast_slices<Tokens::Float, Tokens::WIDTH>(args.token_columns, args.tokens.rows, cast_warp * cta_count() + cta_index(), CAST_WARPS * cta_count(), args.sums_columns);
 }
 
 // The math warps turn the float block in a full stage into FP8, in place, and return its scale.
@@ -53,15 +55,15 @@ DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cas
 DEVICE float cast_weights_in_stage(Shared& shared, Ring ring, int warp) {
     ring.wait_until_full(shared);
     u8* stage = shared.weights[ring.stage];
-    const int first_row = warp * STRIP_ROWS + row_in_step();
+    const int first_row = warp * STRIP_ROWS + cell_in_step();
 
-    Slab<Weights, STRIP_ROWS / STEP_ROWS> slab;
-    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_ROWS; ++step) slab.cell[step].load_staged(stage, first_row + step * STEP_ROWS);
+    Slab<Weights, STRIP_ROWS, false> slab;
+    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_CELLS; ++step) slab.cell[step].load_staged(stage, first_row + step * STEP_CELLS);
 
     // Past this barrier every warp has read its floats, so they may be overwritten.
     const Scale scale(Team<MATH_WARPS>{MATH_BARRIER, warp}.largest(slab.amax(), shared.board + ring.count % 2 * MATH_WARPS));
-    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_ROWS; ++step)
-        Encoded(slab.cell[step], scale).store_values(stage, first_row + step * STEP_ROWS);
+    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_CELLS; ++step)
+        Encoded(slab.cell[step], scale).store_values(stage, first_row + step * STEP_CELLS);
     fence_async_shared();  // these accesses, before wgmma reads the stage and TMA refills it
     sync_warps(FIRST_WARPGROUP_BARRIER + warp / 4, 4);
     return scale.value;

@@ -72,9 +72,10 @@ struct TileStore {
                 const int mine = token_of(first + i * MATH_WARPS);
                 const float* row = sums(mine < tokens ? mine : token_of(first));
                 token[i] = mine < tokens ? tile.token + mine : tile.token_end;
+                if (MAKES_BIAS_GRADIENT && offset == 0) store_bias_gradient(args, tile, token[i], row[ROW_SUM_AT]);
                 x[i] = *(const float4*)(row + offset);
                 const float4 up = *(const float4*)(row + Epilogue::GATED * TILE_COLUMNS + offset);
-                finish_run<4>(args, tile.row(token[i]), {column}, SUMS_ROWS ? row_factor(args, tile.row(token[i]), row[ROW_SUM_AT]) : 1, &x[i].x, &up.x);
+                finish_run<4>(args, tile.row(token[i]), {column}, HAS_ROW_FACTOR ? row_factor(args, tile.row(token[i]), row[ROW_SUM_AT]) : 1, &x[i].x, &up.x);
             }
             UNROLL for (int i = 0; i < BATCH; ++i) store_row<Output::Type>(tile, token[i], column, {x[i].x, x[i].y, x[i].z, x[i].w});
         }

@@ -76,11 +76,12 @@ struct TileStore {
 
     DEVICE void run(const Schedule&, const Tile& tile, Totals& totals) {
         lane = fresh_lane_index();
+        store_bias_gradient(args, tile, tile.token + summed_token(warp), totals.row_sum);
         const float own_factor = row_factor(args, tile.row(tile.token + summed_token(warp)), totals.row_sum);
         UNROLL for (int a = 0; a < PARTS_A; ++a) {
             const int token = tile.token + a * PART_ROWS + warp * 16;
             float factor[2];
-            UNROLL for (int h = 0; h < 2; ++h) factor[h] = SUMS_ROWS ? __shfl_sync(ALL_LANES, own_factor, 16 * a + row_in_warp(h)) : 1;
+            UNROLL for (int h = 0; h < 2; ++h) factor[h] = HAS_ROW_FACTOR ? __shfl_sync(ALL_LANES, own_factor, 16 * a + row_in_warp(h)) : 1;
             UNROLL for (int b = 0; b < OUTPUT_PARTS; ++b) {
                 finish_part(tile, totals.part[a][b], totals.part[a][PARTS_B - 1], token, tile.column + b * PART_WIDTH, factor);
                 store_part<Output::Type>(tile, totals.part[a][b], token, tile.column + b * PART_WIDTH);

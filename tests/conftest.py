@@ -24,3 +24,11 @@ def seeded_and_default_settings():
     yield
     fusedfp8.set_sm_limit(None)
     fusedfp8.set_batch_invariant(False)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # Inductor's disk cache does not notice a change to an op's fake implementation.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield

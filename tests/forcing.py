@@ -16,16 +16,22 @@ from fusedfp8._torch import dispatch
 
 @contextlib.contextmanager
 def _choosing(choose):
-    with mock.patch.object(kernel_linear, "choose", choose), mock.patch.object(dispatch._per_thread, "runners", {}):
+    with (
+        mock.patch.object(kernel_linear, "choose", choose),
+        mock.patch.object(dispatch._per_thread, "runners", {}),
+        torch.autograd.set_multithreading_enabled(False),  # a backward pass must see the same runners
+    ):
         yield
 
 
-def problem_of(run):
+def problem_of(run, gradient=""):
     class Found(Exception):
         pass
 
-    def choose(problem, *_, **__):
-        raise Found(problem)
+    def choose(problem, *arguments, **options):
+        if problem.gradient == gradient:
+            raise Found(problem)
+        return choice.choose(problem, *arguments, **options)
 
     try:
         with _choosing(choose):
@@ -60,9 +66,9 @@ def one_of_each_family(configs):
     return list(dict.fromkeys(config for family in families.values() for config in (family[0], family[-1])))
 
 
-def on_every_kernel(run, select=list):
+def on_every_kernel(run, select=list, gradient=""):
     """Yields `(config, split, run())` for the legal kernels, at splits of 1, 2, 3 and the largest."""
-    problem = problem_of(run)
+    problem = problem_of(run, gradient)
     configs = select(legal_configs(problem))
     compile_all(gemm_source(problem, config) for config in configs)
     for config in configs:

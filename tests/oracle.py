@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from fusedfp8 import FP8Tensor
+from fusedfp8 import FP8Tensor, Recipe
 from fusedfp8._reference import cast as reference
 
 FP8 = torch.float8_e4m3fn
@@ -32,17 +32,32 @@ def stack(experts, n, k, device):
     return torch.stack([weights(n, k, device) for _ in range(experts)])
 
 
-def cast_tokens(x):
-    return x if isinstance(x, FP8Tensor) else FP8Tensor(*reference.quantize(x))
+def gradients(m, n, device, dtype=torch.bfloat16):
+    """For a tensor that is cast both ways, so its columns differ too."""
+    return (_varied(m, n, 1, device, torch.float32) * _varied(n, m, 1, device, torch.float32).T.abs().sqrt()).to(dtype)
 
 
-def cast_weights(w):
-    return w if isinstance(w, FP8Tensor) else FP8Tensor(*reference.quantize_weight(w))
+VIEWS = {
+    "column slice": lambda t: torch.cat([t, t], 1)[:, t.shape[1] :],
+    "odd row stride": lambda t: torch.cat([t, t[:, :1]], 1)[:, :-1],
+    "transpose": lambda t: t.T.contiguous().T,
+    "expand": lambda t: t[:1].expand_as(t),
+    "offset of one": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
+}
+
+
+def cast_tokens(x, recipe=None):
+    return x if isinstance(x, FP8Tensor) else FP8Tensor(*reference.quantize(x, recipe or Recipe()), recipe)
+
+
+def cast_weights(w, recipe=None):
+    return w if isinstance(w, FP8Tensor) else FP8Tensor(*reference.quantize_weight(w, recipe or Recipe()), recipe)
 
 
 def product(x, w):
     """The FP64 product of the dequantized operands, and how far the tensor cores' sums may be from it."""
-    x, w = cast_tokens(x).dequantize().double(), cast_weights(w).dequantize().double()
+    w = cast_weights(w)
+    x, w = cast_tokens(x, w.recipe).dequantize().double(), w.dequantize().double()
     return x @ w.T, 2.0**-9 * (x.abs() @ w.abs().T)
 
 
@@ -56,6 +71,23 @@ def assert_within(out, expected, slack):
 def assert_product(out, x, w, bias=None):
     expected, slack = product(x, w)
     assert_within(out, expected if bias is None else expected + bias.double(), slack)
+
+
+def assert_step(results, x, w, bias, dy, recipe=None):
+    """The output and the gradients of x, the weight and the bias, any of which may be None."""
+    out, dx, dw, db = results
+    w = cast_weights(w, recipe)
+    with naming("output"):
+        assert_product(out, x, w, bias)
+    if dx is not None:
+        with naming("dx"):
+            assert_product(dx, dy, FP8Tensor(w.data.T, w.scale.T, w.recipe))
+    if dw is not None:
+        with naming("dw"):
+            assert_product(dw, dy.T, cast_tokens(x.T, recipe))
+    if db is not None:
+        with naming("db"):
+            assert_within(db, dy.double().sum(0), 2.0**-20 * dy.double().abs().sum(0))
 
 
 def assert_same_bits(a, b):
@@ -77,8 +109,10 @@ def naming(case):
         raise AssertionError(f"{case}: {error}") from None
 
 
-def poison_free_memory():
+def poison_free_memory(device="cuda"):
     """The next outputs and workspaces start as NaN, in every dtype, so an element that is not written shows."""
+    if torch.device(device).type != "cuda":
+        return
     blocks = [
         torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in [1 << 26, 1 << 22] + [1 << 19] * 8
     ]

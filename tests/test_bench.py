@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedfp8
-from fusedfp8._bench import baselines, experts, linear, mlp
+from fusedfp8._bench import baselines, experts, linear, mlp, recipes, training
 
 pytestmark = pytest.mark.gpu
 
@@ -43,3 +43,18 @@ def test_the_expert_layers_give_our_result(baseline):
         layout = experts.Layout.of(ids, 16, multiple=128, max_m=128 * (baseline == "masked"))
         out = experts.unfused_layer(x, frozen, layout, scores, baseline == "masked")
     assert row_error(out, fusedfp8.moe(x, *frozen, ids, scores)) < (0.1 if baseline == "BF16" else 0.03)
+
+
+def test_the_unfused_and_bf16_steps_give_our_result():
+    step = [linear.random_bf16(*shape) for shape in ((1024, 512), (1536, 512), (1024, 1536))]
+    for ours, unfused, in_bf16 in zip(
+        training.fused(*step), training.gemms(training.casts(*step)), training.in_bf16(*step)
+    ):
+        assert row_error(unfused, ours) < 0.02
+        assert row_error(in_bf16, ours) < 0.06
+
+
+def test_the_unfused_whole_row_layer_gives_our_result():
+    x = linear.random_bf16(64, 1024)
+    w = fusedfp8.quantize_weight(linear.random_bf16(512, 1024), recipes.RECIPES["token"])
+    assert row_error(recipes.unfused_whole_rows(x, w), fusedfp8.linear(x, w)) < 0.005

@@ -74,16 +74,7 @@ def test_any_leading_dimensions(device, w, leading):
     oracle.assert_product(linear(quantize(x), w).view(-1, N), x.view(-1, K), w)
 
 
-VIEWS = {
-    "column slice": lambda t: torch.cat([t, t], 1)[:, t.shape[1] :],
-    "odd row stride": lambda t: torch.cat([t, t[:, :1]], 1)[:, :-1],
-    "transpose": lambda t: t.T.contiguous().T,
-    "expand": lambda t: t[:1].expand_as(t),
-    "offset of one": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
-}
-
-
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("view", oracle.VIEWS.values(), ids=oracle.VIEWS)
 @pytest.mark.parametrize("m", [7, 600])
 def test_views_give_the_bits_of_a_contiguous_copy(device, view, m):
     x, w = view(oracle.tokens(m, K, device)), view(oracle.weights(N, K, device))

@@ -11,18 +11,11 @@ from torch._dynamo.utils import counters
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, prologues
 from fusedfp8._base.chain import flatten
+from fusedfp8._base.recipe import key_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 N, K, INTERMEDIATE = 320, 384, 256
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # Inductor's disk cache does not notice a change to an op's fake implementation.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 def new_model(device, frozen=True):
@@ -74,44 +67,46 @@ def test_compiled_casts_and_accumulation_update_the_callers_tensor(device, backe
 def op_calls(device):
     ops, x, w = torch.ops.fusedfp8, oracle.tokens(6, K, device).view(2, 3, K), oracle.weights(N, K, device)
     chain = *flatten((), [epilogues.bias(torch.randn(N, device=device).bfloat16())]), None, False, 0
+    recipe, no_ops = key_of(fusedfp8.Recipe()), ("", [], [], None, False, 0)
+    dy, columns = oracle.tokens(6, N, device), ops.quantize_columns(x.view(6, K), recipe)
+    leaves = x.clone().requires_grad_(), None, w.clone().requires_grad_(), None
+    chain, bf16 = (*chain, recipe, "", False, None), torch.bfloat16
     floats, cast_x, cast_w = (x, None, w, None, *chain), oracle.cast_tokens(x), oracle.cast_weights(w)
     return {
         "linear": (ops.linear.default, (*floats, torch.bfloat16)),
         "linear to FP8": (ops.linear.default, (*floats, FP8)),
         "linear of FP8": (ops.linear.default, (cast_x.data, cast_x.scale, cast_w.data, cast_w.scale, *chain, FP8)),
         "accumulate": (ops.linear_into.default, (*floats, torch.randn(2, 3, N, device=device), True)),
-        "quantize": (ops.quantize.default, (x,)),
-        "quantize_weight": (ops.quantize_weight.default, (w,)),
+        "quantize": (ops.quantize.default, (x, recipe)),
+        "quantize_weight": (ops.quantize_weight.default, (w, recipe)),
+        "quantize_columns": (ops.quantize_columns.default, (dy, recipe)),
+        "input gradient": (ops.linear.default, (dy, None, w.T, None, *no_ops, recipe, "input", True, bf16, bf16)),
+        "weight gradient of FP8": (
+            ops.linear.default,
+            (dy.T, None, *columns, *no_ops, recipe, "weight", False, bf16, bf16),
+        ),
+        "differentiable": (ops.differentiable_linear.default, (*leaves, *chain, bf16, None, None)),
     }
 
 
 @pytest.mark.parametrize("name", op_calls("meta"))
 def test_ops_pass_opcheck(device, name):
     # The schema check compares the inputs with `allclose`, which has no FP8 form.
-    checks = ["test_schema"] * (name != "linear of FP8") + ["test_faketensor", "test_aot_dispatch_dynamic"]
+    checks = ["test_schema"] * ("of FP8" not in name) + [
+        "test_autograd_registration",
+        "test_faketensor",
+        "test_aot_dispatch_dynamic",
+    ]
     assert torch.library.opcheck(*op_calls(device)[name], test_utils=checks) == dict.fromkeys(checks, "SUCCESS")
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, compiled], ids=["eager", "compiled"])
 @pytest.mark.parametrize("frozen", [True, False])
-def test_forward_works_with_gradients_on_and_backward_raises(device, prepare, frozen):
+def test_gradients_change_no_bit_of_the_forward_pass(device, prepare, frozen):
     model, x = new_model(device, frozen), oracle.tokens(5, K, device).requires_grad_()
     out = prepare(model)(x)
     with torch.no_grad():
         assert_same_bits(out, model(x))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
-@pytest.mark.parametrize("name", ["x", "w", "bias", "gamma"])
-@pytest.mark.parametrize("out_dtype", [None, FP8])
-def test_no_gradient_is_dropped_in_silence(name, out_dtype):
-    x, w, bias, gamma = (torch.randn(shape) for shape in ((5, K), (K, K), K, K))
-    leaf = {"x": x, "w": w, "bias": bias, "gamma": gamma}[name].requires_grad_()
-    out = linear(x, w, bias, prologue=prologues.rms_norm(gamma), out_dtype=out_dtype)
-    # The second path would give the leaf a gradient, and a wrong one, if the first were cut.
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        (linear(out, w.detach()).sum() + leaf.sum()).backward()
 
 
 @pytest.mark.gpu

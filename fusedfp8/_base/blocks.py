@@ -3,6 +3,7 @@
 import torch
 
 BLOCK = 128
+ROW_ALIGNMENT = 16  # in bytes, for TMA
 FP8 = torch.float8_e4m3fn
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -15,23 +16,31 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def token_scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:-1], ceil_div(shape[-1], BLOCK))
-
-
-def weight_scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (*shape[:-2], ceil_div(shape[-2], BLOCK), ceil_div(shape[-1], BLOCK))
-
-
 def scale_block_stride(tokens: int) -> int:
     """Token scales are stored block by block, on 16-byte boundaries: TMA reads one block of many tokens at a time."""
     return round_up(tokens, 4)
 
 
 def empty_token_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`shape` is the scales' own."""
     strides: list[int] = []
     tokens = 1
     for size in reversed(shape[:-1]):
         strides.insert(0, tokens)
         tokens = tokens * size
-    return like.new_empty_strided(token_scale_shape(shape), (*strides, scale_block_stride(tokens)), dtype=torch.float32)
+    return like.new_empty_strided(shape, (*strides, scale_block_stride(tokens)), dtype=torch.float32)
+
+
+def empty_columns(like: torch.Tensor, tokens: int, width: int, sums: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """For `[tokens, width]` cast along its tokens: the values, padded with zero tokens, and their 1x128 scales.
+
+    With `sums`, the scales are followed by the blocks' sums. They are flat, as torch.compile would compile again for a
+    dimension of one block; `column_scales` gives them their shape.
+    """
+    values = like.new_empty((width, round_up(tokens, ROW_ALIGNMENT)), dtype=FP8)
+    return values, like.new_empty((1 + sums) * ceil_div(tokens, BLOCK) * scale_block_stride(width), dtype=torch.float32)
+
+
+def column_scales(flat: torch.Tensor, width: int) -> torch.Tensor:
+    stride = scale_block_stride(width)
+    return flat.view(len(flat) // max(1, stride), stride)[:, :width].T

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from .blocks import FP8
-from .chain import Chain, is_gated
+from .chain import NO_OPS, Chain, is_gated
+from .recipe import DEFAULT, Recipe, has_plain_blocks
 
 
 class Groups(NamedTuple):
@@ -21,6 +22,23 @@ class Groups(NamedTuple):
     tail_is_read: bool = True  # whether sorted rows past the last bound must be zeros
 
 
+class Training(NamedTuple):
+    """A GEMM's part in a training step.
+
+    | gradient | x                                          | weight                     |
+    | none     | the input                                  | the weight                 |
+    | "input"  | dy                                         | the weight's `.T`          |
+    | "weight" | dy's columns, or `dy.T` if none were kept  | the input's columns        |
+    """
+
+    gradient: str = ""
+    keeps_columns: bool = False  # x is also cast along its tokens: see `empty_columns`
+    bias_dtype: torch.dtype | None = None  # of the bias gradient, if dy's columns carry sums for one
+
+
+INFERENCE = Training()
+
+
 class LinearCall(NamedTuple):
     x: torch.Tensor
     x_scale: torch.Tensor | None
@@ -30,6 +48,8 @@ class LinearCall(NamedTuple):
     out_dtype: torch.dtype
     accumulate_into: torch.Tensor | None = None
     groups: Groups | None = None
+    recipe: Recipe = DEFAULT
+    training: Training = INFERENCE
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -52,7 +72,7 @@ class LinearCall(NamedTuple):
         return tensors
 
 
-# The output, followed by its scales if it is FP8.
+# The output; then its scales if it is FP8, or x's columns if they are kept, or the bias gradient.
 Result = list[torch.Tensor]
 Runner = Callable[[LinearCall], Result]
 
@@ -75,6 +95,7 @@ class MoECall(NamedTuple):
     weights: torch.Tensor
     activation: Chain
     out_dtype: torch.dtype
+    recipe: Recipe
 
     def tensors(self) -> list[torch.Tensor | None]:
         return [*self[:7], *self.activation.tensors]
@@ -83,6 +104,13 @@ class MoECall(NamedTuple):
         """The layer's two GEMMs: what each choice's expert makes of its token."""
         x, groups = self.x.reshape(-1, self.x.shape[-1]), Groups(routing.offsets, tail_is_read=False)
         gathered = groups._replace(sources=routing.sources)
-        inner = run(LinearCall(x, None, self.gate_up, self.gate_up_scale, self.activation, FP8, None, gathered))
-        no_ops = Chain("", [], [])
-        return run(LinearCall(inner[0], inner[1], self.down, self.down_scale, no_ops, self.out_dtype, None, groups))[0]
+        inner_dtype = dtype_between_gemms(self.recipe)
+        first = LinearCall(x, None, self.gate_up, self.gate_up_scale, self.activation, inner_dtype, None, gathered)
+        inner, *scale = run(first._replace(recipe=self.recipe))
+        inputs = inner, scale[0] if inner_dtype == FP8 else None, self.down, self.down_scale
+        return run(LinearCall(*inputs, NO_OPS, self.out_dtype, None, groups, self.recipe))[0]
+
+
+def dtype_between_gemms(recipe: Recipe) -> torch.dtype:
+    """If the first GEMM's epilogue cannot cast its output, the second's producers do."""
+    return FP8 if has_plain_blocks(recipe) else torch.bfloat16

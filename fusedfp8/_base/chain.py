@@ -34,6 +34,9 @@ class Chain(NamedTuple):
         return Chain(self.text, tensors, self.numbers)
 
 
+NO_OPS = Chain("", [], [])
+
+
 def flatten(prologue: Sequence[BoundOp], epilogue: Sequence[BoundOp]) -> Chain:
     text, tensors, numbers = "", [], []
     for stage, entries in (("prologue", prologue), ("epilogue", epilogue)):

@@ -1,39 +1,71 @@
 """`FP8Tensor`: E4M3 values and the scales that give them meaning."""
 
+from typing import Any
+
 import torch
 from torch.utils import _pytree
 
-from .blocks import BLOCK, FLOAT_DTYPES, FP8, token_scale_shape, weight_scale_shape
+from .blocks import BLOCK, FLOAT_DTYPES, FP8
+from .recipe import (
+    DEFAULT,
+    Recipe,
+    block_in_words,
+    check_recipe,
+    has_whole_rows,
+    key_of,
+    recipe_of,
+    token_scale_shape,
+    weight_scale_shape,
+)
 
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
+
+
+def check_dtypes(data: torch.Tensor, scale: torch.Tensor) -> None:
+    if data.dtype != FP8:
+        raise TypeError(f"data must be {FP8}, not {data.dtype}")
+    if scale.dtype not in SCALE_DTYPES:
+        raise TypeError(f"scale must be FP32, BF16, FP16 or E8M0, not {scale.dtype}")
 
 
 class FP8Tensor:
     """A tensor stored as `data * scale`.
 
-    `data` is `float8_e4m3fn`. For activations `[..., K]`, `scale` is `[..., ceil(K/128)]`. For a weight
-    `[..., N, K]` it is `[..., ceil(N/128), ceil(K/128)]`, as in DeepSeek-V3's checkpoints. Scales in BF16, FP16
-    or E8M0 are widened to FP32, which is exact.
+    `data` is `float8_e4m3fn`. By default, `scale` is `[..., ceil(K/128)]` for activations `[..., K]`, and
+    `[..., ceil(N/128), ceil(K/128)]` for a weight `[..., N, K]`, as in DeepSeek-V3's checkpoints. `recipe` names
+    other blocks. Scales in BF16, FP16 or E8M0 are widened to FP32, which is exact.
     """
 
-    def __init__(self, data: torch.Tensor, scale: torch.Tensor) -> None:
+    recipe: Recipe = DEFAULT
+    # Autograd would round a gradient for `data` to FP8. So an output that needs one has this stand-in, which has
+    # its shape and no memory. Its values are never read.
+    _anchor: torch.Tensor | None = None
+
+    def __init__(self, data: torch.Tensor, scale: torch.Tensor, recipe: Recipe | None = None) -> None:
         for name, value in (("data", data), ("scale", scale)):
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-        if data.dtype != FP8:
-            raise TypeError(f"data must be {FP8}, not {data.dtype}")
-        if scale.dtype not in SCALE_DTYPES:
-            raise TypeError(f"scale must be FP32, BF16, FP16 or E8M0, not {scale.dtype}")
+        check_recipe(recipe)
+        recipe = recipe or DEFAULT
+        check_dtypes(data, scale)
         if scale.device != data.device:
             raise ValueError(f"scale must be on data's device, {data.device}, not on {scale.device}")
         if data.ndim == 0:
             raise ValueError("data must have at least one dimension")
-        shapes = [token_scale_shape(data.shape), *([weight_scale_shape(data.shape)] if data.ndim > 1 else [])]
+        shapes = [token_scale_shape(data.shape, recipe)]
+        if data.ndim > 1 and not has_whole_rows(recipe):
+            shapes.append(weight_scale_shape(data.shape, recipe))
         if not any(scale.shape == shape for shape in shapes):
-            wanted = " or ".join(f"{list(shape)} for {blocks}" for shape, blocks in zip(shapes, ("1x128", "128x128")))
-            raise ValueError(f"scale for data {list(data.shape)} must be {wanted} blocks, not {list(scale.shape)}")
+            wanted = " or ".join(
+                f"{list(each)} for {block_in_words(recipe, rows)}" for each, rows in zip(shapes, (1, BLOCK))
+            )
+            raise ValueError(
+                f"scale for data {list(data.shape)} must be {wanted} blocks, not {list(scale.shape)}; "
+                "other blocks need their recipe"
+            )
         self.data = data
         self.scale = scale.float()
+        self.recipe = recipe
 
     @property
     def shape(self) -> torch.Size:
@@ -45,29 +77,51 @@ class FP8Tensor:
 
     def to(self, device: torch.device | str | int) -> "FP8Tensor":
         """The same tensor on another device."""
-        return FP8Tensor(self.data.to(device=device), self.scale.to(device=device))
+        moved = FP8Tensor(self.data.to(device=device), self.scale.to(device=device), self.recipe)
+        moved._anchor = None if self._anchor is None else self._anchor.to(device=device)
+        return moved
 
     def dequantize(self) -> torch.Tensor:
         """The values it stands for, in FP32."""
-        scale = self.scale.repeat_interleave(BLOCK, dim=-1)[..., : self.shape[-1]]
-        if scale.shape != self.shape:
-            scale = scale.repeat_interleave(BLOCK, dim=-2)[..., : self.shape[-2], :]
-        return self.data.float() * scale
+        scale = self.scale
+        if not has_whole_rows(self.recipe):
+            scale = scale.repeat_interleave(self.recipe.block_k, dim=-1)[..., : self.shape[-1]]
+            if scale.shape != self.shape:
+                scale = scale.repeat_interleave(BLOCK, dim=-2)[..., : self.shape[-2], :]
+        values = self.data.float() * scale
+        return values if self._anchor is None else _Anchored.apply(values, self._anchor)
 
     def __repr__(self) -> str:
         return f"FP8Tensor(shape={list(self.shape)}, scale={list(self.scale.shape)}, device={self.device})"
 
 
-def _rebuild(parts: list[torch.Tensor], _: None) -> FP8Tensor:
+class _Anchored(torch.autograd.Function):
+    """Gives the first argument's values, and sends their gradient to the second."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, gradient
+
+
+def _flatten(tensor: FP8Tensor) -> tuple[list[torch.Tensor], str]:
+    return [tensor.data, tensor.scale, *([] if tensor._anchor is None else [tensor._anchor])], key_of(tensor.recipe)
+
+
+def _rebuild(parts: list[torch.Tensor], key: str | None) -> FP8Tensor:
     # Tracers put placeholders in the leaves, which the constructor would refuse.
     tensor = object.__new__(FP8Tensor)
-    tensor.data, tensor.scale = parts
+    tensor.data, tensor.scale, tensor._anchor = (*parts, None)[:3]  # type: ignore[assignment]
+    tensor.recipe = recipe_of(key) if key else DEFAULT
     return tensor
 
 
 _pytree.register_pytree_node(
     FP8Tensor,
-    lambda tensor: ([tensor.data, tensor.scale], None),
+    _flatten,
     _rebuild,  # type: ignore[arg-type]
     serialized_type_name="fusedfp8.FP8Tensor",
 )

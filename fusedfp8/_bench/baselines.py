@@ -11,6 +11,7 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
+from .._base.recipe import DEFAULT
 from .._jit.driver import launch_once
 from .._jit.render import Source, render
 from .._kernels.arguments import Matrix
@@ -48,7 +49,7 @@ class CastTokens:
 
 @functools.cache
 def _small_kernel(function: str, width: int, stacked_rows: int) -> Source:
-    values = {"function": function, "width": width, "stacked_rows": stacked_rows}
+    values = {"function": function, "width": width, "stacked_rows": stacked_rows, "recipe": DEFAULT}
     return render("baseline.cu.j2", f"baseline_{function}_{width}", **values)
 
 
@@ -70,6 +71,18 @@ def launch_small_kernel(
     parameters = [matrix, ctypes.c_void_p(0 if other is None else other.data_ptr())]
     source = _small_kernel(function, width, m if stack else 0)
     launch_once(source, floats.get_device(), parameters, ceil_div(rows * row_threads, threads), threads)
+
+
+def fits_a_cta(width: int) -> bool:
+    """The small kernels give a warp four whole cells, and some give a CTA a whole row."""
+    return width % (4 * BLOCK) == 0 and width <= 128 * BLOCK
+
+
+def cast_whole_rows(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+    rows, width = x.shape
+    matrix = Matrix(x.data_ptr(), values.data_ptr(), scale.data_ptr(), value_stride=width)
+    source = _small_kernel("cast_whole_row", width, 0)
+    launch_once(source, x.get_device(), [matrix, ctypes.c_void_p()], rows, width // BLOCK * CELL_THREADS)
 
 
 Gemm = Callable[[CastTokens, FP8Tensor, torch.Tensor], None]

@@ -53,8 +53,7 @@ def against_unfused(m: int, hidden: int, intermediate: int, method: Method) -> R
         return lambda i: pipeline(x[i], frozen[i])
 
     runs: dict[str, Contender] = {"fused": lambda i: frozen[i](x[i]), "BF16": lambda i: in_bf16(x[i], floats[i])}
-    # The small kernels give a warp four whole cells, and the norm's CTA a whole row.
-    if hidden % (4 * BLOCK) == intermediate % (4 * BLOCK) == 0 and hidden <= 128 * BLOCK:
+    if baselines.fits_a_cta(hidden) and intermediate % (4 * BLOCK) == 0:
         if baselines.cublaslt_accepts(m, hidden, intermediate):
             runs["unfused, cuBLASLt"] = unfused(baselines.run_cublaslt)
         if baselines.deep_gemm_accepts(hidden, intermediate):

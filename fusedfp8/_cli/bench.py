@@ -16,7 +16,7 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from .. import __version__
-from .._bench import baselines, experts, linear, mlp, sweep
+from .._bench import baselines, experts, linear, llama, mlp, recipes, sweep, training
 from .._bench.timing import Method, Row
 from .options import count, has_hopper, shape_or_stack
 
@@ -42,6 +42,12 @@ SUITES = {
     ),
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
     "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
+    "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),
+    "training-block": Suite(llama.training_block, every((4096, 8192), [llama.LLAMA_8B]), "a Llama block, likewise"),
+    "model": Suite(
+        llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
+    ),
+    "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
@@ -104,7 +110,7 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report, indent=1))
         return
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
-    if deep_gemm is None and options.suite not in ("epilogue", "host", "sweep"):
+    if deep_gemm is None and options.suite not in ("training-block", "model", "recipes", "epilogue", "host", "sweep"):
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 
 from .. import __version__
 from .._base.blocks import FP8
+from .._base.recipe import DEFAULT
 from .._jit.cache import cache_dir, is_strict
 from .._jit.compiler import nvrtc_version
 from .._kernels.choice import MENU_SMS, choose
@@ -17,13 +18,14 @@ from .._kernels.cost import predict
 from .._kernels.linear import sm_count
 from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
-from .options import DTYPES, add_dtypes, count, has_hopper, shape
+from .options import DTYPES, add_dtypes, add_recipe, count, has_hopper, shape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", nargs="?", type=shape, metavar="NxK", help="a weight, as in 4096x7168")
     parser.add_argument("--tokens", nargs="+", type=count, default=[1, 16, 64, 128, 512, 4096], metavar="M")
     add_dtypes(parser)
+    add_recipe(parser, "block")
     parser.add_argument("--source", action="store_true", help="print only the first token count's rendered source")
 
 
@@ -54,7 +56,14 @@ def run(options: argparse.Namespace) -> None:
 
 def _problem(options: argparse.Namespace) -> Problem:
     (n, k), dtype = options.shape, DTYPES[options.dtype]
-    return Problem(n, k, dtype, DTYPES[options.weight_dtype], torch.bfloat16 if dtype == FP8 else dtype)
+    return Problem(
+        n,
+        k,
+        dtype,
+        DTYPES[options.weight_dtype],
+        torch.bfloat16 if dtype == FP8 else dtype,
+        recipe=options.recipe or DEFAULT,
+    )
 
 
 def _choices(problem: Problem, tokens: list[int], sms: int) -> Table:

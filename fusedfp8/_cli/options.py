@@ -6,10 +6,12 @@ import re
 import torch
 
 from .._base.blocks import FP8
+from .._base.recipe import Recipe
 from .._torch.checks import MAX_ROWS, MAX_WIDTH
 from .._torch.dispatch import HOPPER
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": FP8}
+RECIPE_WORDS = "block or token, and any of 256 and pow2, joined by commas"
 
 
 def count(text: str) -> int:
@@ -42,6 +44,18 @@ def shape_or_stack(text: str) -> tuple[int, ...]:
 def add_dtypes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of the activations (default: bf16)")
     parser.add_argument("--weight-dtype", choices=DTYPES, default="fp8", help="fp8, the default, means frozen")
+
+
+def recipe(text: str) -> Recipe:
+    words = set(text.split(","))
+    if not words <= {"block", "token", "256", "pow2"} or {"block", "token"} <= words:
+        raise argparse.ArgumentTypeError(f"must be {RECIPE_WORDS}, not {text!r}")
+    kinds = ("token", "channel") if "token" in words else ("block", "block")
+    return Recipe(*kinds, 256 if "256" in words else 128, "pow2" in words)
+
+
+def add_recipe(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--recipe", type=recipe, help=f"{RECIPE_WORDS} (default: {default})")
 
 
 def has_hopper() -> bool:

@@ -2,31 +2,34 @@
 
 import argparse
 import re
+from typing import Any
 
 import torch
 from torch import nn
 
 from .._base.blocks import FP8
+from .._base.recipe import Recipe
 from .._jit.cache import cache_dir
 from .._models.convert import convert
 from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
 from .._modules.precompile import precompile
-from .options import DTYPES, add_dtypes, count, shape, stack
+from .options import DTYPES, add_dtypes, add_recipe, count, shape, stack
 
 
 def shape_or_model(text: str) -> tuple[int, ...] | str:
     return shape(text) if re.fullmatch("[-0-9xX,* ]*", text) else text
 
 
-def converted_model(source: str, dtype: torch.dtype, freeze: bool) -> nn.Module:
+def converted_model(source: str, dtype: torch.dtype, freeze: bool, recipe: Recipe | None) -> nn.Module:
     """With every layer that `convert` or `load_pretrained` could take, however small."""
     from .._hf.files import read_blueprint
 
-    model: nn.Module = read_blueprint(source).on_meta(dtype).requires_grad_(False)
-    convert(model, freeze=freeze, min_features=0)
-    return model
+    blueprint = read_blueprint(source)
+    model: nn.Module = blueprint.on_meta(dtype).requires_grad_(False)
+    convert(model, freeze=freeze, recipe=recipe or (blueprint.scheme and blueprint.scheme.recipe), min_features=0)
+    return model if freeze else model.requires_grad_()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--experts", nargs="+", type=stack, default=[], metavar="ExHxI", help="FusedFP8Experts")
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
     add_dtypes(parser)
+    add_recipe(parser, "a checkpoint's own, or block")
+    parser.add_argument("--training", action="store_true", help="also the backward pass")
     parser.add_argument("--workers", type=count, help="compiles at a time (default: one for each core)")
 
 
@@ -55,10 +60,11 @@ def run(options: argparse.Namespace) -> None:
     if (sources or options.mlp or options.experts) and dtype == FP8:
         raise ValueError("models, --mlp and --experts take float activations, so --dtype cannot be fp8")
     floats = next(each for each in (weight_dtype, dtype, torch.bfloat16) if each != FP8)
-    linears = [FusedFP8Linear(k, n, options.bias, device="meta", dtype=floats) for n, k in shapes]
-    mlps = [FusedFP8MLP(hidden, intermediate, device="meta", dtype=floats) for hidden, intermediate in options.mlp]
-    experts = [FusedFP8Experts(*sizes, device="meta", dtype=floats) for sizes in options.experts]
+    settings: dict[str, Any] = {"device": "meta", "dtype": floats, "recipe": options.recipe}
+    linears = [FusedFP8Linear(k, n, options.bias, **settings) for n, k in shapes]
+    mlps = [FusedFP8MLP(hidden, intermediate, **settings) for hidden, intermediate in options.mlp]
+    experts = [FusedFP8Experts(*sizes, **settings) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
-    model.extend(converted_model(source, floats, weight_dtype == FP8) for source in sources)
-    result = precompile(model, dtype=dtype, workers=options.workers)
+    model.extend(converted_model(source, floats, weight_dtype == FP8, options.recipe) for source in sources)
+    result = precompile(model, dtype=dtype, training=options.training, workers=options.workers)
     print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")

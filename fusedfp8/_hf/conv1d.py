@@ -6,8 +6,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from .._base.fp8_tensor import FP8Tensor
-from .._modules.freezable import Freezable
-from .._torch.functional import linear_of_parts, parts, quantize_weight
+from .._modules.freezable import Freezable, Parts
+from .._torch.functional import linear_of_parts, quantize_weight
 
 
 class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
@@ -23,17 +23,17 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     def _input_width(self) -> int:
         return cast(int, self.nx)
 
-    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
-        result = quantize_weight(weight.T)
-        return FP8Tensor(result.data.T, result.scale.T)
+    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
+        result = quantize_weight(weight.T, self.recipe)
+        return result.data.T, result.scale.T
 
-    def _keep(self, name: str, weight: FP8Tensor) -> None:
-        super()._keep(name, FP8Tensor(weight.data.T.contiguous().T, weight.scale.T.contiguous().T))
+    def _keep(self, name: str, data: torch.Tensor, scale: torch.Tensor) -> None:
+        super()._keep(name, data.T.contiguous().T, scale.T.contiguous().T)
 
     def forward(self, x: torch.Tensor | FP8Tensor) -> torch.Tensor:
         weight, scale = self._weight_parts("weight")
         transposed = weight.T, None if scale is None else scale.T
-        return cast(torch.Tensor, linear_of_parts(*parts("x", x), *transposed, self.bias))
+        return cast(torch.Tensor, linear_of_parts(x, *transposed, self.bias, recipe=self.recipe))
 
     def __repr__(self) -> str:
-        return f"FusedFP8Conv1D(nf={self.nf}, nx={self.nx}, frozen={self.frozen})"
+        return f"FusedFP8Conv1D(nf={self.nf}, nx={self.nx}, {self._state_in_words()})"

@@ -8,11 +8,10 @@ from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
 from .._base.blocks import BLOCK, round_up
-from .._base.fp8_tensor import FP8Tensor
 from .._modules.experts import FusedFP8Experts
+from .._modules.freezable import Parts
 from .._torch.checks import MAX_EXPERTS
 from .._torch.experts import SWIGLU, moe
-from .._torch.functional import quantize_weight
 from ..epilogues import geglu
 
 GATED_FORMS = {
@@ -82,8 +81,8 @@ class ConvertedExperts(FusedFP8Experts):
         padded[..., :size] = weight
         return padded
 
-    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
-        return quantize_weight(self._padded(name, weight.detach()))
+    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
+        return super()._quantized(name, self._padded(name, weight.detach()))
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

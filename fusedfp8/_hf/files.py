@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from .scheme import scale_suffix
+from .scheme import Scheme, read_scheme
 
 Source = str | os.PathLike[str]
 
@@ -19,7 +19,7 @@ Source = str | os.PathLike[str]
 class Blueprint(NamedTuple):
     model_class: Any
     config: Any  # without its quantization_config, so that transformers builds ordinary layers
-    scale_suffix: str | None  # None for a float checkpoint
+    scheme: Scheme | None  # None for a float checkpoint
 
     def on_meta(self, dtype: torch.dtype) -> Any:
         with torch.device("meta"):
@@ -44,7 +44,7 @@ def read_blueprint(source: Source) -> Blueprint:
     model_class = getattr(transformers, name, None)
     if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
         raise ValueError(f"the config's architectures must name a model that transformers has, not {name!r}")
-    return Blueprint(model_class, config, next((scale_suffix(each) for each in schemes if each is not None), None))
+    return Blueprint(model_class, config, next((read_scheme(each) for each in schemes if each is not None), None))
 
 
 def read_tensors(folder: Path) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._base.blocks import BLOCK, ceil_div, round_up
+from .._base.recipe import Recipe, weight_scale_rows
 
 Index = tuple[int | slice, ...]
 
@@ -25,7 +26,7 @@ def padded_shape(name: str, shape: torch.Size) -> tuple[int, ...]:
     return (*shape[:2], round_up(shape[2], BLOCK)) if len(shape) == 3 else tuple(shape)
 
 
-def stored_pieces(model: nn.Module, name: str, shape: torch.Size) -> dict[str, Piece]:
+def stored_pieces(model: nn.Module, name: str, shape: torch.Size, recipe: Recipe) -> dict[str, Piece]:
     """The pieces of the weight with this name and float shape, by key. None at all, if its blocks would not survive."""
     if len(shape) == 2:
         weight = torch.empty(shape, device="meta")
@@ -39,10 +40,10 @@ def stored_pieces(model: nn.Module, name: str, shape: torch.Size) -> dict[str, P
         whole = padded_shape(name, shape) == shape
         return {key: Piece() for key, each in saved.items() if each is numbers and whole}
     rows = shape[1] // halves
-    blocks, pieces = ceil_div(rows, BLOCK), {}
+    scale_rows, pieces = weight_scale_rows(recipe), {}
     for key, number in saved.items():
         expert, half = divmod(int(number), halves)
-        first = half * blocks
-        values = expert, slice(first * BLOCK, first * BLOCK + rows), slice(shape[2])
-        pieces[key] = Piece(values, (expert, slice(first, first + blocks)))
+        first = half * round_up(rows, BLOCK)
+        values = expert, slice(first, first + rows), slice(shape[2])
+        pieces[key] = Piece(values, (expert, slice(first // scale_rows, ceil_div(first + rows, scale_rows))))
     return pieces

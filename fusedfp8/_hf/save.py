@@ -1,4 +1,4 @@
-"""Saving a frozen model in DeepSeek-V3's layout."""
+"""Saving a frozen model in a published layout."""
 
 import copy
 from pathlib import Path
@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from .._modules.freezable import SCALE_SUFFIX, Freezable
 from .pieces import stored_pieces
-from .scheme import describe
+from .scheme import describe, frozen_recipes, read_scheme
 
 
 def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
@@ -22,10 +22,13 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
     frozen = {path: module for path, module in modules if isinstance(module, Freezable) and module.frozen}
     if not frozen:
         raise ValueError("model must have a frozen layer: call convert(model, freeze=True) first")
+    if len(recipes := frozen_recipes(model)) > 1:
+        raise ValueError(f"model's frozen layers must have one recipe, not {recipes[0]} and {recipes[1]}")
 
     model = copy.copy(model)
     model.config = copy.deepcopy(model.config)
     model.config.quantization_config = describe(model)
+    recipe, suffix = read_scheme(model.config.quantization_config)
     model._weight_conversions = None  # use the architecture's names, not only those that its last load met
 
     floats, stored = model.state_dict(), {}
@@ -33,12 +36,12 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
         for name in module._weight_names:
             key = f"{path}.{name}"
             data, scale = floats.pop(key), floats.pop(key + SCALE_SUFFIX)
-            pieces = stored_pieces(model, key, module._float_shape(name))
+            pieces = stored_pieces(model, key, module._float_shape(name), recipe)
             if not pieces:
-                raise ValueError(f"{key} cannot be saved: this model's checkpoints cut or move its 128x128 blocks")
+                raise ValueError(f"{key} cannot be saved: this model's checkpoints cut or move its blocks")
             for stored_key, piece in pieces.items():
                 stored[stored_key] = _own_copy(data[piece.values])
-                stored[stored_key + SCALE_SUFFIX] = _own_copy(scale[piece.scales])
+                stored[stored_key + suffix] = _own_copy(scale[piece.scales])
     for follower, leader in model.all_tied_weights_keys.items():
         if follower in floats and leader in floats and floats[follower].data_ptr() == floats[leader].data_ptr():
             del floats[follower]

@@ -2,9 +2,8 @@
 
 import torch
 
-from .._base.blocks import FP8, round_up
+from .._base.blocks import FP8, ROW_ALIGNMENT, round_up
 
-ALIGNMENT = 16
 MAX_STRIDE = 2**31 - 1
 
 
@@ -29,14 +28,14 @@ def row_stride(tensor: torch.Tensor) -> int | None:
     strides, width = matrix_strides(tensor), tensor.shape[-1]
     if strides is None or (strides[1] != 1 and width > 1):
         return None
-    stride = round_up(width, ALIGNMENT) if tensor.numel() == width else strides[0]
-    aligned = tensor.data_ptr() % ALIGNMENT == 0 and stride * tensor.itemsize % ALIGNMENT == 0
+    stride = round_up(width, ROW_ALIGNMENT) if tensor.numel() == width else strides[0]
+    aligned = tensor.data_ptr() % ROW_ALIGNMENT == 0 and stride * tensor.itemsize % ROW_ALIGNMENT == 0
     return stride if stride >= width and (aligned or (tensor.dtype != FP8 and width % 8)) else None
 
 
 def empty_values(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """An FP8 tensor whose rows are padded so that TMA can address them."""
-    padded = round_up(shape[-1], ALIGNMENT)
+    padded = round_up(shape[-1], ROW_ALIGNMENT)
     values = like.new_empty((*shape[:-1], padded), dtype=FP8)
     return values if padded == shape[-1] else values[..., : shape[-1]]
 
@@ -51,3 +50,11 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 def as_matrix(scale: torch.Tensor) -> torch.Tensor:
     """Scales may have any two strides, but only two."""
     return scale if matrix_strides(scale) else scale.new_empty(scale.shape).copy_(scale)
+
+
+def scales_suit_tma(scale: torch.Tensor) -> bool:
+    """Whether they lie as `empty_token_scales` lays them."""
+    strides, rows = matrix_strides(scale), scale.numel() // scale.shape[-1]
+    if strides is None or (rows > 1 and strides[0] != 1):
+        return False
+    return strides[1] >= rows and 4 * strides[1] % ROW_ALIGNMENT == scale.data_ptr() % ROW_ALIGNMENT == 0

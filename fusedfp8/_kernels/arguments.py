@@ -70,8 +70,13 @@ class OpOperand(ctypes.Structure):
 
 class _Fields(ctypes.Structure):
     _fields_ = (
-        *((name, TensorMap) for name in ("token_map", "token_scale_map", "weight_map", "output_map")),
-        *((name, Matrix) for name in ("tokens", "weights", "output")),
+        *(
+            (name, TensorMap)
+            for name in ("token_map", "token_scale_map", "weight_map", "weight_scale_map", "output_map")
+        ),
+        *((name, Matrix) for name in ("tokens", "weights", "output", "token_columns")),
+        ("bias_gradient", c_void_p),
+        *((name, c_int) for name in ("sums_columns", "k")),
         *((name, PassPlan) for name in ("token_pass", "weight_pass")),
         ("departures", c_void_p),
         ("tiles", Bands),

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
@@ -27,12 +28,17 @@ def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, ma
     return [option for option in options if option]
 
 
-@functools.cache
 def menu(problem: Problem) -> tuple[Config, ...]:
-    """Every kernel that the problem can need: the few that lose the least time, in ratio, over all M."""
+    """Every kernel that the problem can need: the few that lose the least time, in ratio, over all token counts."""
+    return _menu(problem.as_compiled)
+
+
+@functools.cache
+def _menu(problem: Problem) -> tuple[Config, ...]:
     configs = legal_configs(problem)
+    cases = [(replace(problem, k=m), problem.fixed_rows) if problem.fixed_rows else (problem, m) for m in MENU_TOKENS]
     times = [
-        [min(predict(problem, m, each) for each in tilings(problem, m, [config], MENU_SMS)) for m in MENU_TOKENS]
+        [min(predict(*case, each) for each in tilings(*case, [config], MENU_SMS)) for case in cases]
         for config in configs
     ]
     ideal = [min(column) for column in zip(*times)]

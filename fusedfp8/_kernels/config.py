@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._base.blocks import BLOCK, FP8, round_up
+from .._base.recipe import has_plain_blocks, has_whole_rows
 from .problem import Problem
 
 MATH_WARPS = 8
@@ -37,6 +38,9 @@ class Config:
     swapped: bool = False
     multicast: str = ""  # the operand that a pair of CTAs shares: "tokens", "weights" or none
     cast_warps: int = 3
+    lean_producers: bool = False  # they cast nothing, and leave their registers to the math warps
+    early_scales: int = 64
+    regs: int = 240
     ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
 
     @property
@@ -52,6 +56,8 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
+        if self.lean_producers:
+            return self.regs, 504 - 2 * self.regs
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -77,11 +83,11 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(4096)
 def layout_of(problem: Problem, config: Config) -> Layout:
-    rows_per_slot = math.gcd(BLOCK, config.features, problem.out_width if problem.gated else 0)
+    rows_per_slot = math.gcd(problem.weight_scale_rows, config.features, problem.out_width if problem.gated else 0)
     rows_per_slot = rows_per_slot if rows_per_slot >= 16 else 1
     slots = config.features // rows_per_slot
     scale_ring = 64 if slots <= 2 else 32 if slots <= 16 else 8
-    scale_ring_bytes = 4 * scale_ring * (round_up(slots, 4) if slots > 2 else slots)
+    scale_ring_bytes = 4 * scale_ring * round_up(slots, 32 if problem.is_weight_gradient else 4 if slots > 2 else 1)
     weight_bytes, token_bytes = config.features * BLOCK, config.tokens * BLOCK
     if config.weight_origin is Origin.IN_STAGE:
         weight_bytes *= problem.weight_dtype.itemsize
@@ -90,7 +96,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
     token_slots = round_up(scale_box(problem, config), 32)
     stage_bytes = weight_bytes + token_bytes + 4 * token_slots * (1 + problem.sums_rows) + 3 * 8
     expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
-    fixed_bytes = scale_ring_bytes + expert_table_bytes + 128
+    fixed_bytes = scale_ring_bytes + expert_table_bytes + 128 * (1 + problem.is_weight_gradient)
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     most_stages = min(MAX_STAGES, scale_ring)
 
@@ -119,8 +125,13 @@ def scale_box(problem: Problem, config: Config) -> int:
     return config.tokens + 4 * bool(problem.experts and config.token_origin is not Origin.IN_STAGE)
 
 
+def unit_rows(problem: Problem, scale_rows: int) -> int:
+    """Of one ticket in a shared pass; `UNIT_ROWS` in `pipeline.cuh`."""
+    return BLOCK if scale_rows > 1 else 1 if has_whole_rows(problem.recipe) else STRIP_ROWS
+
+
 def splits_of(problem: Problem, config: Config) -> list[int]:
-    splits = range(1, (min(MAX_SPLIT, problem.k_blocks) if config.swapped else 1) + 1)
+    splits = range(1, (min(MAX_SPLIT, problem.k_sums) if config.swapped else 1) + 1)
     # At half an SM each, the time of other cluster sizes is erratic.
     return [split for split in splits if config.ctas_per_sm == 1 or split.bit_count() == 1]
 
@@ -140,15 +151,16 @@ def _plain_origins(problem: Problem) -> tuple[Origin, Origin]:
     tokens, weights = (
         Origin.FP8 if dtype == FP8 else Origin.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_dtype)
     )
-    return tokens, weights
+    return tokens, Origin.SHARED_PASS if problem.transposes_weight else weights
 
 
 def _many_token_configs(problem: Problem) -> Iterator[Config]:
     origins = _plain_origins(problem)
+    lean = problem.is_weight_gradient and not problem.transposes_tokens
     for features, multicast in itertools.product((64, 96, 112, 128), ("", "tokens")):
-        yield Config(256, features, *origins, multicast=multicast)
+        yield Config(256, features, *origins, multicast=multicast, lean_producers=lean)
     for features, multicast in itertools.product((32, 64, 96, 112, 128, 160, 176, 192, 256), ("", "tokens", "weights")):
-        yield Config(128, features, *origins, multicast=multicast)
+        yield Config(128, features, *origins, multicast=multicast, lean_producers=lean)
 
 
 def _few_token_configs(problem: Problem) -> Iterator[Config]:
@@ -156,10 +168,16 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
     weights = plain_weights
     # In a stack, the rows after a ragged weight's are the next expert's, and would enter its last block's amax.
     ragged_stack = problem.experts and problem.n % BLOCK
-    if weights is not Origin.FP8 and not problem.gated and problem.k % 8 == 0 and not ragged_stack:
+    # A stage holds one block, the way it is stored.
+    stages_can_cast = has_plain_blocks(problem.recipe) and problem.k % 8 == 0 and not problem.is_weight_gradient
+    if (
+        weights is not Origin.FP8
+        and stages_can_cast
+        and not (problem.gated or ragged_stack or problem.transposes_weight)
+    ):
         weights = Origin.IN_STAGE
     for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and problem.k % 8 == 0 and not problem.gathered
+        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and stages_can_cast and not problem.gathered
         for origin in [plain_tokens] * (not in_stage or tokens >= 32) + [Origin.IN_STAGE] * in_stage:
             config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
             if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
@@ -171,16 +189,23 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
                     yield config(ctas_per_sm=2)
 
 
+def _has_registers(problem: Problem, config: Config) -> bool:
+    """For a scale on each column of each product, beside the product and the totals."""
+    if config.swapped:
+        return True
+    values = config.tokens * config.features // 256 + config.part_width // 2 + config.part_width // 4
+    return problem.is_weight_gradient and values <= config.registers[0] - 0
+
+
 def _fits(problem: Problem, config: Config) -> bool:
     layout = layout_of(problem, config)
     # A gate needs its up block in the same tile, and an FP8 output its whole scale block.
     if (problem.gated and config.features != 2 * BLOCK) or (problem.out_dtype == FP8 and config.features % BLOCK):
         return False
-    # Unswapped, there are no registers for a scale per column.
-    if not config.swapped and layout.weight_rows_per_slot == 1:
+    if layout.weight_rows_per_slot == 1 and not has_whole_rows(problem.recipe) and not _has_registers(problem, config):
         return False
     # The shared pass numbers whole strips of each expert's tiles.
-    if problem.experts and config.token_origin is Origin.SHARED_PASS and config.tokens % STRIP_ROWS:
+    if problem.experts and config.token_origin is Origin.SHARED_PASS and config.tokens % unit_rows(problem, 1):
         return False
     return scale_box(problem, config) <= MAX_BOX and layout.stages >= (
         2 if config.weight_origin is Origin.IN_STAGE else 3

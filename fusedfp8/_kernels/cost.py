@@ -7,6 +7,7 @@ H100 SXM, and `fusedfp8 bench sweep` shows how well they pick.
 import math
 
 from .._base.blocks import BLOCK, ceil_div
+from .._base.recipe import has_whole_rows
 from .config import STRIP_ROWS, Origin, layout_of
 from .problem import Problem
 from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
@@ -102,7 +103,8 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     # A warpgroup with no rows skips its turn, but the other must still stop to scale its product.
     tokens = config.tokens if config.swapped or rows > 64 else 0.75 * config.tokens
     multiply = tokens * config.features / BLOCK**2 * (MULTIPLY_SWAPPED if config.swapped else MULTIPLY)
-    multiply += SCALE_SLOT * config.features / max(16, layout.weight_rows_per_slot)
+    if not has_whole_rows(problem.recipe):
+        multiply += SCALE_SLOT * config.features / max(16, layout.weight_rows_per_slot)
     multiply *= 1 - POWER_REGAINED * max(0, 1 - busy / CARD_SMS)
 
     token_bytes, weight_bytes, cast = min(config.tokens, m) * BLOCK, config.features * BLOCK, 0.0
@@ -118,7 +120,9 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))
     from_l2 = token_reads / L2_TOKEN_RATE + weight_reads / L2_WEIGHT_RATE
     multiply += (token_reads + weight_reads) / READ_POWER_RATE
-    latency = (LOAD_LATENCY + PAIR_LATENCY * bool(config.multicast)) / layout.stages
+    latency = (LOAD_LATENCY + PAIR_LATENCY * bool(config.multicast)) / (
+        layout.stages + 1 - problem.recipe.block_k // BLOCK
+    )
     times = multiply, cast, (token_bytes + weight_bytes) / SM_RATE, busy * from_l2, latency
     return _slowest(BLOCK_SHARPNESS, *times) + ZERO_FILL_ROW * _rows_past_the_edge(problem, m, tiling)
 

@@ -7,7 +7,7 @@ import torch
 from .._base import settings
 from .._base.call import LinearCall, Result, Runner
 from .._base.contract import Kind
-from .addressing import addressable, as_matrix, matrix_strides
+from .addressing import addressable, as_matrix, matrix_strides, row_stride
 from .choice import choose
 from .gemm import Gemm
 from .plan import make_plan
@@ -23,19 +23,21 @@ def prepare(call: LinearCall) -> Runner:
     """A function that runs this call, and any other whose tensors are laid out alike."""
     ready = with_addressable_tensors(call)
     problem, m = Problem.of(ready), call.rows
+    assert problem.may_keep_columns or not call.training.keeps_columns
     limit, batch_invariant = settings.current
     card = sm_count(call.x.get_device())
     sms = min(card, limit or card)
     expected = call.groups.expected_rows * problem.experts if call.groups else 0
     tiling = choose(problem, min(m, expected or m), sms, batch_invariant=batch_invariant)
-    gemm = Gemm(ready, problem, make_plan(problem, m, tiling, limited=sms < card))
+    plan = make_plan(problem, m, tiling, limited=sms < card, keeps_columns=call.training.keeps_columns)
+    gemm = Gemm(ready, problem, plan)
     if all(ours is theirs for ours, theirs in zip(ready.tensors(), call.tensors())):
         return gemm
 
     def run_on_copies(call: LinearCall) -> Result:
         result = gemm(with_addressable_tensors(call))
         into = call.target
-        return result if into is None or into is result[0] else [into.copy_(result[0])]
+        return result if into is None or into is result[0] else [into.copy_(result[0]), *result[1:]]
 
     return run_on_copies
 
@@ -44,15 +46,22 @@ def with_addressable_tensors(call: LinearCall) -> LinearCall:
     groups = call.groups and call.groups._replace(
         bounds=call.groups.bounds.contiguous(), out=None if call.groups.out is None else addressable(call.groups.out)
     )
+    gradient = call.training.gradient
     return call._replace(
-        x=addressable(call.x),
+        x=_addressable_input(call.x, transposed=gradient == "weight" and call.x_scale is None),
         x_scale=None if call.x_scale is None else as_matrix(call.x_scale),
-        weight=addressable(call.weight),
+        weight=_addressable_input(call.weight, transposed=gradient == "input"),
         weight_scale=None if call.weight_scale is None else as_matrix(call.weight_scale),
         chain=call.chain.with_tensors(_addressable_operand),
         accumulate_into=None if call.accumulate_into is None else addressable(call.accumulate_into),
         groups=groups,
     )
+
+
+def _addressable_input(tensor: torch.Tensor, transposed: bool) -> torch.Tensor:
+    if not transposed:
+        return addressable(tensor)
+    return tensor if row_stride(tensor.T) is not None else addressable(tensor.T).T
 
 
 def _addressable_operand(kind: Kind, value: torch.Tensor) -> torch.Tensor:

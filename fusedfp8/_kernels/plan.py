@@ -5,7 +5,8 @@ import math
 from typing import NamedTuple
 
 from .._base.blocks import BLOCK, ceil_div, round_up
-from .config import MATH_WARPS, STRIP_ROWS, Origin
+from .._base.recipe import has_whole_rows
+from .config import MATH_WARPS, STRIP_ROWS, Origin, unit_rows
 from .counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from .problem import Problem
 from .tiling import Tiling
@@ -36,6 +37,7 @@ class Pass(NamedTuple):
 
 class Plan(NamedTuple):
     tiling: Tiling
+    rows_to_cast: int
     token_pass: Pass
     weight_pass: Pass
     prefetch_blocks: int
@@ -43,15 +45,18 @@ class Plan(NamedTuple):
     weights_read_once: bool
 
 
-def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False) -> Plan:
+def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False, keeps_columns: bool = False) -> Plan:
     """`m` is the most rows there can be."""
-    token_pass = _token_pass(problem, m, tiling, _band_height(problem, tiling))
+    if keeps_columns:
+        m = round_up(m, BLOCK)  # a slice goes with a strip, so it takes the strips of whole blocks
+    token_pass = _token_pass(problem, m, tiling, _band_height(problem, tiling), keeps_columns)
     weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
     config = tiling.config
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
     next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
     return Plan(
         tiling,
+        m,
         token_pass,
         weight_pass,
         prefetch_blocks=ceil_div(config.ctas_per_sm * PREFETCH_BYTES, stage_bytes),
@@ -59,6 +64,13 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
         next_may_start=NextKernel.AT_END if limited else next_may_start,
         weights_read_once=tiling.down <= max(1, problem.experts),
     )
+
+
+def _strips_in_a_unit(problem: Problem) -> float:
+    """The work of one ticket for tokens."""
+    if has_whole_rows(problem.recipe):
+        return 2 * round_up(problem.k_blocks, 4) / STRIP_ROWS
+    return problem.recipe.block_k / BLOCK
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
@@ -76,20 +88,21 @@ def _band_height(problem: Problem, tiling: Tiling) -> int:
 def _counter_shift(problem: Problem, bands: int, counters: int) -> int:
     """Neighbours along K share a counter if there are too few for one each."""
     shift = 0
-    while bands * ceil_div(problem.k_blocks, 1 << shift) > counters:
+    while bands * ceil_div(problem.k_scales, 1 << shift) > counters:
         shift += 1
     return shift
 
 
-def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
+def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int, keeps_columns: bool) -> Pass:
     config = tiling.config
     most_down = ceil_div(m, tiling.cluster_tokens) + problem.experts
     height = max(min(tiling.down, height), ceil_div(most_down, TOKEN_COUNTERS))
     if problem.experts:
         m = tiling.down * tiling.cluster_tokens  # padding takes tickets too
     band_rows = round_up(height * tiling.cluster_tokens, STRIP_ROWS)  # a strip must not straddle two bands
-    strips = ceil_div(m, STRIP_ROWS) * problem.k_blocks
-    prefetch = min(strips, tiling.ctas * config.warps)
+    each, strips_each = unit_rows(problem, 1), _strips_in_a_unit(problem) * (1 + keeps_columns)
+    units = ceil_div(m, each) * problem.k_scales
+    prefetch = min(units, tiling.ctas * config.warps)
     if config.token_origin is not Origin.SHARED_PASS:
         return Pass(band_rows, prefetch=prefetch)
 
@@ -98,20 +111,26 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int) -> Pass:
     first_rows = min(m, max(band_rows, rows_per_wave))
     blocks = problem.k_blocks / tiling.split
     block_time = max(config.tokens * config.features * BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME)
-    by_cast_warps = config.cast_warps * blocks * block_time / STRIP_TIME
-    first_need, later_need = (
-        rows / STRIP_ROWS * problem.k_blocks / tiling.ctas for rows in (first_rows, rows_per_wave)
-    )
-    first_help = max(first_need - by_cast_warps, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
+    by_cast_warps = config.cast_warps * blocks * block_time / STRIP_TIME / strips_each
+    first_need, later_need = (rows / each * problem.k_scales / tiling.ctas for rows in (first_rows, rows_per_wave))
+    # No tile can start on part of a whole row.
+    in_time = first_need * config.cast_warps / config.warps if has_whole_rows(problem.recipe) else by_cast_warps
+    first_help = max(first_need - in_time, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
+    # Larger draws share a fence, but leave a short pass to few warps.
+    strips = units * strips_each / tiling.ctas
+    batch = 4 if strips > 32 else 2 if strips > 12 else 1
     return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(most_down, height), TOKEN_COUNTERS),
-        # Larger draws share a fence, but leave a short pass to few warps.
-        batch=4 if strips > 32 * tiling.ctas else 2 if strips > 12 * tiling.ctas else 1,
+        batch=math.ceil(batch / _strips_in_a_unit(problem)),
         first_help=math.ceil(first_help),
         later_help=round_up(max(0, int(later_need - by_cast_warps)), MATH_WARPS),
         prefetch=prefetch,
     )
+
+
+def _weight_units(problem: Problem, rows: int) -> int:
+    return ceil_div(rows, problem.weight_scale_rows) * problem.k_scales
 
 
 def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
@@ -123,8 +142,7 @@ def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
     # A band is the first wave's columns. A tile must not straddle two, and a gated one has rows in both halves.
     rows = problem.n if problem.gated else ceil_div(tiling.clusters, band_height) * tiling.cluster_columns
     band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
-    blocks = ceil_div(min(band_rows, problem.n), BLOCK) * problem.k_blocks
-    share = ceil_div(blocks, tiling.ctas)
+    share = ceil_div(_weight_units(problem, min(band_rows, problem.n)), tiling.ctas)
     return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS),
@@ -137,11 +155,11 @@ def _stack_pass(problem: Problem, tiling: Tiling) -> Pass:
     """A band is one expert's weight, or as few as there are counters for."""
     experts = ceil_div(problem.experts, WEIGHT_COUNTERS)
     band_rows = experts * round_up(problem.n, BLOCK)
-    tile_blocks = tiling.config.features / BLOCK * problem.k_blocks / tiling.split
-    later_help = math.ceil(tile_blocks * min(1, problem.experts / tiling.down))
+    tile_units = tiling.config.features / BLOCK * _weight_units(problem, BLOCK) / tiling.split
+    later_help = math.ceil(tile_units * min(1, problem.experts / tiling.down))
     return Pass(
         band_rows,
         _counter_shift(problem, ceil_div(problem.experts, experts), WEIGHT_COUNTERS),
-        first_help=max(later_help, ceil_div(band_rows // BLOCK * problem.k_blocks, tiling.ctas)),
+        first_help=max(later_help, ceil_div(_weight_units(problem, band_rows), tiling.ctas)),
         later_help=later_help,
     )

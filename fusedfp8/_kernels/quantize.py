@@ -4,41 +4,55 @@ import math
 
 import torch
 
-from .._base.blocks import BLOCK, ceil_div, empty_token_scales, weight_scale_shape
+from .._base.blocks import BLOCK, ceil_div, empty_columns, scale_block_stride
+from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import launch_once
+from .._jit.render import Source
 from .addressing import addressable, empty_values, row_stride
 from .arguments import Matrix
 from .config import STRIP_ROWS
-from .source import quantize_source
+from .source import quantize_columns_source, quantize_source
 
 WARPS = 4
 
 
-def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    values, scale = empty_values(x, x.shape), empty_token_scales(x, x.shape)
-    cast_tokens(x, values, scale)
+def quantize(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+    values, scale = empty_values(x, x.shape), empty_scales_for(x, recipe)
+    cast_tokens(x, values, scale, recipe)
     return values.contiguous(), scale
 
 
-def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, recipe: Recipe = DEFAULT) -> None:
     rows = math.prod(x.shape[:-1])
-    strips = ceil_div(rows, STRIP_ROWS) * ceil_div(x.shape[-1], BLOCK)
-    _launch(x, values, scale, Matrix(rows=rows, scale_block_stride=scale.stride(-1)), 1, ceil_div(strips, WARPS))
+    warps = rows if has_whole_rows(recipe) else ceil_div(rows, STRIP_ROWS) * scale.shape[-1]
+    matrix = Matrix(rows=rows, scale_row_stride=1, scale_block_stride=scale.stride(-1))
+    _launch(quantize_source(x.dtype, x.shape[-1], 1, recipe), x, values, scale, matrix, ceil_div(warps, WARPS))
 
 
-def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     values = empty_values(weight, weight.shape)
-    scale = weight.new_empty(weight_scale_shape(weight.shape), dtype=torch.float32)
-    _launch(
-        weight, values, scale, Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1]), BLOCK, scale.numel()
-    )
+    scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
+    if has_whole_rows(recipe):
+        cast_tokens(weight, values, scale, recipe)
+    else:
+        source = quantize_source(weight.dtype, weight.shape[-1], weight_scale_rows(recipe), recipe)
+        matrix = Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1])
+        _launch(source, weight, values, scale, matrix, scale.numel())
     return values.contiguous(), scale
+
+
+def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+    (tokens, width), (values, scale) = x.shape, empty_columns(x, *x.shape)
+    ctas = ceil_div(ceil_div(width, STRIP_ROWS) * ceil_div(tokens, BLOCK), WARPS)
+    matrix = Matrix(rows=tokens, scale_block_stride=scale_block_stride(width))
+    _launch(quantize_columns_source(x.dtype, width, recipe), x, values, scale, matrix, ctas)
+    return values, scale
 
 
 def _launch(
-    x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, scale_rows: int, grid: int
+    source: Source, x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, ctas: int
 ) -> None:
-    x, device = addressable(x), x.get_device()
+    x = addressable(x)
     matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()
     matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)
-    launch_once(quantize_source(x.dtype, x.shape[-1], scale_rows), device, [matrix], grid, 32 * WARPS)
+    launch_once(source, x.get_device(), [matrix], ctas, 32 * WARPS)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._base.blocks import BLOCK, FP8
+from .._base.blocks import FP8
 from .._base.contract import Op
+from .._base.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Source, render
 from .arguments import Arguments
 from .config import Config, Origin, layout_of
@@ -29,6 +30,12 @@ class Operand(NamedTuple):
     multicast: bool = False
     read_once: bool = False
     gathered: bool = False
+    transposed: bool = False
+    rows: int = 0
+
+    @property
+    def stored_type(self) -> str:
+        return CUDA_TYPES[self.dtype]
 
     @property
     def float_type(self) -> str:
@@ -69,9 +76,19 @@ def _chain(problem: Problem, stage: str) -> list[ChainStep]:
     return steps
 
 
+def _name(problem: Problem, config: Config) -> str:
+    gradient = problem.gradient
+    sizes = {"m": problem.fixed_rows, "n": problem.n, "k": problem.k, "e": problem.experts}
+    parts = [f"{gradient}_gradient"] * bool(gradient) + [config.name]
+    return "_".join(["fusedfp8", *parts, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
+
+
 @functools.lru_cache(1024)
 def gemm_source(problem: Problem, config: Config) -> Source:
-    layout = layout_of(problem, config)
+    if problem.as_compiled != problem:
+        return gemm_source(problem.as_compiled, config)
+    layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
+    read_again = problem.gathered or whole_rows
     tokens = Operand(
         problem.x_dtype,
         config.token_origin,
@@ -80,27 +97,33 @@ def gemm_source(problem: Problem, config: Config) -> Source:
         prologue="TokenOps",
         tile_rows=config.tokens,
         multicast=config.multicast == "tokens",
-        read_once=config.token_origin is Origin.SHARED_PASS and not problem.gathered,
+        read_once=config.token_origin is Origin.SHARED_PASS and not read_again,
         gathered=problem.gathered,
+        transposed=problem.transposes_tokens,
+        rows=problem.fixed_rows,
     )
     weights = Operand(
         problem.weight_dtype,
         config.weight_origin,
         problem.k,
-        scale_rows=BLOCK,
+        scale_rows=problem.weight_scale_rows,
         rows_per_slot=layout.weight_rows_per_slot,
         tile_rows=config.features,
         multicast=config.multicast == "weights",
-        read_once=True,
+        read_once=not whole_rows,
+        transposed=problem.transposes_weight,
+        rows=problem.n,
     )
     output: dict[str, Any] = {
         "type": CUDA_TYPES[problem.out_dtype],
+        "bias_type": CUDA_TYPES[problem.bias_dtype or torch.float32],
         "width": problem.out_width,
         "accumulates": problem.accumulates,
     }
     return render(
         "gemm.cu.j2",
-        f"fusedfp8_{config.name}_n{problem.n}_k{problem.k}" + f"_e{problem.experts}" * bool(problem.experts),
+        _name(problem, config),
+        recipe=problem.recipe,
         problem=problem,
         config=config,
         layout=layout,
@@ -114,9 +137,15 @@ def gemm_source(problem: Problem, config: Config) -> Source:
 
 
 @functools.lru_cache(1024)
-def quantize_source(dtype: torch.dtype, width: int, scale_rows: int) -> Source:
+def quantize_source(dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT) -> Source:
     operand = Operand(dtype, Origin.SHARED_PASS, width, scale_rows)
-    return render("quantize.cu.j2", f"fusedfp8_quantize_{scale_rows}x{BLOCK}_k{width}", operand=operand)
+    return render("quantize.cu.j2", f"fusedfp8_quantize_{scale_rows}_rows_k{width}", operand=operand, recipe=recipe)
+
+
+@functools.lru_cache(1024)
+def quantize_columns_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Source:
+    operand = Operand(dtype, Origin.SHARED_PASS, 0, 1, transposed=True, rows=width)
+    return render("quantize.cu.j2", f"fusedfp8_quantize_columns_k{width}", operand=operand, recipe=recipe)
 
 
 @functools.lru_cache(1024)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._base.recipe import DEFAULT, Recipe, check_recipe
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable
 from .selection import select
@@ -23,7 +24,12 @@ class Report:
 
 
 def convert(
-    model: nn.Module, *, freeze: bool = False, skip: str | Iterable[str] = (), min_features: int = 1024
+    model: nn.Module,
+    *,
+    freeze: bool = False,
+    skip: str | Iterable[str] = (),
+    recipe: Recipe | None = None,
+    min_features: int = 1024,
 ) -> Report:
     """Make a model's `nn.Linear`, `Conv1D` and transformers expert modules run in FP8, in place.
 
@@ -31,6 +37,7 @@ def convert(
         model: its modules, parameters, ties and hooks stay the same objects.
         freeze: keep only FP8 weights. Each float weight is released before the next is cast.
         skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
+        recipe: for the layers that are not frozen yet. By default fusedfp8's own keep theirs.
         min_features: a layer with fewer inputs or outputs is left.
     """
     if not isinstance(model, nn.Module):
@@ -40,13 +47,16 @@ def convert(
         raise TypeError(f"skip must be a string or a list of strings, not {skip!r}")
     if not isinstance(min_features, int) or min_features < 0:
         raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
+    check_recipe(recipe)
 
     report, taken = Report([], {}), []
     for module, names, verdict in select(model, freeze, patterns, min_features):
         if isinstance(verdict, str):
             report.left.update(dict.fromkeys(names, verdict))
         else:
-            taken.append(module if isinstance(module, Freezable) else adopt(module, verdict))
+            taken.append(module if isinstance(module, Freezable) else adopt(module, verdict, DEFAULT))
+            if recipe and not taken[-1].frozen:
+                taken[-1].recipe = recipe
             report.converted.extend(names)
     if freeze and taken:
         _freeze_keeping_ties(taken)
@@ -60,7 +70,9 @@ def convert(
 def _freeze_keeping_ties(modules: list[Freezable]) -> None:
     sharers: dict[tuple[object, ...], list[Freezable]] = defaultdict(list)
     for module in modules:
-        sharers[type(module), *(id(getattr(module, name)) for name in module._weight_names)].append(module)
+        sharers[type(module), module.recipe, *(id(getattr(module, name)) for name in module._weight_names)].append(
+            module
+        )
     for first, *others in sharers.values():
         first.freeze()
         for other in others:

@@ -13,10 +13,11 @@ from .._base.blocks import FLOAT_DTYPES
 def load_pretrained(
     name_or_folder: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
 ) -> Any:
-    """A transformers model from a block-FP8 checkpoint, with the stored values and scales in frozen layers.
+    """A transformers model from an FP8 checkpoint, with the stored values and scales in frozen layers.
 
     Args:
-        name_or_folder: a hub name or a folder, in DeepSeek-V3's layout or compressed-tensors' FP8_BLOCK.
+        name_or_folder: a hub name or a folder, in DeepSeek-V3's layout or compressed-tensors' FP8_BLOCK or
+            FP8_DYNAMIC.
         device: where the whole model goes.
         dtype: of the tensors that are not FP8; by default the config's.
     """
@@ -29,7 +30,8 @@ def load_pretrained(
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "50GB") -> None:
-    """Save a transformers model that has frozen layers, in DeepSeek-V3's layout."""
+    """Save a transformers model that has frozen layers, in DeepSeek-V3's layout, or as FP8_DYNAMIC if its
+    recipe has a scale for each channel."""
     _check_path("folder", folder)
     from .._hf.save import save
 

@@ -2,10 +2,11 @@
 
 from torch import nn
 
+from .._base.recipe import Recipe
 from .freezable import Freezable
 
 
-def adopt(module: nn.Module, cls: type[Freezable]) -> Freezable:
+def adopt(module: nn.Module, cls: type[Freezable], recipe: Recipe) -> Freezable:
     """Only the class changes, so parameters, ties, hooks and references to the module all stay."""
     module.__class__ = cls
     assert isinstance(module, Freezable)
@@ -13,6 +14,7 @@ def adopt(module: nn.Module, cls: type[Freezable]) -> Freezable:
         vars(module)["_old_forward"] = cls.forward.__get__(module)
     elif is_own_forward(module):
         del module.forward
+    module.recipe = recipe
     module._adopted()
     return module
 

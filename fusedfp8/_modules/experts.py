@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
+from .._base.recipe import Recipe
 from .._torch.experts import SWIGLU, moe_of_parts
-from .._torch.functional import Ops
+from .._torch.functional import Ops, recipe_for
 from .freezable import Freezable, check_sizes
 
 
@@ -24,10 +25,12 @@ class FusedFP8Experts(Freezable):
         intermediate: int,
         *,
         activation: Ops | None = None,
+        recipe: Recipe | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        self.recipe = recipe_for(recipe)
         check_sizes(experts=experts, hidden=hidden, intermediate=intermediate)
         self.experts, self.hidden, self.activation = experts, hidden, activation
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * intermediate, hidden, device=device, dtype=dtype))
@@ -45,7 +48,9 @@ class FusedFP8Experts(Freezable):
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor) -> torch.Tensor:
         weights = *self._weight_parts("gate_up_proj"), *self._weight_parts("down_proj")
-        return moe_of_parts(x, *weights, expert_ids, expert_weights, self.activation or SWIGLU)
+        return moe_of_parts(x, *weights, expert_ids, expert_weights, self.activation or SWIGLU, self.recipe)
 
     def extra_repr(self) -> str:
-        return f"experts={self.experts}, hidden={self.hidden}, intermediate={self.intermediate}, frozen={self.frozen}"
+        return (
+            f"experts={self.experts}, hidden={self.hidden}, intermediate={self.intermediate}, {self._state_in_words()}"
+        )

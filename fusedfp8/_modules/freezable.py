@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 from .._base.blocks import FP8
-from .._base.fp8_tensor import FP8Tensor
+from .._base.fp8_tensor import check_dtypes
+from .._base.recipe import DEFAULT, Recipe
 from .._torch.functional import quantize_weight
 
 SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
+Parts = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
 
 
 def check_sizes(**sizes: int) -> None:
@@ -23,6 +25,7 @@ class Freezable(nn.Module):
     """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it."""
 
     _weight_names: ClassVar[tuple[str, ...]]
+    recipe: Recipe = DEFAULT
 
     @property
     def frozen(self) -> bool:
@@ -33,8 +36,11 @@ class Freezable(nn.Module):
         if not self.frozen:
             # All are cast before any is replaced, so a failure leaves the module as it was.
             for name, cast in [(name, self._quantized(name, getattr(self, name))) for name in self._weight_names]:
-                self._keep(name, cast)
+                self._keep(name, *cast)
         return self
+
+    def _state_in_words(self) -> str:
+        return f"frozen={self.frozen}" + f", recipe={self.recipe}" * (self.recipe != DEFAULT)
 
     @property
     def _input_width(self) -> int:
@@ -47,12 +53,13 @@ class Freezable(nn.Module):
     def _adopted(self) -> None:
         """Stands in for the constructor when another library's module takes this class."""
 
-    def _quantized(self, name: str, weight: torch.Tensor) -> FP8Tensor:
-        return quantize_weight(weight)
+    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
+        cast = quantize_weight(weight, self.recipe)
+        return cast.data, cast.scale
 
-    def _keep(self, name: str, weight: FP8Tensor) -> None:
-        setattr(self, name, nn.Parameter(weight.data, requires_grad=False))
-        self.register_buffer(name + SCALE_SUFFIX, weight.scale)
+    def _keep(self, name: str, data: torch.Tensor, scale: torch.Tensor) -> None:
+        setattr(self, name, nn.Parameter(data, requires_grad=False))
+        self.register_buffer(name + SCALE_SUFFIX, scale)
 
     def _share_frozen_weights(self, owner: "Freezable") -> None:
         for name in self._weight_names:
@@ -104,9 +111,7 @@ class Freezable(nn.Module):
             raise ValueError(f"the checkpoint is FP8 but lacks {scale_key}")
         if scale is not None and scale.shape != own_scale.shape:
             raise ValueError(f"{scale_key} must be {list(own_scale.shape)}, not {list(scale.shape)}")
-        cast = (
-            self._quantized(name, weight if own.is_meta else weight.to(own.device))
-            if scale is None
-            else FP8Tensor(weight, scale)
-        )
-        return {key: cast.data, scale_key: cast.scale}
+        if scale is None:
+            weight, scale = self._quantized(name, weight if own.is_meta else weight.to(own.device))
+        check_dtypes(weight, scale)
+        return {key: weight, scale_key: scale.float()}

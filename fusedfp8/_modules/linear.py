@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from .._base.fp8_tensor import FP8Tensor
-from .._torch.functional import linear_of_parts, parts
+from .._base.recipe import Recipe
+from .._torch.functional import linear_of_parts, recipe_for
 from .freezable import Freezable
 
 
@@ -15,25 +16,48 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     Its float weight is cast on every call, so a change to it always counts. `freeze()` keeps only FP8, which is
     faster and halves the memory; the state dict is then `weight`, `weight_scale_inv` and `bias`.
+
+    If `weight_grad_into` is set to an FP32 tensor, the weight's gradient is added to it and not to `weight.grad`.
     """
 
     _weight_names = ("weight",)
+    weight_grad_into: torch.Tensor | None = None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = recipe_for(recipe)
 
     @classmethod
-    def from_linear(cls, layer: nn.Linear) -> Self:
-        """A layer that shares `layer`'s parameters."""
+    def from_linear(cls, layer: nn.Linear, *, recipe: Recipe | None = None) -> Self:
+        """A layer that shares `layer`'s parameters, and by default its recipe."""
         if not isinstance(layer, nn.Linear):
             raise TypeError(f"layer must be an nn.Linear, not {type(layer).__name__}")
         if not isinstance(layer.weight, nn.Parameter) or nn.parameter.is_lazy(layer.weight):
             raise TypeError("layer's weight must be a plain Parameter, not a lazy or parametrized one")
         fused = cls(layer.in_features, layer.out_features, bias=False, device="meta")
+        fused.recipe = recipe_for(recipe or (layer.recipe if isinstance(layer, FusedFP8Linear) else None))
         fused.weight, fused.bias = layer.weight, layer.bias
         if isinstance(layer, FusedFP8Linear) and layer.frozen:
+            if fused.recipe != layer.recipe:
+                raise ValueError(f"recipe must be the frozen layer's own, {layer.recipe}, not {recipe}")
             fused.register_buffer("weight_scale_inv", layer._weight_parts("weight")[1])
         return fused.train(layer.training)
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, linear_of_parts(*parts("input", input), *self._weight_parts("weight"), self.bias))
+        weight, scale = self._weight_parts("weight")
+        out = linear_of_parts(
+            input, weight, scale, self.bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
+        )
+        return cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, frozen={self.frozen}"
+        return f"{super().extra_repr()}, {self._state_in_words()}"

@@ -6,8 +6,9 @@ from typing import cast
 import torch
 from torch import nn
 
-from .._base.blocks import FP8
-from .._torch.functional import linear_of_parts, parts
+from .._base.call import dtype_between_gemms
+from .._base.recipe import Recipe
+from .._torch.functional import linear_of_parts, recipe_for
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm
 from .freezable import Freezable, check_sizes
@@ -27,10 +28,12 @@ class FusedFP8MLP(Freezable):
         intermediate: int,
         eps: float = 1e-6,
         *,
+        recipe: Recipe | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        self.recipe = recipe_for(recipe)
         check_sizes(hidden=hidden, intermediate=intermediate)
         self.hidden, self.intermediate, self.eps = hidden, intermediate, eps
         self.norm_weight = nn.Parameter(torch.empty(hidden, device=device, dtype=dtype))
@@ -46,11 +49,11 @@ class FusedFP8MLP(Freezable):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-        norm = rms_norm(self.norm_weight, self.eps)
-        inner = linear_of_parts(x, None, *self._weight_parts("gate_up"), None, norm, swiglu(), FP8)
+        norm, between = rms_norm(self.norm_weight, self.eps), dtype_between_gemms(self.recipe)
+        inner = linear_of_parts(x, *self._weight_parts("gate_up"), None, norm, swiglu(), between, recipe=self.recipe)
         # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
-        out = linear_of_parts(*parts("x", inner), *self._weight_parts("down"), None, (), residual(x), x.dtype)
+        out = linear_of_parts(inner, *self._weight_parts("down"), None, (), residual(x), x.dtype, recipe=self.recipe)
         return cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:
-        return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, frozen={self.frozen}"
+        return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, {self._state_in_words()}"

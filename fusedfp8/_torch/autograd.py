@@ -1,73 +1,59 @@
-"""Keeps a call in the autograd graph, so that a backward pass through it fails and is never silently cut."""
+"""Gives a call the backward pass that suits it."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base.blocks import FP8
-from .._base.call import Groups, LinearCall, MoECall
-from .._base.chain import Chain
+from .._base.call import LinearCall, MoECall
+from .._base.chain import flatten
+from .._base.recipe import has_plain_blocks
+from ..epilogues import bias
 from . import library
+from .gradients import Product
+from .op_gradients import Chained, with_anchor
+from .refusal import WithoutBackward
+
+BIAS_ALONE = flatten((), [bias(torch.empty(0, device="meta"))]).text
 
 
-def _refuse(gradient: torch.Tensor, size: list[int], dtype: torch.dtype) -> NoReturn:
-    raise NotImplementedError("fusedfp8 has no backward pass yet: detach the inputs, or use torch.no_grad()")
+def is_plain(call: LinearCall) -> bool:
+    """What `nn.Linear` could be asked."""
+    return call.x_scale is None and call.out_dtype != FP8 and call.chain.text in ("", BIAS_ALONE)
 
 
-# An op, because torch.compile traces the backward pass while it compiles the forward one.
-_refuse_gradient = library.define(
-    "refuse_gradient(Tensor gradient, SymInt[] size, ScalarType dtype) -> Tensor",
-    _refuse,
-    lambda gradient, size, dtype: gradient.new_empty(size, dtype=dtype),
+def linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
+    """`anchor` is an FP8 x's, and `into` takes the weight's gradient."""
+    if torch.compiler.is_compiling():
+        return _traced_linear(*library.inputs_of(call), call.out_dtype, anchor, into)  # type: ignore[no-any-return]
+    return _linear(call, anchor, into)
+
+
+def moe(call: MoECall) -> Tensor:
+    return _traced_moe(*library.layer_of(call))  # type: ignore[no-any-return]
+
+
+def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
+    source, operands = call.x if call.x_scale is None else anchor, call.chain.tensors
+    scales = [scale for scale in (call.x_scale, call.weight_scale) if scale is not None and scale.requires_grad]
+    if call.groups or scales or not has_plain_blocks(call.recipe):
+        what = "experts" if call.groups else "an FP8Tensor's scale" if scales else repr(call.recipe)
+        return WithoutBackward.apply(what, lambda: with_anchor(call), source, call.weight, *scales, *operands)  # type: ignore[no-any-return]
+    if is_plain(call):
+        return (Product.apply(call.x, call.weight, operands[0] if operands else None, call, into, True),)
+    return Chained.apply(call, into, source, call.weight, *operands)  # type: ignore[no-any-return]
+
+
+def _moe(*arguments: Any) -> Tensor:
+    call = library.moe_call(*arguments)
+    return WithoutBackward.apply("experts", lambda: [library.moe(call)], *call.tensors())[0]  # type: ignore[no-any-return]
+
+
+# Dynamo cannot trace a backward pass that calls autograd. It takes these ops whole, and AOTAutograd then opens them.
+_traced_linear = library.define_composite(
+    f"differentiable_linear({library.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into) -> Tensor[]",
+    lambda *arguments: list(_linear(library.linear_call(*arguments[:-2]), *arguments[-2:])),
 )
-
-
-def _remember(ctx: Any, tensors: tuple[torch.Tensor | None, ...]) -> None:
-    ctx.inputs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-
-
-def _refusals(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """For a function whose last arguments are the remembered tensors."""
-    inputs = [None] * (len(ctx.needs_input_grad) - len(ctx.inputs)) + ctx.inputs
-    return tuple(
-        _refuse_gradient(gradient, *each) if need else None for each, need in zip(inputs, ctx.needs_input_grad)
-    )
-
-
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        chain: str,
-        numbers: list[float],
-        out_dtype: torch.dtype,
-        bounds: torch.Tensor | None,
-        masked: bool,
-        expected_rows: int,
-        *tensors: Any,
-    ) -> tuple[torch.Tensor, ...]:
-        _remember(ctx, tensors)
-        x, x_scale, weight, weight_scale, *operands = tensors
-        groups = None if bounds is None else Groups(bounds, masked, expected_rows)
-        call = LinearCall(x, x_scale, weight, weight_scale, Chain(chain, operands, numbers), out_dtype, None, groups)
-        result = library.linear(call)
-        if out_dtype == FP8:
-            ctx.mark_non_differentiable(result[0])
-        return tuple(result)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _refusals(ctx, gradients[-1])
-
-
-class MoE(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, chain: str, numbers: list[float], out_dtype: torch.dtype, *tensors: Any) -> torch.Tensor:
-        _remember(ctx, tensors)
-        x, gate_up, gate_up_scale, down, down_scale, ids, weights, *operands = tensors
-        activation = Chain(chain, operands, numbers)
-        return library.moe(MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, activation, out_dtype))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _refusals(ctx, gradient)
+_traced_moe = library.define_composite(f"differentiable_moe({library.LAYER}) -> Tensor", _moe)

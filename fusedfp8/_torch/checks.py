@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from .._base.blocks import FLOAT_DTYPES, FP8, token_scale_shape, weight_scale_shape
+from .._base.blocks import BLOCK, FLOAT_DTYPES, FP8
 from .._base.call import Groups, LinearCall, MoECall
 from .._base.chain import MAX_OPERANDS, Step, is_gated
 from .._base.contract import Kind
+from .._base.recipe import Recipe, block_in_words, has_plain_blocks, token_scale_shape, weight_scale_shape
 
 # Row and column indices are 32-bit, with room to round up to a tile. Offsets into memory are 64-bit.
 MAX_ROWS = 2**30
@@ -46,7 +47,9 @@ def check_quantize_weight(weight: torch.Tensor) -> None:
 
 
 def check_linear(call: LinearCall) -> None:
-    x, weight = call.x, call.weight
+    if call.training.gradient:  # its tensors come from a call that passed
+        return
+    x, weight, recipe = call.x, call.weight, call.recipe
     prologue, epilogue = call.chain.steps("prologue"), call.chain.steps("epilogue")
     if x.ndim < 1:
         raise ValueError("x must be [..., K], not a scalar")
@@ -54,8 +57,9 @@ def check_linear(call: LinearCall) -> None:
         _check_groups(call, call.groups)
     elif weight.ndim != 2:
         raise ValueError(f"weight must be [N, K], not {list(weight.shape)}")
-    _check_input("x", x, call.x_scale, token_scale_shape(x.shape), "1x128 blocks, as `quantize` gives", x)
-    _check_weight("weight", weight, call.weight_scale, x)
+    blocks = f"{block_in_words(recipe, 1)} blocks, as `quantize` gives"
+    _check_input("x", x, call.x_scale, token_scale_shape(x.shape, recipe), blocks, x)
+    _check_weight("weight", weight, call.weight_scale, x, recipe)
 
     n, k = weight.shape[-2:]
     if is_gated(prologue) and x.shape[-1] != 2 * k:
@@ -82,7 +86,7 @@ def check_moe(call: MoECall) -> None:
     check_quantize(x)
     for name, weight, scale in (("gate_up", gate_up, call.gate_up_scale), ("down", down, call.down_scale)):
         _check_stack(name, weight)
-        _check_weight(name, weight, scale, x)
+        _check_weight(name, weight, scale, x, call.recipe)
     experts, hidden, intermediate = down.shape
     if gate_up.shape != (experts, 2 * intermediate, hidden):
         raise ValueError(f"gate_up must be [E, 2I, H] for down [E, H, I]: {list(gate_up.shape)}, {list(down.shape)}")
@@ -105,6 +109,16 @@ def check_moe(call: MoECall) -> None:
     if any(parameter.kind in (Kind.PerRow, Kind.PerElement) for op, _ in steps for parameter in op.parameters):
         raise ValueError("activation runs on sorted rows, so its operands must be Scalar or PerColumn")
     _check_steps("activation", steps, x, 2 * intermediate, gate_up)
+
+
+def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
+    if not isinstance(buffer, torch.Tensor) or buffer.dtype != torch.float32 or buffer.requires_grad:
+        raise TypeError("weight_grad_into must be an FP32 tensor that needs no gradient")
+    if weight.dtype == FP8:
+        raise ValueError("weight_grad_into needs a float weight, as an FP8 one has no gradient")
+    if buffer.shape != weight.shape or buffer.device != weight.device:
+        wanted, found = (f"{list(each.shape)} on {each.device}" for each in (weight, buffer))
+        raise ValueError(f"weight_grad_into must be like the weight, {wanted}, not {found}")
 
 
 def _check_stack(name: str, weight: torch.Tensor) -> None:
@@ -130,8 +144,9 @@ def _check_groups(call: LinearCall, groups: Groups) -> None:
         raise ValueError(f"{name} must be [{experts}], one for each expert, not {list(groups.bounds.shape)}")
 
 
-def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor) -> None:
-    _check_input(name, weight, scale, weight_scale_shape(weight.shape), "128x128 blocks, as `quantize_weight` gives", x)
+def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor, recipe: Recipe) -> None:
+    blocks = f"{block_in_words(recipe, BLOCK)} blocks, as `quantize_weight` gives"
+    _check_input(name, weight, scale, weight_scale_shape(weight.shape, recipe), blocks, x)
 
 
 def _check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:
@@ -155,7 +170,9 @@ def _check_input(
     if data.dtype != FP8 or scale.dtype != torch.float32:
         raise TypeError(f"{name} must have {FP8} data and FP32 scales, not {data.dtype} and {scale.dtype}")
     if scale.shape != scale_shape:
-        raise ValueError(f"{name}'s scale must be {list(scale_shape)}, for {blocks}, not {list(scale.shape)}")
+        raise ValueError(
+            f"{name}'s scale must be {list(scale_shape)}, for {blocks} with this recipe, not {list(scale.shape)}"
+        )
 
 
 def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int, weight: torch.Tensor) -> None:
@@ -189,6 +206,8 @@ def _check_output(call: LinearCall) -> None:
     if target is None:
         if call.out_dtype not in (*FLOAT_DTYPES, FP8):
             raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")
+        if call.out_dtype == FP8 and not has_plain_blocks(call.recipe):
+            raise ValueError(f"out_dtype can be FP8 only with 1x128 blocks, not with {call.recipe}")
         return
     _check_device(name, target, call.x)
     if name == "accumulate_into" and target.dtype != torch.float32:

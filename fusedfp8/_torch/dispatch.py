@@ -9,6 +9,7 @@ import torch
 
 from .._base import settings
 from .._base.call import LinearCall, MoECall, Result, Runner
+from .._base.recipe import Recipe
 from .._kernels import linear as kernel_linear
 from .._kernels import quantize as kernel_cast
 from .._kernels import routing as kernel_routing
@@ -44,7 +45,7 @@ def linear(call: LinearCall) -> Result:
     # Calls with one key pass the same checks and need the same launch, so a warm call repeats neither.
     layouts = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in call.tensors()]
     groups = call.groups and (call.groups.masked, call.groups.expected_rows, call.groups.tail_is_read)
-    key = (settings.current, call.chain.text, call.out_dtype, groups, *layouts)
+    key = (settings.current, call.chain.text, call.out_dtype, groups, call.recipe, call.training, *layouts)
     runners = _per_thread.runners
     runner = runners.get(key)
     if runner is None:
@@ -67,13 +68,18 @@ def moe(call: MoECall) -> torch.Tensor:
     return routing.combine(rows, sorted_choices.positions, call.weights)  # type: ignore[no-any-return]
 
 
-def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     check_quantize(x)
     on_kernel = x.numel() and is_hopper(x.device)
-    return kernel_cast.quantize(x) if on_kernel else reference_cast.quantize(x)
+    return kernel_cast.quantize(x, recipe) if on_kernel else reference_cast.quantize(x, recipe)
 
 
-def quantize_weight(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     check_quantize_weight(weight)
     on_kernel = weight.numel() and is_hopper(weight.device)
-    return kernel_cast.quantize_weight(weight) if on_kernel else reference_cast.quantize_weight(weight)
+    return kernel_cast.quantize_weight(weight, recipe) if on_kernel else reference_cast.quantize_weight(weight, recipe)
+
+
+def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
+    on_kernel = x.numel() and is_hopper(x.device)
+    return kernel_cast.quantize_columns(x, recipe) if on_kernel else reference_cast.quantize_columns(x, recipe)

@@ -5,9 +5,19 @@ import torch
 from .._base.call import Groups, MoECall
 from .._base.chain import flatten
 from .._base.fp8_tensor import FP8Tensor
+from .._base.recipe import Recipe
 from ..epilogues import swiglu
 from . import autograd, library
-from .functional import Ops, as_list, default_out_dtype, linear_of_parts, needs_gradient, parts, require_tensor
+from .functional import (
+    Ops,
+    as_list,
+    default_out_dtype,
+    linear_of_parts,
+    needs_gradient,
+    parts,
+    recipe_for,
+    require_tensor,
+)
 
 SWIGLU = swiglu()
 
@@ -20,6 +30,7 @@ def grouped_linear(
     *,
     prologue: Ops = (),
     epilogue: Ops = (),
+    recipe: Recipe | None = None,
     out_dtype: torch.dtype | None = None,
     accumulate_into: torch.Tensor | None = None,
 ) -> torch.Tensor | FP8Tensor:
@@ -32,8 +43,8 @@ def grouped_linear(
         bias: `[E, N]` or `[N]`. An op's `PerColumn` operand may have a row for each expert too.
     """
     require_tensor("offsets", offsets)
-    operands = *parts("x", x), *parts("weight", weight)
-    return linear_of_parts(*operands, bias, prologue, epilogue, out_dtype, accumulate_into, Groups(offsets))
+    arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
+    return linear_of_parts(x, *arguments, Groups(offsets), recipe_for(recipe, weight, x))
 
 
 def masked_linear(
@@ -44,6 +55,7 @@ def masked_linear(
     *,
     prologue: Ops = (),
     epilogue: Ops = (),
+    recipe: Recipe | None = None,
     out_dtype: torch.dtype | None = None,
     accumulate_into: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
@@ -69,8 +81,8 @@ def masked_linear(
         if out_dtype not in (None, out.dtype):
             raise TypeError(f"out_dtype must be out's, {out.dtype}, or None, not {out_dtype}")
     groups = Groups(counts, True, expected_m or 0, out)
-    operands = *parts("x", x), *parts("weight", weight)
-    return linear_of_parts(*operands, bias, prologue, epilogue, out_dtype, accumulate_into, groups)
+    arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
+    return linear_of_parts(x, *arguments, groups, recipe_for(recipe, weight, x))
 
 
 def moe(
@@ -81,6 +93,7 @@ def moe(
     expert_weights: torch.Tensor,
     *,
     activation: Ops = SWIGLU,
+    recipe: Recipe | None = None,
 ) -> torch.Tensor:
     """Each token's weighted sum of its experts' gated MLPs, in four launches: sort, two GEMMs, combine.
 
@@ -91,8 +104,10 @@ def moe(
         expert_ids: `[..., top_k]`, int32 or int64. An id outside 0..E-1 adds zero.
         expert_weights: `[..., top_k]`, in any float dtype.
         activation: a gated epilogue, or a list of epilogues with one among them.
+        recipe: by default that of an FP8 weight, or else `Recipe()`.
     """
-    return moe_of_parts(x, *parts("gate_up", gate_up), *parts("down", down), expert_ids, expert_weights, activation)
+    weights = *parts("gate_up", gate_up), *parts("down", down)
+    return moe_of_parts(x, *weights, expert_ids, expert_weights, activation, recipe_for(recipe, gate_up, down))
 
 
 def moe_of_parts(
@@ -104,11 +119,10 @@ def moe_of_parts(
     ids: torch.Tensor,
     weights: torch.Tensor,
     activation: Ops,
+    recipe: Recipe,
 ) -> torch.Tensor:
     for name, value in (("x", x), ("expert_ids", ids), ("expert_weights", weights)):
         require_tensor(name, value)
     chain = flatten((), as_list("activation", activation))
-    call = MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, chain, default_out_dtype(x))
-    if needs_gradient(call.tensors()):
-        return autograd.MoE.apply(chain.text, chain.numbers, call.out_dtype, *call.tensors())  # type: ignore[no-any-return]
-    return library.moe(call)
+    call = MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, chain, default_out_dtype(x), recipe)
+    return autograd.moe(call) if needs_gradient(call.tensors()) else library.moe(call)

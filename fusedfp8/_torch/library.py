@@ -1,19 +1,21 @@
 """Registers the torch ops, so that torch.compile and CUDA graphs see each launch as one node."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.blocks import FP8, empty_token_scales, weight_scale_shape
-from .._base.call import Groups, LinearCall, MoECall, Result
+from .._base.blocks import FP8, empty_columns
+from .._base.call import Groups, LinearCall, MoECall, Result, Runner, Training
 from .._base.chain import Chain
+from .._base.recipe import Recipe, empty_scales_for, key_of, recipe_of, weight_scale_shape
 from . import dispatch
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -23,10 +25,20 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     return getattr(torch.ops.fusedfp8, name).default
 
 
+def define_composite(schema: str, run: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fusedfp8, name).default
+
+
 def _fake_linear(call: LinearCall) -> Result:
     check_linear(call)
-    out = call.x.new_empty(call.out_shape, dtype=call.out_dtype)
-    return [out, empty_token_scales(out, out.shape)] if call.out_dtype == FP8 else [out]
+    out, (_, keeps_columns, bias_dtype) = call.x.new_empty(call.out_shape, dtype=call.out_dtype), call.training
+    if keeps_columns:
+        return [out, *empty_columns(out, call.rows, call.x.shape[-1], bias_dtype is not None)]
+    if bias_dtype:
+        return [out, out.new_empty(call.rows, dtype=bias_dtype)]
+    return [out, empty_scales_for(out, call.recipe)] if call.out_dtype == FP8 else [out]
 
 
 def _fake_moe(call: MoECall) -> Tensor:
@@ -34,82 +46,100 @@ def _fake_moe(call: MoECall) -> Tensor:
     return call.x.new_empty(call.x.shape, dtype=call.out_dtype)
 
 
-def _fake_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_quantize(x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     check_quantize(x)
-    return x.new_empty(x.shape, dtype=FP8), empty_token_scales(x, x.shape)
+    return x.new_empty(x.shape, dtype=FP8), empty_scales_for(x, recipe)
 
 
-def _fake_quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_quantize_weight(weight: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     check_quantize_weight(weight)
-    return weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(
-        weight_scale_shape(weight.shape), dtype=torch.float32
-    )
+    scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
+    return weight.new_empty(weight.shape, dtype=FP8), scale
 
 
 # An op takes no object, so a call is flattened on its way in and put together again inside.
 _CHAIN = "str chain, Tensor[] tensors, float[] numbers"
 _GROUPING = "Tensor? bounds, bool masked, SymInt expected_rows"
-_INPUTS = f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, {_GROUPING}"
-_LAYER = "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights"
-
-
-def grouping_of(call: LinearCall) -> tuple[Tensor | None, bool, int]:
-    groups = call.groups
-    return (None, False, 0) if groups is None else (groups.bounds, groups.masked, groups.expected_rows)
+_TRAINING = "str gradient, bool keeps_columns, ScalarType? bias_dtype"
+INPUTS = (
+    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, {_GROUPING}, str recipe, {_TRAINING}"
+)
+LAYER = (
+    "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights, "
+    f"{_CHAIN}, ScalarType out_dtype, str recipe"
+)
 
 
 def inputs_of(call: LinearCall) -> tuple[Any, ...]:
-    return call.x, call.x_scale, call.weight, call.weight_scale, *call.chain, *grouping_of(call)
+    groups = call.groups
+    grouping = (None, False, 0) if groups is None else (groups.bounds, groups.masked, groups.expected_rows)
+    operands = call.x, call.x_scale, call.weight, call.weight_scale
+    return *operands, *call.chain, *grouping, key_of(call.recipe), *call.training
+
+
+def layer_of(call: MoECall) -> tuple[Any, ...]:
+    return *call[:7], *call.activation, call.out_dtype, key_of(call.recipe)
 
 
 def linear_call(*arguments: Any) -> LinearCall:
     """From the arguments of `linear` or of `linear_into`."""
-    x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, *output = arguments
+    x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, recipe, *rest = arguments
+    training, output = Training(*rest[:3]), rest[3:]
     target, adds = output if len(output) == 2 else (None, False)
     groups = None if bounds is None else Groups(bounds, masked, expected_rows, None if adds else target)
     chain, out_dtype = Chain(text, tensors, numbers), output[0] if target is None else target.dtype
-    return LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, target if adds else None, groups)
+    into = target if adds else None
+    return LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, into, groups, recipe_of(recipe), training)
 
 
 def moe_call(*arguments: Any) -> MoECall:
-    *layer, text, tensors, numbers, out_dtype = arguments
-    return MoECall._make([*layer, Chain(text, tensors, numbers), out_dtype])
+    *layer, text, tensors, numbers, out_dtype, recipe = arguments
+    return MoECall._make([*layer, Chain(text, tensors, numbers), out_dtype, recipe_of(recipe)])
 
 
-def _define_on_call(
-    schema: str, rebuild: Callable[..., Any], run: Callable[[Any], Any], fake: Callable[[Any], Any]
-) -> Any:
-    def on_arguments(function: Callable[[Any], Any]) -> Callable[..., Any]:
-        def op(*arguments: Any) -> Any:
-            result = function(rebuild(*arguments))
-            return None if schema.endswith("-> ()") else result
-
-        return op
-
-    return define(schema, on_arguments(run), on_arguments(fake))
+def _define_through(schema: str, adapt: Callable[..., Any], run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`adapt(function, *arguments)` calls either implementation."""
+    return define(schema, functools.partial(adapt, run), functools.partial(adapt, fake))
 
 
-_linear = _define_on_call(
-    f"linear({_INPUTS}, ScalarType out_dtype) -> Tensor[]", linear_call, dispatch.linear, _fake_linear
+def _into(run: Runner, *arguments: Any) -> Tensor:
+    """An op that changes a tensor cannot return it, nor a list. So this is the bias gradient, or empty."""
+    out, *rest = run(linear_call(*arguments))
+    return rest[0] if rest else out.new_empty(0)
+
+
+def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    schema = f"{name}(Tensor x, str recipe) -> (Tensor, Tensor)"
+    return _define_through(schema, lambda cast, x, recipe: cast(x, recipe_of(recipe)), run, fake)
+
+
+_linear = _define_through(
+    f"linear({INPUTS}, ScalarType out_dtype) -> Tensor[]",
+    lambda run, *arguments: run(linear_call(*arguments)),
+    dispatch.linear,
+    _fake_linear,
 )
-linear_into = _define_on_call(
-    f"linear_into({_INPUTS}, Tensor(a!) into, bool adds) -> ()", linear_call, dispatch.linear, _fake_linear
+_linear_into = _define_through(
+    f"linear_into({INPUTS}, Tensor(a!) into, bool adds) -> Tensor", _into, dispatch.linear, _fake_linear
 )
-_moe = _define_on_call(f"moe({_LAYER}, {_CHAIN}, ScalarType out_dtype) -> Tensor", moe_call, dispatch.moe, _fake_moe)
-quantize = define("quantize(Tensor x) -> (Tensor, Tensor)", dispatch.quantize, _fake_quantize)
-quantize_weight = define(
-    "quantize_weight(Tensor weight) -> (Tensor, Tensor)", dispatch.quantize_weight, _fake_quantize_weight
+_moe = _define_through(
+    f"moe({LAYER}) -> Tensor", lambda run, *arguments: run(moe_call(*arguments)), dispatch.moe, _fake_moe
 )
+quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
+quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
+quantize_columns = _define_cast("quantize_columns", dispatch.quantize_columns, lambda x, _: empty_columns(x, *x.shape))
 
 
 def linear(call: LinearCall) -> Result:
+    if (target := call.target) is not None:
+        return [target, _linear_into(*inputs_of(call), target, call.accumulate_into is not None)]
     if _nothing_is_watching(call):
         return dispatch.linear(call)
     return _linear(*inputs_of(call), call.out_dtype)  # type: ignore[no-any-return]
 
 
 def moe(call: MoECall) -> Tensor:
-    return _moe(*call[:7], *call.activation, call.out_dtype)  # type: ignore[no-any-return]
+    return _moe(*layer_of(call))  # type: ignore[no-any-return]
 
 
 def _nothing_is_watching(call: LinearCall) -> bool:
@@ -117,7 +147,7 @@ def _nothing_is_watching(call: LinearCall) -> bool:
     if torch.compiler.is_compiling() or not call.x.is_cuda:
         return False
     for tensor in call.tensors():
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
             return False
     core = torch._C
     return not (core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())

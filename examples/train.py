@@ -1,0 +1,127 @@
+"""Trains one small transformer twice from one seed, in BF16 and in FP8, on the Python standard library's source.
+
+    python examples/train.py
+    torchrun --nproc-per-node 8 examples/train.py
+
+It needs matplotlib, to plot both losses.
+"""
+
+import argparse
+import math
+import os
+import sysconfig
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+
+import fusedfp8
+
+HEAD_WIDTH = 64
+
+
+def rotate(x: Tensor) -> Tensor:
+    positions, frequencies = (torch.arange(size, device=x.device) for size in (x.shape[-2], HEAD_WIDTH // 2))
+    angles = positions[:, None] * 1000 ** (-2 * frequencies / HEAD_WIDTH)
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.RMSNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def read_text(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Bytes to train on, and those of every tenth file, held out."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    parts = [file for index, file in enumerate(files) if index % 10], files[::10]
+    text, held_out = (bytearray().join(file.read_bytes() for file in part) for part in parts)
+    return torch.frombuffer(text, dtype=torch.uint8).to(device), torch.frombuffer(held_out, dtype=torch.uint8).to(
+        device
+    )
+
+
+def loss_on(model: nn.Module, text: Tensor, options: argparse.Namespace, generator: torch.Generator) -> Tensor:
+    starts = torch.randint(len(text) - options.length, (options.batch, 1), generator=generator, device=text.device)
+    windows = text[starts + torch.arange(options.length + 1, device=text.device)].long()
+    with torch.autocast(text.device.type, torch.bfloat16):
+        return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1).float(), windows[:, 1:].flatten())
+
+
+def train(in_fp8: bool, text: Tensor, held_out: Tensor, options: argparse.Namespace) -> tuple[list[float], float]:
+    """Each step's loss, and the held-out loss at the end."""
+    torch.manual_seed(options.seed)
+    width, rank = options.width, int(os.environ.get("RANK", 0))
+    blocks = nn.Sequential(*(Block(width) for _ in range(options.layers)))
+    model: nn.Module = nn.Sequential(nn.Embedding(256, width), blocks, nn.RMSNorm(width), nn.Linear(width, 256))
+    model.to(text.device)
+    if in_fp8:
+        fusedfp8.convert(blocks, min_features=0)  # the only difference between the two runs
+    if distributed.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(1, (step + 1) / 100) * (1 + math.cos(math.pi * step / options.steps)) / 2
+    )
+    generator, losses = torch.Generator(text.device).manual_seed(options.seed + rank), []
+    for _ in range(options.steps):
+        loss = loss_on(model, text, options, generator)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.detach())
+
+    with torch.no_grad():
+        generator.manual_seed(0)
+        final = torch.stack([loss_on(model, held_out, options, generator) for _ in range(options.held_out_batches)])
+    return torch.stack(losses).tolist(), float(final.mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    sizes = {"steps": 1000, "width": 512, "layers": 4, "batch": 32, "length": 256, "held-out-batches": 50, "seed": 0}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
+    parser.add_argument("--plot", type=Path, default=Path("losses.png"))
+    options = parser.parse_args()
+
+    device = (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
+    )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if "RANK" in os.environ:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    text, held_out = read_text(device)
+    runs = {name: train(name == "FP8", text, held_out, options) for name in ("BF16", "FP8")}
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    if os.environ.get("RANK", "0") != "0":
+        return
+
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="training loss", yscale="log")
+    for name, (losses, final) in runs.items():
+        axes.plot(losses, linewidth=0.7, alpha=0.8, label=f"{name}, held-out {final:.4f}")
+        print(f"{name}: first loss {losses[0]:.4f}, held-out loss {final:.4f}")
+    axes.legend()
+    figure.savefig(options.plot)
+    print(f"FP8 against BF16: {runs['FP8'][1] / runs['BF16'][1] - 1:+.2%}. The plot is in {options.plot}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+"""DDP, FSDP2 and tensor parallelism: two gloo ranks on the reference, and one NCCL rank on the kernels."""
+
+from processes import ROOT, run_ranks
+
+
+def test_parallel_training_agrees_with_one_rank(device):
+    ranks, hidden = (2, {"CUDA_VISIBLE_DEVICES": ""}) if device == "cpu" else (1, {})
+    assert run_ranks(ranks, ROOT / "tests" / "ranks.py", device, **hidden).count("agrees") == ranks
