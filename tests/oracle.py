@@ -1,10 +1,15 @@
 """Inputs on which a wrong kernel cannot hide, and element-by-element checks."""
 
 import contextlib
+import importlib
+import io
+import pkgutil
 
+import pytest
 import torch
 
 from fusedfp8 import FP8Tensor, Recipe
+from fusedfp8._base.contract import Op
 from fusedfp8._reference import cast as reference
 
 FP8 = torch.float8_e4m3fn
@@ -44,6 +49,20 @@ VIEWS = {
     "expand": lambda t: t[:1].expand_as(t),
     "offset of one": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
 }
+
+
+def ops_in(package):
+    modules = [importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__)]
+    stage = package.__name__.split(".")[1][:-1]
+    found = {m: [op for op in vars(m).values() if isinstance(op, Op) and op.stage == stage] for m in modules}
+    assert all(found.values()), "every file defines an op"
+    return [pytest.param(op, id=op.name) for op in dict.fromkeys(op for ops in found.values() for op in ops)]
+
+
+def pickled(module):
+    torch.save(module, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 def cast_tokens(x, recipe=None):

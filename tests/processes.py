@@ -12,7 +12,9 @@ def run_python(*arguments, seconds=300, **environment):
     """Its standard output."""
     path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": path} | environment
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=seconds, env=environment)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=seconds, env=environment
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
 

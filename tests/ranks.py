@@ -73,7 +73,9 @@ def check_sharded_rows_and_refusals():
     layer, expected = model[0], results(model[0], x, dy := dy.repeat(1, 2))
     for name, each in list(layer.named_parameters()):
         setattr(layer, name, nn.Parameter(distribute_tensor(each, MESH, [Replicate()])))
-    assert_close(results(layer, x := distribute_tensor(x, MESH, [Shard(0)]), distribute_tensor(dy, MESH, [Shard(0)])), expected)
+    assert_close(
+        results(layer, x := distribute_tensor(x, MESH, [Shard(0)]), distribute_tensor(dy, MESH, [Shard(0)])), expected
+    )
     with pytest.raises(TypeError, match="must all be DTensors"):
         layer(x.to_local())
     with pytest.raises(ValueError, match="with DTensors, only"):
@@ -88,7 +90,9 @@ if __name__ == "__main__":
     fusedfp8.set_batch_invariant(True)
     check_data_parallel(nn.parallel.DistributedDataParallel)
     check_data_parallel(shard)
-    check_data_parallel(lambda model: shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)), torch.bfloat16, 0.01)
+    check_data_parallel(
+        lambda model: shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)), torch.bfloat16, 0.01
+    )
     for options in ({}, {"frozen": True}, {"sequence": True}, {"compiled": True}):
         check_tensor_parallel(**options)
     # Uneven shards have blocks of their own, so only FP8's error bounds the difference, and ReLU's flips.

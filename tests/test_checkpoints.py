@@ -7,10 +7,19 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import CONFIGS, RAGGED, assert_all_but_the_head_is_fp8, assert_same_bits, build, frozen, logits
+from tiny_models import (
+    CONFIGS,
+    RAGGED,
+    assert_all_but_the_head_is_fp8,
+    assert_same_bits,
+    build,
+    distance,
+    frozen,
+    logits,
+)
 
-from fusedfp8 import FP8Tensor, convert, load_pretrained, quantize_weight, save_pretrained
-from fusedfp8._hf.scheme import describe
+from fusedfp8 import FP8Tensor, Recipe, convert, load_pretrained, quantize_weight, save_pretrained
+from fusedfp8._hf.scheme import describe, frozen_recipes
 from fusedfp8._modules.freezable import Freezable
 
 DEEPSEEK = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -72,9 +81,9 @@ def test_loading_makes_no_float_copy_of_an_fp8_weight(tmp_path, monkeypatch):
     publish(tmp_path)
     replaced, keep = [], Freezable._keep
 
-    def watching(self, name, weight):
+    def watching(self, name, *weight):
         replaced.append(getattr(self, name).untyped_storage().nbytes())
-        keep(self, name, weight)
+        keep(self, name, *weight)
 
     monkeypatch.setattr(Freezable, "_keep", watching)
     load_pretrained(tmp_path)
@@ -140,17 +149,61 @@ def compress(folder, preset):
     compressor.update_config(folder)
 
 
-def test_a_compressed_tensors_block_checkpoint_loads_as_stored(tmp_path):
-    compress(tmp_path, "FP8_BLOCK")
+@pytest.mark.parametrize(("preset", "recipe"), [("FP8_BLOCK", Recipe()), ("FP8_DYNAMIC", Recipe("token", "channel"))])
+def test_a_compressed_tensors_checkpoint_loads_as_stored(tmp_path, preset, recipe):
+    compress(tmp_path, preset)
     model, stored = load_pretrained(tmp_path), load_file(tmp_path / "model.safetensors")
     assert_all_but_the_head_is_fp8(model)
     expected = {WEIGHT: stored[WEIGHT], WEIGHT + "_scale_inv": stored[WEIGHT + "_scale"].float()}
     assert_same_bits({key: model.state_dict()[key] for key in expected}, expected)
+    assert frozen_recipes(model) == [recipe]
+    assert distance(logits(model), logits(build("llama"))) < 0.12
 
 
-def test_per_channel_scales_are_refused_by_name(tmp_path):
-    compress(tmp_path, "FP8_DYNAMIC")
-    with pytest.raises(ValueError, match=r"weights\.strategy must be 'block'; 'channel'"):
+def test_static_activation_scales_are_refused_by_name(tmp_path):
+    compress(tmp_path, "FP8")
+    with pytest.raises(ValueError, match=r"weights\.strategy must be 'block' or 'channel'; 'tensor'"):
+        load_pretrained(tmp_path)
+
+
+def test_ue8m0_rounds_the_activations_scales_too(tmp_path):
+    publish(tmp_path, scale_dtype=torch.float8_e8m0fnu)
+    edit_config(tmp_path, quantization_config=DEEPSEEK | {"scale_fmt": "ue8m0"})
+    assert frozen_recipes(load_pretrained(tmp_path)) == [Recipe(power_of_two=True)]
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", RAGGED)])
+@pytest.mark.parametrize(
+    "recipe",
+    [Recipe(block_k=256, power_of_two=True), Recipe("token", "channel"), Recipe("token", "channel", 256, True)],
+    ids=repr,
+)
+@pytest.mark.parametrize("save", [save_pretrained, transformers.PreTrainedModel.save_pretrained], ids=["ours", "own"])
+def test_every_recipe_saves_and_loads(tmp_path, kind, sizes, recipe, save):
+    model = build(kind, **sizes)
+    expected = logits(model)
+    convert(model, freeze=True, recipe=recipe, min_features=0)
+    assert 0 < distance(logits(model), expected) < 0.12
+    save(model, tmp_path)
+    loaded = load_pretrained(tmp_path)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert frozen_recipes(loaded) == [recipe] and torch.equal(logits(loaded), logits(model))
+
+
+def test_stock_transformers_reads_a_model_with_a_scale_for_each_channel(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    convert(model := build("llama"), freeze=True, recipe=Recipe("token", "channel"), min_features=0)
+    save_pretrained(model, tmp_path)
+    assert distance(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.12
+
+
+def test_a_mixture_of_recipes_is_neither_saved_nor_loaded(tmp_path):
+    convert(model := build("llama"), freeze=True, min_features=0, skip="mlp")
+    convert(model, freeze=True, min_features=0, recipe=Recipe(power_of_two=True))
+    with pytest.raises(ValueError, match="must have one recipe"):
+        save_pretrained(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="weight_block_size"):
         load_pretrained(tmp_path)
 
 
@@ -201,7 +254,7 @@ def test_deepseek_s_extra_prediction_layer_is_ignored(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ({"quantization_config": DEEPSEEK | {"weight_block_size": [64, 64]}}, "weight_block_size"),
         ({"quantization_config": DEEPSEEK | {"activation_scheme": "static"}}, "activation_scheme"),
-        ({"quantization_config": DEEPSEEK | {"scale_fmt": "ue8m0"}}, "scale_fmt"),
+        ({"quantization_config": DEEPSEEK | {"scale_fmt": "e4m3"}}, "scale_fmt"),
         ({"architectures": ["AutoConfig"]}, "architectures"),
     ],
 )

@@ -6,7 +6,7 @@ from oracle import FP8
 from torch import nn
 
 import fusedfp8
-from fusedfp8 import FP8Tensor, FusedFP8Linear, FusedFP8MLP, PerRow, Scalar, epilogues, linear, prologues
+from fusedfp8 import FP8Tensor, FusedFP8Linear, FusedFP8MLP, PerRow, Recipe, Scalar, epilogues, linear, prologues
 
 M, N, K = 4, 256, 384
 
@@ -63,6 +63,9 @@ TYPE_ERRORS = {
     "layer must be an nn.Linear, not ReLU": lambda: FusedFP8Linear.from_linear(nn.ReLU()),
     "layer's weight must be a plain Parameter": lambda: FusedFP8Linear.from_linear(nn.LazyLinear(N)),
     "x must be a tensor, not list": lambda: FusedFP8MLP(K, N)([1.0]),
+    "recipe must be a fusedfp8.Recipe or None, not str": lambda: call(recipe="block"),
+    "power_of_two must be a bool, not str": lambda: Recipe(power_of_two="no"),
+    "weight_grad_into must be an FP32 tensor": lambda: call(weight_grad_into=zeros(N, K)),
     "count must be an int or None, not float": lambda: fusedfp8.set_sm_limit(0.5),
     "flag must be a bool, not str": lambda: fusedfp8.set_batch_invariant("no"),
 }
@@ -99,6 +102,13 @@ VALUE_ERRORS = {
     "scale for data [256, 384] must be [256, 3] for 1x128 or [2, 3] for 128x128": lambda: fp8((N, K), (3, 2)),
     "scale must be on data's device": lambda: FP8Tensor(zeros(M, K, dtype=FP8), total(M, 3, device="meta")),
     "intermediate must be a positive int": lambda: FusedFP8MLP(K, 0),
+    "block_k must be 128 or 256, not 64": lambda: Recipe(block_k=64),
+    "activations and weights must be 'block' and 'block', or": lambda: Recipe("token", "block"),
+    "recipe must be the frozen layer's own": lambda: FusedFP8Linear.from_linear(
+        FusedFP8Linear(K, N).freeze(), recipe=Recipe(block_k=256)
+    ),
+    "weight_grad_into must be like the weight, [256, 384]": lambda: call(weight_grad_into=total(K, N)),
+    "weight_grad_into needs a float weight": lambda: call(weight=fp8((N, K), (2, 3)), weight_grad_into=total(N, K)),
     "count must be at least 1": lambda: fusedfp8.set_sm_limit(0),
 }
 

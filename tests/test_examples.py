@@ -2,16 +2,18 @@
 
 import re
 import runpy
-from pathlib import Path
 
+import pytest
 import torch
+from processes import ROOT, run_python, run_ranks
 
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import gemm_source
 
-CUSTOM_OP = str(Path(__file__).parents[1] / "examples" / "custom_op.py")
+CUSTOM_OP = str(ROOT / "examples" / "custom_op.py")
+TRAIN = ROOT / "examples" / "train.py"
 
 
 def test_custom_ops_are_near_the_unfused_result(device, monkeypatch, capsys):
@@ -27,3 +29,22 @@ def test_custom_ops_compile_into_the_kernel():
     source = gemm_source(problem, menu(problem)[0])
     assert all(op.body.text in source.text for op, _ in ops)
     assert compile_source(source).cubin.startswith(b"\x7fELF")
+
+
+def held_out_losses(output):
+    return [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
+
+
+def test_the_training_example_learns_under_torchrun(tmp_path):
+    sizes = ["--steps=30", "--width=128", "--layers=1", "--batch=2", "--length=64", "--held-out-batches=2"]
+    output = run_ranks(2, TRAIN, *sizes, "--plot", tmp_path / "losses.png", CUDA_VISIBLE_DEVICES="")
+    in_bf16, in_fp8 = held_out_losses(output)
+    assert in_fp8 < float(re.search(r"first loss ([\d.]+)", output)[1]) - 0.2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_a_thousand_fp8_steps_end_within_one_percent_of_bf16(tmp_path):
+    print(output := run_python(TRAIN, "--plot", tmp_path / "losses.png"))
+    in_bf16, in_fp8 = held_out_losses(output)
+    assert in_bf16 < 2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01

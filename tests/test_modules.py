@@ -1,12 +1,11 @@
 """The modules: standing in for torch's own, changing weights, and checkpoints."""
 
 import copy
-import io
 
 import oracle
 import pytest
 import torch
-from oracle import FP8, assert_same_bits
+from oracle import FP8, assert_same_bits, pickled
 from torch import nn
 from torch.nn import functional
 
@@ -88,12 +87,6 @@ def test_freezing_keeps_only_fp8_and_its_scales(device):
     assert_state(layer, {"weight": cast.data, "weight_scale_inv": cast.scale, "bias": bias})
     assert layer.weight.untyped_storage().nbytes() == N * K
     assert layer.bias.requires_grad and not layer.weight.requires_grad
-
-
-def pickled(module):
-    torch.save(module, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])

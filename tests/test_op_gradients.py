@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fusedfp8
-from fusedfp8 import FusedFP8MLP, epilogues, linear
+from fusedfp8 import FusedFP8MLP, epilogues, linear, prologues
 from fusedfp8._base.chain import flatten
 from fusedfp8._base.contract import Kind
 from fusedfp8._reference.linear import apply_steps
@@ -32,7 +32,7 @@ def bound(op, width, device):
     return op(*((torch.rand(shapes[each.kind], device=device) + 1).requires_grad_() for each in op.parameters))
 
 
-@pytest.mark.parametrize("op", oracle.BUILT_IN_OPS, ids=lambda op: f"{op.stage}-{op.name}")
+@pytest.mark.parametrize("op", [*oracle.ops_in(prologues), *oracle.ops_in(epilogues)])
 def test_every_built_in_op_passes_gradients_to_all_its_inputs(device, op):
     before = op.stage == "prologue"
     x, w = torch.randn(M, K * (1 + (before and op.gated)), device=device), torch.randn(N, K, device=device) / K**0.5

@@ -1,31 +1,22 @@
 """Every file in `prologues/` and `epilogues/` against its own PyTorch meaning, and the kinds of output."""
 
-import importlib
 import inspect
-import pkgutil
 
 import oracle
 import pytest
 import torch
 from forcing import on_every_kernel, one_of_each_family
+from oracle import ops_in
 
 import fusedfp8
 from fusedfp8 import epilogues, linear, prologues
-from fusedfp8._base.contract import Kind, Op
+from fusedfp8._base.contract import Kind
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import gemm_source
 
 M, N, K = 150, 400, 328
-
-
-def ops_in(package):
-    modules = [importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__)]
-    stage = package.__name__.split(".")[1][:-1]
-    found = {m: [op for op in vars(m).values() if isinstance(op, Op) and op.stage == stage] for m in modules}
-    assert all(found.values()), "every file defines an op"
-    return [pytest.param(op, id=op.name) for op in dict.fromkeys(op for ops in found.values() for op in ops)]
 
 
 def random_operands(op, rows, width, device):

@@ -12,12 +12,12 @@ from oracle import FP8
 from torch import nn
 
 import fusedfp8
-from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, precompile, prologues
+from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
 from fusedfp8._jit import cache
 from fusedfp8._jit.compiler import Compiled
 from fusedfp8._kernels.choice import choose
 from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source
+from fusedfp8._kernels.source import combine_source, gemm_source, quantize_columns_source, quantize_source, sort_source
 from fusedfp8._torch import dispatch
 
 N, K = 512, 1024
@@ -51,7 +51,7 @@ def assert_needs_no_compile(run):
     assert checked.called
     for problem in {Problem.of(call.args[0]) for call in checked.call_args_list}:
         cases = [(m, sms, flag) for m in TOKENS for sms in (1, 77, 132) for flag in (False, True)]
-        configs = {choose(problem, m, sms, batch_invariant=flag).config for m, sms, flag in cases}
+        configs = {choose(*problem.with_tokens(m), sms, batch_invariant=flag).config for m, sms, flag in cases}
         assert [config.name for config in configs if not is_cached(gemm_source(problem, config))] == []
 
 
@@ -88,6 +88,36 @@ def test_a_model_under_autocast_is_covered(stub_compiler):
     precompile(model, out_dtype=BF16)
     with torch.autocast("cpu", BF16):
         assert_needs_no_compile(lambda: model(torch.ones(1, K)))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_training_step_is_covered(stub_compiler, autocast):
+    layers = FusedFP8Linear(K, N), FusedFP8Linear(N, N).freeze(), FusedFP8Linear(N, K, bias=False)
+    model = nn.Sequential(
+        *(each for layer in layers for each in (layer, nn.RMSNorm(layer.out_features))), FusedFP8MLP(K, 256)
+    )
+    model[4].weight_grad_into = torch.zeros(K, N)
+    precompile(model, out_dtype=BF16 if autocast else None, training=True)
+
+    def step():
+        x = torch.ones(1, K)
+        with torch.autocast("cpu", BF16, enabled=autocast):
+            for layer in model:
+                x = layer(x.float())
+        x.sum().backward()
+
+    assert_needs_no_compile(step)
+    assert is_cached(quantize_columns_source(BF16, 256, Recipe()))
+    assert all(each.grad is not None for each in model[0].parameters())
+
+
+def test_recipes_and_training_by_shape_are_covered(stub_compiler):
+    x, w, recipe = torch.ones(1, K, dtype=BF16), torch.ones(N, K, dtype=BF16), Recipe("token", "channel")
+    precompile([(N, K)], recipe=recipe, training=True)
+    assert_needs_no_compile(lambda: linear(x, fusedfp8.quantize_weight(w, recipe)))
+    assert is_cached(quantize_source(BF16, K, 1, recipe))
+    precompile([(N, K)], weight_dtype=BF16, training=True)
+    assert_needs_no_compile(lambda: linear(x.requires_grad_(), w.requires_grad_()).sum().backward())
 
 
 def test_a_model_on_meta_needs_the_same_kernels(stub_compiler):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 
 import oracle
 import pytest
@@ -159,7 +158,7 @@ def test_a_layer_keeps_its_recipe_through_freezing_copies_and_compilation(device
     out = layer.freeze()(x)
     assert_same_bits(layer.weight_scale_inv, cast.scale)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), type(layer).from_linear(layer), compiled):
+    for twin in (copy.deepcopy(layer), oracle.pickled(layer), type(layer).from_linear(layer), compiled):
         assert_same_bits(twin(x), out)
 
 

@@ -158,3 +158,9 @@ def test_a_layer_is_one_kernel_and_the_mlp_two(frozen, m):
     for run, count in ((lambda: layer(x), 1), (lambda: mlp(x), 2)):
         names = gpu_activity(run)
         assert len(names) == count and all(name.startswith("fusedfp8_") for name in names), names
+
+
+@pytest.mark.parametrize("cast", [fusedfp8.quantize, fusedfp8.quantize_weight])
+def test_compiled_dequantizing_keeps_a_ragged_block(device, cast):
+    tensor = cast(oracle.tokens(200, 200, device))
+    assert_same_bits(compiled(lambda each: each.dequantize(), "inductor")(tensor), tensor.dequantize())

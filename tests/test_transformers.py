@@ -17,6 +17,8 @@ from tiny_models import (
     frozen,
     logits,
 )
+from torch._dynamo.utils import counters
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, convert
@@ -114,6 +116,84 @@ def test_a_frozen_model_compiles_whole():
     with torch.no_grad():
         out = torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS).logits
     assert distance(out, logits(model)) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_the_kernels_give_the_reference_s_logits(kind):
+    # A last bit can move a later layer's cast by a step, so whole models agree only to a part of FP8's error.
+    model = frozen(kind)
+    assert distance(logits(copy.deepcopy(model).cuda()), logits(model)) < FP8_DISTANCE / 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "deepseek_v3"])
+def test_compiled_generation_with_a_static_cache_follows_eager(kind, fresh_compiler):
+    model, options = frozen(kind).cuda(), {"return_dict_in_generate": True, "output_logits": True}
+    counters.clear()
+    compiled = transformers.CompileConfig(fullgraph=True)
+    out = model.generate(
+        TOKENS.cuda(),
+        max_new_tokens=5,
+        min_new_tokens=5,
+        cache_implementation="static",
+        compile_config=compiled,
+        **options,
+    )
+    assert counters["stats"]["unique_graphs"] > 0
+    with torch.no_grad():
+        expected = model(out.sequences[:, :-1]).logits[:, -5:]
+    assert distance(torch.stack(out.logits, 1), expected) < FP8_DISTANCE / 2
+
+
+def test_transformers_own_fp8_experts_run_through_the_registered_implementation():
+    ours, inputs = frozen("mixtral"), (torch.randn(9, 256).bfloat16(), torch.randint(5, (9, 2)), torch.rand(9, 2))
+    stock = replace_with_fp8_linear(build("mixtral"), ["lm_head"], transformers.FineGrainedFP8Config())
+    ours, experts = (each.model.layers[0].mlp.experts for each in (ours, stock))
+    experts.load_state_dict(ours.state_dict(), assign=True)
+    fusedfp8.register_experts()
+    stock.set_experts_implementation("fusedfp8")
+    with torch.no_grad():
+        assert torch.equal(experts(*inputs), ours(*inputs))
+        experts.activation_scheme = "static"
+        with pytest.raises(ValueError, match="activation_scheme"):
+            experts(*inputs)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_a_lora_step_follows_the_float_model_s(device, freeze):
+    peft, gradients = pytest.importorskip("peft"), []
+    for in_fp8 in (False, True):
+        model, tokens = build("llama").to(device), TOKENS.to(device)
+        if in_fp8:
+            convert(model, freeze=freeze, min_features=0)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+        trained = [each for each in model.parameters() if each.requires_grad]
+        before = model(tokens, labels=tokens).loss
+        before.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in trained]))
+        torch.optim.AdamW(trained, lr=1e-3).step()
+        assert model(tokens, labels=tokens).loss < before
+    assert 0 < distance(gradients[1], gradients[0]) < 1.5 * FP8_DISTANCE
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe"])
+def test_trainer_steps_lower_the_loss(tmp_path, kind, device):
+    model = build(kind, torch.float32)
+    report = convert(model, min_features=0)
+    assert all("experts" in name or name == "lm_head" for name in report.left)
+    options = {"max_steps": 3, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=device == "cpu", gradient_checkpointing=True, **options
+    )
+    before = {name: model.get_submodule(name).weight.detach().clone() for name in report.converted}
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS]
+    )
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0]
+    assert not any(torch.equal(model.get_submodule(name).weight.cpu(), weight) for name, weight in before.items())
 
 
 @pytest.mark.hub

@@ -85,9 +85,10 @@ class FP8Tensor:
         """The values it stands for, in FP32."""
         scale = self.scale
         if not has_whole_rows(self.recipe):
-            scale = scale.repeat_interleave(self.recipe.block_k, dim=-1)[..., : self.shape[-1]]
+            # Not `repeat_interleave` and a slice: for those, Inductor's CPU code drops a ragged last block.
+            scale = scale[..., torch.arange(self.shape[-1], device=self.device) // self.recipe.block_k]
             if scale.shape != self.shape:
-                scale = scale.repeat_interleave(BLOCK, dim=-2)[..., : self.shape[-2], :]
+                scale = scale[..., torch.arange(self.shape[-2], device=self.device) // BLOCK, :]
         values = self.data.float() * scale
         return values if self._anchor is None else _Anchored.apply(values, self._anchor)
 

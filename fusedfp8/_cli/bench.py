@@ -16,7 +16,7 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from .. import __version__
-from .._bench import baselines, experts, linear, llama, mlp, recipes, sweep, training
+from .._bench import baselines, experts, linear, llama, mlp, recipes, scaling, sweep, training
 from .._bench.timing import Method, Row
 from .options import count, has_hopper, shape_or_stack
 
@@ -49,6 +49,7 @@ SUITES = {
     ),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
+    "scaling": Suite(scaling.ten_times_the_tokens, [(4096, 4096, 7168), (4096, 7168, 2048)], "10 M tokens against M"),
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
@@ -110,7 +111,15 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report, indent=1))
         return
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
-    if deep_gemm is None and options.suite not in ("training-block", "model", "recipes", "epilogue", "host", "sweep"):
+    if deep_gemm is None and options.suite not in (
+        "training-block",
+        "model",
+        "recipes",
+        "epilogue",
+        "scaling",
+        "host",
+        "sweep",
+    ):
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))

@@ -6,6 +6,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from .._base.fp8_tensor import FP8Tensor
+from .._base.recipe import Recipe
 from .._modules.freezable import Freezable, Parts
 from .._torch.functional import linear_of_parts, quantize_weight
 
@@ -22,6 +23,10 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     @property
     def _input_width(self) -> int:
         return cast(int, self.nx)
+
+    @staticmethod
+    def _scale_shape(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
+        return Freezable._scale_shape(shape[::-1], recipe)[::-1]
 
     def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
         result = quantize_weight(weight.T, self.recipe)

@@ -1,5 +1,6 @@
 """transformers' expert modules."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
 from .._base.blocks import BLOCK, round_up
+from .._base.fp8_tensor import FP8Tensor
+from .._base.recipe import Recipe
 from .._modules.experts import FusedFP8Experts
-from .._modules.freezable import Parts
+from .._modules.freezable import SCALE_SUFFIX, Parts
 from .._torch.checks import MAX_EXPERTS
 from .._torch.experts import SWIGLU, moe
 from ..epilogues import geglu
@@ -23,6 +26,7 @@ GATED_FORMS = {
 }
 # The flags that transformers puts on an expert module, and the values that `moe` computes.
 PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+PLAIN_FP8_EXPERTS = {"activation_scheme": "dynamic", "limit": None, "swiglu_alpha": None, "gate_softcap": None}
 
 
 def are_experts(module: nn.Module) -> bool:
@@ -30,11 +34,14 @@ def are_experts(module: nn.Module) -> bool:
 
 
 def why_unsupported(module: Any) -> str | None:
-    for flag, plain in (PLAIN_EXPERTS | {"has_post_expert_norm": False}).items():
+    has_own_gate = getattr(module._apply_gate, "__func__", None) is not _default_apply_gate
+    return "the experts have a gate of their own" if has_own_gate else _why_not_these_settings(module, {})
+
+
+def _why_not_these_settings(module: Any, further_flags: Mapping[str, object]) -> str | None:
+    for flag, plain in {**PLAIN_EXPERTS, "has_post_expert_norm": False, **further_flags}.items():
         if getattr(module, flag, plain) != plain:
-            return f"experts with {flag}={not plain} are not supported"
-    if getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
-        return "the experts have a gate of their own"
+            return f"experts with {flag}={getattr(module, flag)!r} are not supported"
     if type(module.act_fn) not in GATED_FORMS:
         return f"the experts' activation must be SiLU or GELU, not {type(module.act_fn).__name__}"
     if len(module.down_proj) > MAX_EXPERTS:
@@ -50,6 +57,24 @@ def experts_forward(
         raise ValueError(f"fusedfp8 cannot run {type(self).__name__}: {reason}")
     activation = GATED_FORMS[type(self.act_fn)]
     out = moe(hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights, activation=activation)
+    return out.to(hidden_states.dtype)
+
+
+def fp8_experts_forward(
+    self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """The same, for the experts of a checkpoint that transformers loaded in FP8 by itself."""
+    reason = _why_not_these_settings(self, PLAIN_FP8_EXPERTS)
+    if tuple(self.block_size or ()) != (BLOCK, BLOCK) or self.intermediate_dim % BLOCK:
+        reason = "the experts must be made of whole 128x128 blocks; fusedfp8.load_pretrained takes ragged ones"
+    if reason:
+        raise ValueError(f"fusedfp8 cannot run {type(self).__name__}: {reason}")
+    recipe = Recipe(power_of_two=self.down_proj_scale_inv.dtype == torch.float8_e8m0fnu)
+    gate_up, down = (
+        FP8Tensor(getattr(self, name).detach(), getattr(self, name + SCALE_SUFFIX).detach(), recipe)
+        for name in FusedFP8Experts._weight_names
+    )
+    out = moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=GATED_FORMS[type(self.act_fn)])
     return out.to(hidden_states.dtype)
 
 

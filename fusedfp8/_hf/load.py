@@ -8,7 +8,7 @@ from torch import nn
 
 from .._base.blocks import FP8
 from .._base.fp8_tensor import SCALE_DTYPES
-from .._base.recipe import Recipe, weight_scale_shape
+from .._base.recipe import Recipe
 from .._modules.adopt import adopt
 from .._modules.freezable import SCALE_SUFFIX, Freezable, Parts
 from .._modules.linear import FusedFP8Linear
@@ -25,12 +25,13 @@ class Stored(NamedTuple):
     """One frozen weight, still in the checkpoint's pieces."""
 
     shape: torch.Size
+    scale_shape: tuple[int, ...]
     parts: list[tuple[Piece, Parts]]
 
     def joined(self, device: torch.device, recipe: Recipe) -> Parts:
         data = torch.zeros(self.shape, dtype=FP8, device=device)
         of_padding = quantize_weight(torch.zeros(1, 1, device="cpu"), recipe)[1].item()
-        scale = data.new_full(weight_scale_shape(self.shape, recipe), of_padding, dtype=torch.float32)
+        scale = data.new_full(self.scale_shape, of_padding, dtype=torch.float32)
         for piece, (values, scales) in self.parts:
             data[piece.values], scale[piece.scales] = values, scales.float()
         return data, scale
@@ -100,13 +101,15 @@ def _take_layer(
     weights = {}
     for name, shape in shapes.items():
         whole = torch.empty(padded_shape(name, shape), device="meta")
-        parts = [(piece, _take(tensors, key, whole[piece.values].shape, scheme)) for key, piece in pieces[name].items()]
-        weights[name] = Stored(whole.shape, parts)
+        parts = [
+            (piece, _take(tensors, key, whole[piece.values].shape, cls, scheme)) for key, piece in pieces[name].items()
+        ]
+        weights[name] = Stored(whole.shape, cls._scale_shape(whole.shape, scheme.recipe), parts)
     return weights
 
 
-def _take(tensors: Tensors, key: str, shape: torch.Size, scheme: Scheme) -> Parts:
-    scale_key, scale_shape = key + scheme.scale_suffix, weight_scale_shape(shape, scheme.recipe)
+def _take(tensors: Tensors, key: str, shape: torch.Size, cls: type[Freezable], scheme: Scheme) -> Parts:
+    scale_key, scale_shape = key + scheme.scale_suffix, cls._scale_shape(shape, scheme.recipe)
     for each, wanted, dtypes in ((key, shape, (FP8,)), (scale_key, scale_shape, SCALE_DTYPES)):
         if each not in tensors:
             raise ValueError(f"the checkpoint lacks {each}")

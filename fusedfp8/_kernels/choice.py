@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
@@ -36,7 +35,7 @@ def menu(problem: Problem) -> tuple[Config, ...]:
 @functools.cache
 def _menu(problem: Problem) -> tuple[Config, ...]:
     configs = legal_configs(problem)
-    cases = [(replace(problem, k=m), problem.fixed_rows) if problem.fixed_rows else (problem, m) for m in MENU_TOKENS]
+    cases = [problem.with_tokens(count) for count in MENU_TOKENS]
     times = [
         [min(predict(*case, each) for each in tilings(*case, [config], MENU_SMS)) for case in cases]
         for config in configs

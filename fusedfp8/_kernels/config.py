@@ -194,7 +194,7 @@ def _has_registers(problem: Problem, config: Config) -> bool:
     if config.swapped:
         return True
     values = config.tokens * config.features // 256 + config.part_width // 2 + config.part_width // 4
-    return problem.is_weight_gradient and values <= config.registers[0] - 0
+    return problem.is_weight_gradient and values <= config.registers[0] - 16 and config.features <= 160
 
 
 def _fits(problem: Problem, config: Config) -> bool:

@@ -85,7 +85,9 @@ def describe_tokens(arguments: Arguments, call: LinearCall, problem: Problem, ti
 
 
 def describe_weights(arguments: Arguments, call: LinearCall, problem: Problem, config: Config) -> Input:
-    weights = Input(arguments.weights, call.weight, _shaped(call.weight_scale, problem.n, problem), problem.transposes_weight)
+    weights = Input(
+        arguments.weights, call.weight, _shaped(call.weight_scale, problem.n, problem), problem.transposes_weight
+    )
     weights.matrix.rows, stacked = problem.n, max(1, problem.experts)
     shape = (stacked * problem.n, problem.k)
     if config.weight_origin is Origin.SHARED_PASS:

@@ -51,6 +51,10 @@ class Problem:
         gathered = call.groups.sources is not None
         return replace(dense, experts=len(call.weight), masked=call.groups.masked, gathered=gathered)
 
+    def with_tokens(self, count: int) -> tuple["Problem", int]:
+        """The problem, and its rows."""
+        return (replace(self, k=count), self.fixed_rows) if self.is_weight_gradient else (self, count)
+
     @cached_property
     def as_compiled(self) -> "Problem":
         return replace(self, k=0) if self.is_weight_gradient else self

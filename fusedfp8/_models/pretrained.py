@@ -39,12 +39,14 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
 
 
 def register_experts() -> None:
-    """Let transformers run float experts through `moe`, as `experts_implementation="fusedfp8"`."""
+    """Let transformers run its experts, float or FP8, through `moe`, as `experts_implementation="fusedfp8"`."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    from .._hf.experts import experts_forward
+    from .._hf.experts import experts_forward, fp8_experts_forward
 
     ALL_EXPERTS_FUNCTIONS.register("fusedfp8", experts_forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("fusedfp8", fp8_experts_forward)
 
 
 def _check_path(name: str, value: object) -> None:

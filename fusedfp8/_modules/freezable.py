@@ -8,7 +8,7 @@ from torch import nn
 
 from .._base.blocks import FP8
 from .._base.fp8_tensor import check_dtypes
-from .._base.recipe import DEFAULT, Recipe
+from .._base.recipe import DEFAULT, Recipe, weight_scale_shape
 from .._torch.functional import quantize_weight
 
 SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
@@ -49,6 +49,10 @@ class Freezable(nn.Module):
     def _float_shape(self, name: str) -> torch.Size:
         """A subclass may pad a weight as it freezes it."""
         return self._weight_parts(name)[0].shape
+
+    @staticmethod
+    def _scale_shape(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
+        return weight_scale_shape(shape, recipe)
 
     def _adopted(self) -> None:
         """Stands in for the constructor when another library's module takes this class."""

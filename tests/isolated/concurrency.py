@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 from forcing import on_every_kernel, one_of_each_family
+from workloads import WORKLOADS, differing
 
 import fusedfp8
 from fusedfp8 import linear
@@ -27,69 +28,78 @@ extern "C" __global__ void hog(volatile int* flags) {
 """
 
 
-@pytest.fixture(params=["frozen", "float"])
-def w(request):
-    w = oracle.weights(SIZE, SIZE, "cuda")
-    return oracle.cast_weights(w) if request.param == "frozen" else w
+@pytest.fixture(params=WORKLOADS.values(), ids=WORKLOADS)
+def build(request):
+    return lambda m: request.param(m, "cuda")
 
 
 @pytest.mark.parametrize("limit", [1, 2, 77])
-def test_sm_limits(w, limit):
+def test_sm_limits(build, limit):
+    fusedfp8.set_batch_invariant(True)
+    runs = [build(m).run for m in (1, 70, 3000)]
+    expected = [run() for run in runs]
     fusedfp8.set_sm_limit(limit)
+    assert [int(differing(run(), each)) for run, each in zip(runs, expected)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("limit", [1, 2, 77])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_sm_limits_that_change_the_split(limit, frozen):
+    fusedfp8.set_sm_limit(limit)
+    w = oracle.weights(SIZE, SIZE, "cuda")
     for m in (1, 70, 3000):
         x = oracle.tokens(m, SIZE, "cuda")
-        oracle.assert_product(linear(x, w), x, w)
+        oracle.assert_product(linear(x, oracle.cast_weights(w) if frozen else w), x, w)
 
 
-def test_it_finishes_while_another_stream_holds_sms(w):
-    inputs = [oracle.tokens(m, SIZE, "cuda") for m in (1, 200, 8192)]
-    expected = [linear(x, w) for x in inputs]
+def test_it_finishes_while_another_stream_holds_sms(build):
+    runs = [build(m).run for m in (1, 200, 8192)]
+    expected = [run() for run in runs]
     flags, stop = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.ones(1, dtype=torch.int32, device="cuda")
     pointer = ctypes.c_void_p(flags.data_ptr())
     hog = Launcher(Source("hog", HOG), 0, [pointer], grid=(20, 1), threads=1, shared_bytes=200 << 10)
     other, ours = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(ours):
         # Allocating, or loading a kernel, can wait for the whole card.
-        results = [linear(x, w) for x in inputs]
+        results = [run() for run in runs]
         del results
         torch.cuda.synchronize()
         hog(other.cuda_stream)
         while flags.tolist()[1] < 20:
             pass
-        results = [linear(x, w) for x in inputs]
+        results = [run() for run in runs]
         flags[:1].copy_(stop)
     torch.cuda.synchronize()
     assert flags[2] == 0, "the GEMMs waited for the other stream"
-    for result, each in zip(results, expected):
-        oracle.assert_same_bits(result, each)
+    assert sum(map(differing, results, expected)) == 0
 
 
-def test_two_threads_on_two_streams(w):
-    inputs = [oracle.tokens(700, SIZE, "cuda") for _ in range(2)]
-    expected = [linear(x, w) for x in inputs]
+def test_two_threads_on_two_streams(build):
+    run = build(700).run
+    expected = run()
     torch.cuda.synchronize()
 
-    def differing(x, each):
+    def on_a_stream(_):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return int(sum((linear(x, w) != each).sum() for _ in range(200)))
+            return int(sum(differing(run(), expected) for _ in range(200)))
 
     with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(differing, inputs, expected)) == [0, 0]
+        assert list(pool.map(on_a_stream, range(2))) == [0, 0]
 
 
-def test_a_first_launch_on_a_thread_with_no_context(w):
-    x = oracle.tokens(5, SIZE, "cuda")
+def test_a_first_launch_on_a_thread_with_no_context(build):
+    run = build(5).run
     with ThreadPoolExecutor(1) as pool:
-        oracle.assert_product(pool.submit(linear, x, w).result(), x, w)
+        assert differing(pool.submit(run).result(), run()) == 0
 
 
-def test_two_graphs_from_one_stream_replay_at_once(w):
-    inputs, graphs, results = [oracle.tokens(700, SIZE, "cuda") for _ in range(2)], [], []
-    expected = [linear(x, w) for x in inputs]
-    for x in inputs:
+def test_two_graphs_from_one_stream_replay_at_once(build):
+    runs, graphs, results = [build(700).run for _ in range(2)], [], []
+    expected = [run() for run in runs]
+    for run in runs:
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.graph(graphs[-1]):
-            results.append([linear(x, w) for _ in range(20)])
+            results.append([run() for _ in range(20)])
     streams = [torch.cuda.Stream() for _ in graphs]
     for _ in range(10):
         torch.cuda.synchronize()
@@ -97,8 +107,7 @@ def test_two_graphs_from_one_stream_replay_at_once(w):
             with torch.cuda.stream(stream):
                 graph.replay()
         torch.cuda.synchronize()
-        for outputs, each in zip(results, expected):
-            oracle.assert_same_bits(torch.stack(outputs), each.expand(20, -1, -1))
+        assert sum(differing(one, each) for outputs, each in zip(results, expected) for one in outputs) == 0
 
 
 @pytest.mark.parametrize("m", [9, SIZE])
@@ -120,14 +129,14 @@ def test_nothing_is_read_before_the_previous_kernel_has_written_it(m):
         expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):  # eager launches are too far apart to overlap
             result = chain(lambda: None)
-        differing = 0
+        count = 0
         for _ in range(3):
             square.neg_()
             graph.replay()
             square.neg_()
             graph.replay()
-            differing += (result != expected).sum()
-        return differing
+            count += (result != expected).sum()
+        return count
 
-    for config, split, differing in on_every_kernel(run, one_of_each_family):
-        assert differing == 0, f"{config.name}, split {split}"
+    for config, split, count in on_every_kernel(run, one_of_each_family):
+        assert count == 0, f"{config.name}, split {split}"
