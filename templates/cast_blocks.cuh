@@ -2,14 +2,16 @@
 #pragma once
 #include "cast_columns.cuh"
 
-// A warp's share of a block: ROWS rows of it.
-template <class Operand, int ROWS, bool TRANSPOSED = Operand::TRANSPOSED> struct Slab {
-    static constexpr int STEPS = ROWS / STEP_CELLS;
+// One of a block's SHARES equal shares, held by a warp.
+template <class Operand, int SHARES, bool TRANSPOSED = Operand::TRANSPOSED> struct Slab {
+    static constexpr int STEPS = BLOCK / SHARES / STEP_CELLS;
     Cell<typename Operand::Float> cell[STEPS];
 
-    template <bool READ_ONCE> DEVICE void load(const Matrix& matrix, Place at) {
+    DEVICE static int row(Place block, int share, int step) { return block.row + (share * STEPS + step) * STEP_CELLS + cell_in_step(); }
+
+    template <bool READ_ONCE> DEVICE void load(const Matrix& matrix, Place block, int share) {
         UNROLL for (int step = 0; step < STEPS; ++step)
-            cell[step].template load<Operand::WIDTH, READ_ONCE>(source_row<Operand>(matrix, at.row + step * STEP_CELLS + cell_in_step()), at.block);
+            cell[step].template load<Operand::WIDTH, READ_ONCE>(source_row<Operand>(matrix, row(block, share, step)), block.block);
     }
 
     DEVICE Magnitude amax() const {
@@ -18,40 +20,38 @@ template <class Operand, int ROWS, bool TRANSPOSED = Operand::TRANSPOSED> struct
         return largest_among<32>(top);
     }
 
-    DEVICE void store(const Matrix& matrix, Place at, Scale scale) const {
+    DEVICE void store(const Matrix& matrix, Place block, int share, Scale scale) const {
         UNROLL for (int step = 0; step < STEPS; ++step)
-            Encoded(cell[step], scale).store_values<Operand::WIDTH>(matrix, at.row + step * STEP_CELLS + cell_in_step(), matrix.rows, at.block);
+            Encoded(cell[step], scale).store_values<Operand::WIDTH>(matrix, row(block, share, step), matrix.rows, block.block);
     }
 };
 
 // The same, from a weight that is stored the other way round. If that is FP8 already, its bytes only move.
-template <class Operand, int ROWS> struct Slab<Operand, ROWS, true> {
-    using Piece = Patch<typename Operand::Stored>;
-    // Four lanes side by side read 64 bytes of a row, and the eight below each other write as many.
-    static constexpr int ACROSS = smaller(4, ROWS / Piece::COLUMNS), DOWN = ACROSS / 2, COUNT = ROWS / Piece::COLUMNS / 2;
+template <class Operand, int SHARES> struct Slab<Operand, SHARES, true> {
+    using Piece = Patch<typename Operand::Stored, Operand::ROWS>;
+    static constexpr u32 DOWN = BLOCK / PATCH_ROWS, COUNT = DOWN * BLOCK / Piece::COLUMNS / SHARES;
     Piece patch[COUNT];
 
-    DEVICE static int top(Place at, int i) { return at.block * BLOCK + i % DOWN * (BLOCK / DOWN) + lane_index() / ACROSS * Piece::ROWS; }
-    DEVICE static int left(Place at, int i) { return at.row + (i / DOWN * ACROSS + lane_index() % ACROSS) * Piece::COLUMNS; }
+    DEVICE static int top(Place block, int share, int i) { return block.block * BLOCK + (share * COUNT + i) % DOWN * PATCH_ROWS; }
+    DEVICE static int left(Place block, int share, int i) { return block.row + (share * COUNT + i) / DOWN * Piece::COLUMNS; }
 
-    template <bool READ_ONCE> DEVICE void load(const Matrix& matrix, Place at) {
-        UNROLL for (int i = 0; i < COUNT; ++i) patch[i].template load<Operand::ROWS, READ_ONCE>(matrix, Operand::WIDTH, top(at, i), left(at, i));
+    template <bool READ_ONCE> DEVICE void load(const Matrix& matrix, Place block, int share) {
+        UNROLL for (int i = 0; i < COUNT; ++i) patch[i].template load<READ_ONCE>(matrix, Operand::WIDTH, top(block, share, i), left(block, share, i));
     }
 
     DEVICE Magnitude amax() const {
         Magnitude top = 0;
         if constexpr (!SAME<typename Operand::Stored, E4M3>) {
-            UNROLL for (int i = 0; i < COUNT; ++i) {
-                const auto largest = patch[i].largest();
-                UNROLL for (int column = 0; column < Piece::COLUMNS; ++column) top = max(top, magnitude(largest[column]));
-            }
+            Run<typename Operand::Stored, Piece::LANE_COLUMNS> largest = {};
+            UNROLL for (int i = 0; i < COUNT; ++i) patch[i].raise(largest);
+            UNROLL for (int i = 0; i < Piece::LANE_COLUMNS; ++i) top = max(top, magnitude(largest[i]));
         }
         return largest_among<32>(top);
     }
 
-    DEVICE void store(const Matrix& matrix, Place at, Scale scale) const {
+    DEVICE void store(const Matrix& matrix, Place block, int share, Scale scale) const {
         UNROLL for (int i = 0; i < COUNT; ++i)
-            patch[i].template store<Operand::ROWS>(matrix, Operand::WIDTH, top(at, i), left(at, i), [&](int) { return scale.inverse; });
+            patch[i].store(matrix, Operand::WIDTH, top(block, share, i), left(block, share, i), [&](int) { return scale.inverse; });
     }
 };
 
@@ -75,35 +75,34 @@ template <int WARPS> struct Team {
 
 // Of two blocks that share a scale, the first is read twice.
 template <class Operand, int WARPS> DEVICE void cast_block_as_team(const Matrix& matrix, Place block, Team<WARPS> team, Magnitude* board) {
-    const int row = block.row + team.member * (BLOCK / WARPS);
-    Slab<Operand, BLOCK / WARPS> slab;
+    Slab<Operand, WARPS> slab;
     Magnitude amax = 0;
     NO_UNROLL for (int i = 0; i < SCALE_SPAN; ++i) {
-        slab.template load<Operand::READ_ONCE && SCALE_SPAN == 1>(matrix, {row, block.block + i});
+        slab.template load<Operand::READ_ONCE && SCALE_SPAN == 1>(matrix, {block.row, block.block + i}, team.member);
         amax = max(amax, slab.amax());
     }
     const Scale scale(team.largest(amax, board));
     NO_UNROLL for (int i = SCALE_SPAN - 1; i >= 0; --i) {
-        slab.store(matrix, {row, block.block + i}, scale);
-        if (i) slab.template load<Operand::READ_ONCE>(matrix, {row, block.block + i - 1});
+        slab.store(matrix, {block.row, block.block + i}, team.member, scale);
+        if (i) slab.template load<Operand::READ_ONCE>(matrix, {block.row, block.block + i - 1}, team.member);
     }
     if (team.member == 0) store_block_scale<Operand>(matrix, block, scale);
 }
 
 // A block does not fit in one warp's registers, so it is read twice, the second time from L2.
 template <class Operand> DEVICE void cast_block_alone(const Matrix& matrix, Place block) {
-    constexpr int ROWS = Operand::WIDTH % 8 && !Operand::TRANSPOSED ? STEP_CELLS : 32 / sizeof(typename Operand::Stored), SLABS = BLOCK / ROWS;
-    auto place = [&](u32 i) { return Place{block.row + int(i % SLABS * ROWS), block.block + (SCALE_SPAN > 1 ? int(i / SLABS) : 0)}; };
-    Slab<Operand, ROWS> slab;
+    constexpr int SLABS = Operand::WIDTH % 8 && !Operand::TRANSPOSED ? BLOCK / STEP_CELLS : 4 * sizeof(typename Operand::Stored);
+    auto place = [&](u32 i) { return Place{block.row, block.block + (SCALE_SPAN > 1 ? int(i / SLABS) : 0)}; };
+    Slab<Operand, SLABS> slab;
     Magnitude amax = 0;
     NO_UNROLL for (int i = 0; i < SLABS * SCALE_SPAN && !SAME<typename Operand::Stored, E4M3>; ++i) {
-        slab.template load<false>(matrix, place(i));
+        slab.template load<false>(matrix, place(i), i % SLABS);
         amax = max(amax, slab.amax());
     }
     const Scale scale(amax);
     NO_UNROLL for (int i = 0; i < SLABS * SCALE_SPAN; ++i) {
-        slab.template load<Operand::READ_ONCE>(matrix, place(i));
-        slab.store(matrix, place(i), scale);
+        slab.template load<Operand::READ_ONCE>(matrix, place(i), i % SLABS);
+        slab.store(matrix, place(i), i % SLABS, scale);
     }
     store_block_scale<Operand>(matrix, block, scale);
 }

@@ -2,7 +2,7 @@
 //
 //                     float tokens                    float weights
 //                      |        |                      |        |
-//     cast warps   shared pass  |                  shared pass  |        shared_pass.cuh
+//     cast warps   shared pass  |                  shared pass  |        shared_pass.cuh, pass_cast.cuh
 //                      |        | few tokens           |        | few tokens
 //   FP8 tokens --> workspace    |    FP8 weights --> workspace  |
 //                      |        |                      |        |
@@ -24,9 +24,11 @@
 //   sums_read         the cluster's math warps                  math warps    this CTA's sums may be overwritten
 //
 // A grouped GEMM differs only in which rows and which weight a tile has: experts.cuh.
+// A gradient differs only in that the shared pass transposes, and in where the scales lie: cast_columns.cuh.
 // `gemm.cu.j2` defines the constants, the operands' descriptions, `wgmma` and `TileStore` ahead of this file.
 #pragma once
 #include "loader.cuh"
+#include "pass_cast.cuh"
 
 DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
     Mainloop mainloop = {shared, warp};

@@ -42,18 +42,17 @@ struct FragmentScales {
     static constexpr int COLUMNS = PER_COLUMN ? 2 * GROUPS : PART_WIDTH / SideB::ROWS_PER_SLOT;
     float row[2], column[COLUMNS];
 
-    // With a scale for each column, the largest tiles have registers for only some while wgmma runs.
-    static constexpr int EARLY = smaller(COLUMNS, EARLY_SCALES);
-    static_assert(EARLY == COLUMNS || WHOLE_ROWS || (!SWAPPED && STAGES < SCALE_RING), "late scales must outlive their stage");
+    // Loads ahead of a product delay it, and those behind it queue behind wgmma. Many are fastest half and half.
+    static constexpr int AHEAD = WEIGHT_GRADIENT && !SWAPPED ? COLUMNS / 4 * 2 : COLUMNS;
 
     DEVICE void load_rows(const Shared& shared, const Tile& tile, Ring ring, int warp, int a) {
-        const float* rows = SWAPPED ? shared.weight_scales[ring.count % SCALE_RING] : shared.token_scales[ring.stage] + tile.first_slot();
+        const float* rows = of_side<SWAPPED>(shared, tile, ring);
         UNROLL for (int h = 0; h < 2; ++h)
             row[h] = rows[(a * PART_ROWS + (SideA::ROWS_PER_SLOT == 1 ? fragment_row(warp, h) : warp * 16)) / SideA::ROWS_PER_SLOT];
     }
 
     DEVICE void load_columns(const Shared& shared, const Tile& tile, Ring ring, int b, int first, int end) {
-        const float* columns = SWAPPED ? shared.token_scales[ring.stage] + tile.first_slot() : shared.weight_scales[ring.count % SCALE_RING];
+        const float* columns = of_side<!SWAPPED>(shared, tile, ring);
         UNROLL for (int i = first; i < end; ++i)
             column[i] = columns[PER_COLUMN ? b * PART_WIDTH + fragment_column(i / 2) + i % 2 : b * COLUMNS + i];
     }
@@ -61,6 +60,10 @@ struct FragmentScales {
     DEVICE void load(const Shared& shared, const Tile& tile, Ring ring, int warp, int a, int b, int columns = COLUMNS) {
         load_rows(shared, tile, ring, warp, a);
         load_columns(shared, tile, ring, b, 0, columns);
+    }
+
+    template <bool WEIGHTS> DEVICE static const float* of_side(const Shared& shared, const Tile& tile, Ring ring) {
+        return WEIGHTS ? shared.weight_scales[ring.count % SCALE_RING] : shared.token_scales[ring.stage] + tile.first_slot();
     }
 
     DEVICE float of(int element) const {
@@ -115,6 +118,7 @@ struct Mainloop {
     DEVICE static void finish_reading() {
         fence_async_shared();
         __syncwarp();
+        if (PAIRED) fence_release_to_cluster();  // the partner refills it too
     }
 
     DEVICE void run(const Tile& tile, Totals& totals) {
@@ -132,9 +136,8 @@ struct Mainloop {
             FragmentScales scales;
             UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
                 const int a = part / PARTS_B, b = part % PARTS_B;
-                const bool last = part == PARTS_A * PARTS_B - 1;
-                // Once wgmma is reading shared memory, these loads would queue behind it.
-                if (!CASTS_WEIGHTS && !WHOLE_ROWS) scales.load(shared, tile, ring, warp, a, b, WEIGHT_GRADIENT && a ? 0 : scales.EARLY);
+                const bool last = part == PARTS_A * PARTS_B - 1, has_columns = scales.AHEAD < scales.COLUMNS && a > 0;
+                if (!CASTS_WEIGHTS && !WHOLE_ROWS) scales.load(shared, tile, ring, warp, a, b, has_columns ? 0 : scales.AHEAD);
                 start_product(product, ring, a, b, false);
                 if constexpr (SUM_BLOCKS == 2) {
                     if (part == 0) second.wait_until_full(shared);
@@ -142,6 +145,7 @@ struct Mainloop {
                 }
 
                 // Everything up to the wait runs in the tensor cores' shadow.
+                if (!has_columns) scales.load_columns(shared, tile, ring, b, scales.AHEAD, scales.COLUMNS);
                 const float weight_scale = next_weight_scale;
                 if (last) next.advance();
                 if constexpr (CASTS_WEIGHTS) {
@@ -159,9 +163,9 @@ struct Mainloop {
                 pin(product);
                 if (last) second.release(shared);
 
-                if (!WHOLE_ROWS) scales.load_columns(shared, tile, ring, b, scales.EARLY, scales.COLUMNS);
                 Fragment& total = totals.part[a][b];
                 UNROLL for (int i = 0; i < 4 * GROUPS; ++i) total[i] = WHOLE_ROWS ? total[i] + product[i] : fmaf(product[i], scales.of(i), total[i]);
+                if (WHOLE_ROWS) pin(total);  // or the compiler puts the additions off, and runs out of registers
             }
             ring = next;
         }

@@ -17,9 +17,14 @@ constexpr float LOG2_E = 1.4426950409f;
 
 DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); }
 
-// GELU's factor, and the tanh form of it: (1 + tanh(u)) / 2 is sigmoid(2u).
-DEVICE float normal_cdf(float x) { return fmaf(erff(x * 0.7071067812f), 0.5f, 0.5f); }
+// GELU's factor. The logarithm of its tail is nearly a parabola, so a short minimax polynomial fits it.
+DEVICE float normal_cdf(float x) {
+    const float a = fabsf(x), high = fmaf(fmaf(-0.000502885116f, a, 0.00730075414f), a, -0.0523881916f);
+    const float tail = fast_exp2(fmaf(fmaf(fmaf(high, a, -0.459368105f), a, -1.15107018f), a, -1));
+    return x > 0 ? 1 - tail : tail;
+}
 
+// The tanh form of it: (1 + tanh(u)) / 2 is sigmoid(2u).
 DEVICE float tanh_normal_cdf(float x) {
     constexpr float SLOPE = -2 * 0.7978845608f * LOG2_E;
     return fast_reciprocal(1 + fast_exp2(x * fmaf(x * x, 0.044715f * SLOPE, SLOPE)));

@@ -8,14 +8,16 @@
 constexpr bool WEIGHT_GRADIENT = Tokens::WIDTH == 0;
 DEVICE int k_blocks(const Arguments& args) { return k_blocks_of(WEIGHT_GRADIENT ? args.k : Tokens::WIDTH); }
 
+DEVICE bool keeps_columns(const Arguments& args) { return MAY_KEEP_COLUMNS && args.token_columns.values; }
+
 constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, WARPS = MATH_WARPS + 1 + CAST_WARPS;
 constexpr bool PAIRED = Tokens::MULTICAST || Weights::MULTICAST;
 
 // Sums along K travel through the stages for a prologue, or for a bias gradient.
 constexpr bool HAS_ROW_FACTOR = Tokens::Prologue::SUMS_ROWS, SUMS_ROWS = HAS_ROW_FACTOR || MAKES_BIAS_GRADIENT;
 
-// What one ticket of a shared pass casts: a strip or a whole row, or else a weight block.
-template <class Operand> constexpr int UNIT_ROWS = Operand::SCALE_ROWS > 1 ? BLOCK : WHOLE_ROWS ? 1 : STRIP_ROWS;
+// What one ticket of a shared pass casts: a weight block, a whole row, a slice or a strip.
+template <class Operand> constexpr int UNIT_ROWS = Operand::SCALE_ROWS > 1 ? BLOCK : WHOLE_ROWS ? 1 : Operand::TRANSPOSED ? SLICE_COLUMNS : STRIP_ROWS;
 
 // A gated tile holds as many up rows as gate rows, and yields one output column for each pair.
 constexpr int TILE_COLUMNS = Weights::TILE_ROWS / (1 + Epilogue::GATED);
@@ -57,7 +59,7 @@ struct Shared {
     Magnitude board[MATH_WARPS * 2];
     Barrier full[STAGES], empty[STAGES], floats_landed[STAGES];
     Barrier sums_written, sums_read;
-    int tickets[3];
+    int tickets[4];  // the last that each warpgroup drew; and that all math warps did, for either operand
     float discarded;  // the target of copies that are made only to fill L1
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
@@ -69,7 +71,8 @@ struct Shared {
             if (Tokens::SOURCE == Source::IN_STAGE) floats_landed[stage].init(1);
         }
         if (SWAPPED && warp == WARPS - 1) sums_written.init(MATH_WARPS * split), sums_read.init(MATH_WARPS * split);
-        fence_barrier_init();  // before TMA, or another CTA of the cluster, can signal them
+        fence_barrier_init();  // before another CTA of the cluster can signal them
+        fence_async_shared();  // and before TMA can
     }
 };
 static_assert(sizeof(Shared) + GROUPED * sizeof(ExpertTable) <= SHARED_BYTES, "the host's count of shared memory is short");
@@ -87,7 +90,7 @@ struct Ring {
     DEVICE bool is_full(Shared& shared) const { return shared.full[stage].test(lap); }
     DEVICE void wait_until_full(Shared& shared) const { shared.full[stage].wait(lap); }
     // A new barrier counts as having finished the phase before its first, so the first lap does not wait.
-    DEVICE void wait_until_empty(Shared& shared) const { shared.empty[stage].wait(lap ^ 1); }
+    DEVICE void wait_until_empty(Shared& shared) const { PAIRED ? shared.empty[stage].acquire_from_cluster(lap ^ 1) : shared.empty[stage].wait(lap ^ 1); }
 
     // Each CTA of a pair writes into both, so each hears from the math warps of both.
     DEVICE void release(Shared& shared) const {

@@ -92,6 +92,8 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 // Orders this thread's ordinary accesses against those of TMA and wgmma, which go through the async proxy.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+// Orders accesses to this CTA's shared memory before a later `arrive_in_cta`.
+DEVICE void fence_release_to_cluster() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // ---- mbarrier
@@ -101,7 +103,8 @@ struct Barrier {
 
     DEVICE void init(u32 arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory"); }
     DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-    DEVICE void arrive_in_cta(int rank) { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, rank)) : "memory"); }
+    // It orders nothing by itself: see `fence_release_to_cluster`.
+    DEVICE void arrive_in_cta(int rank) { asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, rank)) : "memory"); }
 
     DEVICE void arrive_and_expect(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -125,8 +128,8 @@ struct Barrier {
     // These two order shared memory across the cluster. Their fences leave global memory out, which makes them cheap.
     DEVICE void release_to_cluster(int ctas) {
         __syncwarp();
-        asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-        if (lane_index() < ctas) asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, lane_index())) : "memory");
+        fence_release_to_cluster();
+        if (lane_index() < ctas) arrive_in_cta(lane_index());
     }
 
     DEVICE void acquire_from_cluster(u32 parity) {

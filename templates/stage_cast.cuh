@@ -46,7 +46,7 @@ DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cas
         }
     }
     wait_for_copies();
-    if (MAY_KEEP_COLUMNS && args.token_columns.values)
+    if (keeps_columns(args))
         cast_slices<Tokens::Float, Tokens::WIDTH>(args.token_columns, args.tokens.rows, cast_warp * cta_count() + cta_index(), CAST_WARPS * cta_count(), args.sums_columns);
 }
 
@@ -57,7 +57,7 @@ DEVICE float cast_weights_in_stage(Shared& shared, Ring ring, int warp) {
     u8* stage = shared.weights[ring.stage];
     const int first_row = warp * STRIP_ROWS + cell_in_step();
 
-    Slab<Weights, STRIP_ROWS, false> slab;
+    Slab<Weights, MATH_WARPS, false> slab;
     UNROLL for (int step = 0; step < STRIP_ROWS / STEP_CELLS; ++step) slab.cell[step].load_staged(stage, first_row + step * STEP_CELLS);
 
     // Past this barrier every warp has read its floats, so they may be overwritten.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import FP8
 
-from fusedfp8 import epilogues, prologues
+from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
@@ -26,6 +26,12 @@ PROBLEMS = {
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
+    "input_gradient": Problem(7168, 4096, weight_dtype=BF16, gradient="input"),
+    "frozen_input_gradient": Problem(7168, 4096, gradient="input"),
+    "weight_gradient": Problem(7168, 0, FP8, gradient="weight", bias_dtype=BF16, fixed_rows=4096),
+    "weight_gradient_alone": Problem(7168, 0, out_dtype=torch.float32, gradient="weight", fixed_rows=4096),
+    "whole_rows": Problem(4096, 7168, recipe=Recipe("token", "channel")),
+    "wide_blocks": Problem(4096, 7168, recipe=Recipe(block_k=256, power_of_two=True)),
 }
 
 

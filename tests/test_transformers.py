@@ -1,12 +1,14 @@
 """`convert` and `register_experts` on transformers models."""
 
 import copy
+import functools
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
 from tiny_models import (
+    ALL_EXPERTS,
     CONFIGS,
     RAGGED,
     TOKENS,
@@ -22,6 +24,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, convert
+from fusedfp8._modules.freezable import Freezable
 
 # An FP8 layer is about 4% from its float self, and these models chain several.
 FP8_DISTANCE = 0.12
@@ -29,7 +32,7 @@ FP8_DISTANCE = 0.12
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_frozen_model_stays_close_and_generates(kind, device):
-    model = build(kind).to(device)
+    model = build(kind, **ALL_EXPERTS).to(device)
     expected = logits(model)
     assert convert(model, freeze=True, min_features=0).left == {"lm_head": "the output head"}
     assert_all_but_the_head_is_fp8(model)
@@ -122,14 +125,31 @@ def test_a_frozen_model_compiles_whole():
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_the_kernels_give_the_reference_s_logits(kind):
     # A last bit can move a later layer's cast by a step, so whole models agree only to a part of FP8's error.
-    model = frozen(kind)
+    model = frozen(kind, **ALL_EXPERTS)
     assert distance(logits(copy.deepcopy(model).cuda()), logits(model)) < FP8_DISTANCE / 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_each_layer_of_a_model_gives_the_reference_s_rows(kind):
+    reference, checked = frozen(kind), []
+    model = copy.deepcopy(reference).cuda()
+
+    def check(twin, layer, inputs, out):
+        expected = twin(*(each.cpu() for each in inputs)).float()
+        checked.append(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+    layers = [pair for pair in zip(model.modules(), reference.modules()) if isinstance(pair[0], Freezable)]
+    for layer, twin in layers:
+        layer.register_forward_hook(functools.partial(check, twin))
+    logits(model)
+    assert len(checked) == len(layers) and max(checked) < 0.02
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "deepseek_v3"])
 def test_compiled_generation_with_a_static_cache_follows_eager(kind, fresh_compiler):
-    model, options = frozen(kind).cuda(), {"return_dict_in_generate": True, "output_logits": True}
+    model, options = frozen(kind, **ALL_EXPERTS).cuda(), {"return_dict_in_generate": True, "output_logits": True}
     counters.clear()
     compiled = transformers.CompileConfig(fullgraph=True)
     out = model.generate(

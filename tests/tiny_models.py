@@ -28,6 +28,8 @@ CONFIGS = {
     "gpt2": dict(vocab_size=96, n_embd=192, n_layer=2, n_head=2, n_positions=32, bos_token_id=1, eos_token_id=2),
 }
 RAGGED = dict(hidden_size=192, intermediate_size=200, moe_intermediate_size=72)
+# Random routers are full of near ties, which any rounding may flip. With every expert chosen, a model is continuous.
+ALL_EXPERTS = dict(num_experts_per_tok=4)
 TOKENS = torch.arange(3, 27).view(2, 12)
 
 

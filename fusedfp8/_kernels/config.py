@@ -14,6 +14,7 @@ from .problem import Problem
 
 MATH_WARPS = 8
 STRIP_ROWS = 16
+SLICE_COLUMNS = 64
 MAX_BOX = 256  # elements on a side of what TMA copies
 MAX_SPLIT = 8  # the largest portable cluster
 MAX_STAGES = 16
@@ -39,8 +40,6 @@ class Config:
     multicast: str = ""  # the operand that a pair of CTAs shares: "tokens", "weights" or none
     cast_warps: int = 3
     lean_producers: bool = False  # they cast nothing, and leave their registers to the math warps
-    early_scales: int = 64
-    regs: int = 240
     ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
 
     @property
@@ -57,7 +56,7 @@ class Config:
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
         if self.lean_producers:
-            return self.regs, 504 - 2 * self.regs
+            return 240, 24
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -127,7 +126,9 @@ def scale_box(problem: Problem, config: Config) -> int:
 
 def unit_rows(problem: Problem, scale_rows: int) -> int:
     """Of one ticket in a shared pass; `UNIT_ROWS` in `pipeline.cuh`."""
-    return BLOCK if scale_rows > 1 else 1 if has_whole_rows(problem.recipe) else STRIP_ROWS
+    if scale_rows > 1:
+        return BLOCK
+    return 1 if has_whole_rows(problem.recipe) else SLICE_COLUMNS if problem.transposes_tokens else STRIP_ROWS
 
 
 def splits_of(problem: Problem, config: Config) -> list[int]:
@@ -190,11 +191,13 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
 
 
 def _has_registers(problem: Problem, config: Config) -> bool:
-    """For a scale on each column of each product, beside the product and the totals."""
+    """For a scale on each column, beside the product and the totals."""
     if config.swapped:
         return True
+    if has_whole_rows(problem.recipe):
+        return config.part_width < 192
     values = config.tokens * config.features // 256 + config.part_width // 2 + config.part_width // 4
-    return problem.is_weight_gradient and values <= config.registers[0] - 16 and config.features <= 160
+    return problem.is_weight_gradient and config.features <= 160 and values <= config.registers[0] - 16
 
 
 def _fits(problem: Problem, config: Config) -> bool:
@@ -202,7 +205,7 @@ def _fits(problem: Problem, config: Config) -> bool:
     # A gate needs its up block in the same tile, and an FP8 output its whole scale block.
     if (problem.gated and config.features != 2 * BLOCK) or (problem.out_dtype == FP8 and config.features % BLOCK):
         return False
-    if layout.weight_rows_per_slot == 1 and not has_whole_rows(problem.recipe) and not _has_registers(problem, config):
+    if layout.weight_rows_per_slot == 1 and not _has_registers(problem, config):
         return False
     # The shared pass numbers whole strips of each expert's tiles.
     if problem.experts and config.token_origin is Origin.SHARED_PASS and config.tokens % unit_rows(problem, 1):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._base.blocks import BLOCK, ceil_div, round_up
 from .._base.recipe import has_whole_rows
-from .config import MATH_WARPS, STRIP_ROWS, Origin, unit_rows
+from .config import MATH_WARPS, SLICE_COLUMNS, STRIP_ROWS, Origin, unit_rows
 from .counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from .problem import Problem
 from .tiling import Tiling
@@ -14,6 +14,7 @@ from .tiling import Tiling
 PREFETCH_BYTES = 32 << 10  # of weights, that a CTA asks into L2 while the previous kernel ends
 # Microseconds, beside wgmma: a cast warp's strip; a block of K, for each element of a tile and at the least.
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
+KEEPING_COLUMNS = 1.15  # what it multiplies a strip's time by
 
 
 class NextKernel(enum.IntEnum):
@@ -70,12 +71,18 @@ def _strips_in_a_unit(problem: Problem) -> float:
     """The work of one ticket for tokens."""
     if has_whole_rows(problem.recipe):
         return 2 * round_up(problem.k_blocks, 4) / STRIP_ROWS
-    return problem.recipe.block_k / BLOCK
+    return SLICE_COLUMNS / STRIP_ROWS if problem.transposes_tokens else problem.recipe.block_k / BLOCK
+
+
+def _casts_weights_first(problem: Problem, tiling: Tiling) -> bool:
+    return tiling.config.weight_origin is Origin.SHARED_PASS and not problem.experts
 
 
 def _band_height(problem: Problem, tiling: Tiling) -> int:
     """In clusters' tiles. A wave that is about square reads the least memory."""
     square = math.sqrt(tiling.clusters * tiling.cluster_columns * (1 + problem.gated) / tiling.cluster_tokens)
+    if _casts_weights_first(problem, tiling):
+        square /= 2  # then the first band of tokens is ready by the time they are
     if tiling.across <= 1.5 * tiling.clusters / square:
         # Rounded up, or the first wave would reach into the second band, which is cast after the whole of the first.
         height = ceil_div(tiling.clusters, tiling.across)
@@ -99,8 +106,9 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int, keeps_col
     height = max(min(tiling.down, height), ceil_div(most_down, TOKEN_COUNTERS))
     if problem.experts:
         m = tiling.down * tiling.cluster_tokens  # padding takes tickets too
-    band_rows = round_up(height * tiling.cluster_tokens, STRIP_ROWS)  # a strip must not straddle two bands
-    each, strips_each = unit_rows(problem, 1), _strips_in_a_unit(problem) * (1 + keeps_columns)
+    each, strips_each = unit_rows(problem, 1), _strips_in_a_unit(problem) * (KEEPING_COLUMNS if keeps_columns else 1)
+    # Neither a tile nor a unit may straddle two bands.
+    band_rows = round_up(height * tiling.cluster_tokens, math.lcm(STRIP_ROWS, each, tiling.cluster_tokens))
     units = ceil_div(m, each) * problem.k_scales
     prefetch = min(units, tiling.ctas * config.warps)
     if config.token_origin is not Origin.SHARED_PASS:
@@ -116,6 +124,9 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int, keeps_col
     # No tile can start on part of a whole row.
     in_time = first_need * config.cast_warps / config.warps if has_whole_rows(problem.recipe) else by_cast_warps
     first_help = max(first_need - in_time, min(MATH_WARPS, first_need - config.cast_warps + 1), 0)
+    later_help = round_up(max(0, int(later_need - by_cast_warps)), MATH_WARPS)
+    if _casts_weights_first(problem, tiling) and tiling.waves > 1 and first_need < by_cast_warps:
+        first_help = 0
     # Larger draws share a fence, but leave a short pass to few warps.
     strips = units * strips_each / tiling.ctas
     batch = 4 if strips > 32 else 2 if strips > 12 else 1
@@ -124,7 +135,7 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int, keeps_col
         _counter_shift(problem, ceil_div(most_down, height), TOKEN_COUNTERS),
         batch=math.ceil(batch / _strips_in_a_unit(problem)),
         first_help=math.ceil(first_help),
-        later_help=round_up(max(0, int(later_need - by_cast_warps)), MATH_WARPS),
+        later_help=later_help,
         prefetch=prefetch,
     )
 
@@ -142,12 +153,10 @@ def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
     # A band is the first wave's columns. A tile must not straddle two, and a gated one has rows in both halves.
     rows = problem.n if problem.gated else ceil_div(tiling.clusters, band_height) * tiling.cluster_columns
     band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
-    share = ceil_div(_weight_units(problem, min(band_rows, problem.n)), tiling.ctas)
+    # The math warps cast it all at once. Spread over the waves, it takes as long and stalls more of them.
+    share = ceil_div(_weight_units(problem, problem.n), tiling.ctas)
     return Pass(
-        band_rows,
-        _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS),
-        first_help=share,
-        later_help=share,
+        band_rows, _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS), first_help=share + 2
     )
 
 

@@ -10,7 +10,7 @@ from .._jit.driver import launch_once
 from .._jit.render import Source
 from .addressing import addressable, empty_values, row_stride
 from .arguments import Matrix
-from .config import STRIP_ROWS
+from .config import SLICE_COLUMNS, STRIP_ROWS
 from .source import quantize_columns_source, quantize_source
 
 WARPS = 4
@@ -43,7 +43,7 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
 
 def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     (tokens, width), (values, scale) = x.shape, empty_columns(x, *x.shape)
-    ctas = ceil_div(ceil_div(width, STRIP_ROWS) * ceil_div(tokens, BLOCK), WARPS)
+    ctas = ceil_div(ceil_div(width, SLICE_COLUMNS) * ceil_div(tokens, BLOCK), WARPS)
     matrix = Matrix(rows=tokens, scale_block_stride=scale_block_stride(width))
     _launch(quantize_columns_source(x.dtype, width, recipe), x, values, scale, matrix, ctas)
     return values, scale

@@ -88,7 +88,7 @@ def gemm_source(problem: Problem, config: Config) -> Source:
     if problem.as_compiled != problem:
         return gemm_source(problem.as_compiled, config)
     layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
-    read_again = problem.gathered or whole_rows
+    read_again = problem.gathered or whole_rows or problem.may_keep_columns
     tokens = Operand(
         problem.x_dtype,
         config.token_origin,

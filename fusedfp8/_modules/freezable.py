@@ -72,7 +72,9 @@ class Freezable(nn.Module):
             self.register_buffer(name + SCALE_SUFFIX, scale)
 
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return getattr(self, name), self._buffers.get(name + SCALE_SUFFIX)
+        # A module finds its parameters only after a failed lookup, which costs a twentieth of a small call.
+        weight = self._parameters.get(name)
+        return getattr(self, name) if weight is None else weight, self._buffers.get(name + SCALE_SUFFIX)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)` would convert FP8 values and round their scales. They follow only a change of device."""

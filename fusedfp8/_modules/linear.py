@@ -54,8 +54,9 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
         weight, scale = self._weight_parts("weight")
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
         out = linear_of_parts(
-            input, weight, scale, self.bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
+            input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
         )
         return cast(torch.Tensor, out)
 

@@ -3,13 +3,13 @@
 import functools
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from .._base import settings
 from .._base.call import LinearCall, MoECall, Result, Runner
-from .._base.recipe import Recipe
+from .._base.recipe import DEFAULT, Recipe
 from .._kernels import linear as kernel_linear
 from .._kernels import quantize as kernel_cast
 from .._kernels import routing as kernel_routing
@@ -41,11 +41,15 @@ def is_hopper(device: torch.device) -> bool:
     return False
 
 
-def linear(call: LinearCall) -> Result:
+def linear(call: LinearCall, tensors: Sequence[torch.Tensor | None] = ()) -> Result:
+    """`tensors` are the call's, if the caller has listed them already."""
     # Calls with one key pass the same checks and need the same launch, so a warm call repeats neither.
-    layouts = [t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in call.tensors()]
+    layouts = [
+        t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors or call.tensors()
+    ]
     groups = call.groups and (call.groups.masked, call.groups.expected_rows, call.groups.tail_is_read)
-    key = (settings.current, call.chain.text, call.out_dtype, groups, call.recipe, call.training, *layouts)
+    recipe = call.recipe is DEFAULT or call.recipe  # a dataclass is slow to hash
+    key = (settings.current, call.chain.text, call.out_dtype, groups, recipe, call.training, *layouts)
     runners = _per_thread.runners
     runner = runners.get(key)
     if runner is None:

@@ -80,7 +80,10 @@ def linear_of_parts(
     name: str = "x",
 ) -> torch.Tensor | FP8Tensor:
     """`linear` for the modules, which hold a weight and its scale apart and should not pay to wrap them each time."""
-    x, x_scale = parts(name, tokens)
+    if isinstance(tokens, torch.Tensor):
+        x, x_scale, anchor = tokens, None, None
+    else:
+        (x, x_scale), anchor = parts(name, tokens), tokens._anchor
     if bias is not None:
         require_tensor("bias", bias)
     if prologue == () and epilogue == ():  # the usual call, spared a tenth of its host time
@@ -103,7 +106,7 @@ def linear_of_parts(
     call = LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, into, groups, recipe)
     if hasattr(weight, "device_mesh") or hasattr(x, "device_mesh"):
         return _on_shards(call, weight_grad_into)
-    anchor, target = tokens._anchor if isinstance(tokens, FP8Tensor) else None, call.target
+    target = call.target if groups else into
     if not needs_gradient((x, x_scale, anchor, weight, weight_scale, target, *chain.tensors)):
         result: Sequence[torch.Tensor] = library.linear(call)
     elif target is None:
@@ -143,7 +146,11 @@ def recipe_for(recipe: Recipe | None, *operands: object) -> Recipe:
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def default_out_dtype(x: torch.Tensor) -> torch.dtype:

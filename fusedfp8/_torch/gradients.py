@@ -38,7 +38,8 @@ class Product(torch.autograd.Function):
         else:
             out = x.new_empty((), dtype=call.out_dtype).expand(call.out_shape)
             columns = library.quantize_columns(x, key_of(call.recipe)) if wants_weight else []
-        ctx.save_for_backward(*((weight, call.weight_scale) if wants_x else (None, None)), *columns)
+        if wants_x or wants_weight:
+            ctx.save_for_backward(*((weight, call.weight_scale) if wants_x else (None, None)), *columns)
         # Other layers, and other steps, change `into` before this backward pass runs. So it is not a saved tensor.
         ctx.into, ctx.recipe, ctx.x_shape = into, call.recipe, x.shape
         ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and wants_bias else None
@@ -47,7 +48,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale, *x_columns = ctx.saved_tensors
+        weight, weight_scale, *x_columns = ctx.saved_tensors or (None, None)
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
         dx, dy_columns = None, [dy.T, None]

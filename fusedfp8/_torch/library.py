@@ -15,7 +15,7 @@ from . import dispatch
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -133,8 +133,8 @@ quantize_columns = _define_cast("quantize_columns", dispatch.quantize_columns, l
 def linear(call: LinearCall) -> Result:
     if (target := call.target) is not None:
         return [target, _linear_into(*inputs_of(call), target, call.accumulate_into is not None)]
-    if _nothing_is_watching(call):
-        return dispatch.linear(call)
+    if call.x.is_cuda and _nothing_is_watching(tensors := call.tensors()):
+        return dispatch.linear(call, tensors)
     return _linear(*inputs_of(call), call.out_dtype)  # type: ignore[no-any-return]
 
 
@@ -142,12 +142,12 @@ def moe(call: MoECall) -> Tensor:
     return _moe(*layer_of(call))  # type: ignore[no-any-return]
 
 
-def _nothing_is_watching(call: LinearCall) -> bool:
+def _nothing_is_watching(tensors: list[Tensor | None]) -> bool:
     """Whether the dispatcher would only hand the call on. That trip takes a third of a small call's host time."""
-    if torch.compiler.is_compiling() or not call.x.is_cuda:
+    if torch.compiler.is_compiling():
         return False
-    for tensor in call.tensors():
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
             return False
     core = torch._C
     return not (core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
