@@ -94,6 +94,15 @@ def test_the_mlp_trains_checkpointed_and_compiled(device, how, fresh_compiler):
                 assert_near(*each, tolerance)
 
 
+def test_an_mlp_that_was_frozen_in_inference_mode_passes_gradients(device):
+    mlp, x, dy = mlp_and_inputs(device)
+    twin = copy.deepcopy(mlp).freeze()
+    with torch.inference_mode():
+        mlp.freeze()
+    for each in zip(gradients(mlp, mlp, x, dy), gradients(twin, twin, x, dy)):
+        oracle.assert_same_bits(*each)
+
+
 def test_the_mlp_takes_no_tokens(device):
     mlp, x, dy = mlp_and_inputs(device)
     assert not any(each.any() for each in gradients(mlp, mlp, x[:, :0], dy[:, :0]))

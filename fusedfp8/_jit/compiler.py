@@ -20,6 +20,7 @@ class CompileError(RuntimeError):
 class Compiled(NamedTuple):
     cubin: bytes
     log: str
+    ptx: bytes = b""
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -38,6 +39,12 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def _output(program: Any, get_size: Any, get: Any) -> bytes:
+    output = bytearray(_checked(get_size(program)))
+    _checked(get(program, output))
+    return bytes(output)
+
+
 def compile_source(source: Source) -> Compiled:
     names, texts = ([text.encode() for text in column] for column in zip(*headers().items()))
     program = _checked(
@@ -45,13 +52,14 @@ def compile_source(source: Source) -> Compiled:
     )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
-        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
-        report = log.rstrip(b"\0").decode(errors="replace")
+        report = (
+            _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            .rstrip(b"\0")
+            .decode(errors="replace")
+        )
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"{source.name} did not compile:\n{report}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Compiled(bytes(cubin), report)
+        cubin = _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(cubin, report, _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

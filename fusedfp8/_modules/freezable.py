@@ -71,10 +71,12 @@ class Freezable(nn.Module):
             setattr(self, name, data)
             self.register_buffer(name + SCALE_SUFFIX, scale)
 
+    def _parameter(self, name: str) -> Any:
+        """`getattr` finds one only after a failed lookup, which takes a twentieth of a small call's host time."""
+        return self._parameters[name] if name in self._parameters else getattr(self, name)
+
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        # A module finds its parameters only after a failed lookup, which costs a twentieth of a small call.
-        weight = self._parameters.get(name)
-        return getattr(self, name) if weight is None else weight, self._buffers.get(name + SCALE_SUFFIX)
+        return self._parameter(name), self._buffers.get(name + SCALE_SUFFIX)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)` would convert FP8 values and round their scales. They follow only a change of device."""

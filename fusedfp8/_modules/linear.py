@@ -53,8 +53,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
         return fused.train(layer.training)
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
-        weight, scale = self._weight_parts("weight")
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        (weight, scale), bias = self._weight_parts("weight"), self._parameter("bias")
         out = linear_of_parts(
             input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
         )

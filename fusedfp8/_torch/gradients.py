@@ -13,6 +13,16 @@ from .._base.recipe import key_of
 from . import library
 
 
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """Autograd refuses tensors that were made in inference mode, as a frozen weight may be. They are held aside."""
+    ctx.aside = {index: each for index, each in enumerate(tensors) if each is not None and each.is_inference()}
+    ctx.save_for_backward(*(None if index in ctx.aside else each for index, each in enumerate(tensors)))
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [ctx.aside.get(index, each) for index, each in enumerate(ctx.saved_tensors)]
+
+
 class Product(torch.autograd.Function):
     """A call with a float x, a float output and no op but a bias. The tensors are the call's.
 
@@ -39,7 +49,7 @@ class Product(torch.autograd.Function):
             out = x.new_empty((), dtype=call.out_dtype).expand(call.out_shape)
             columns = library.quantize_columns(x, key_of(call.recipe)) if wants_weight else []
         if wants_x or wants_weight:
-            ctx.save_for_backward(*((weight, call.weight_scale) if wants_x else (None, None)), *columns)
+            save(ctx, *((weight, call.weight_scale) if wants_x else (None, None)), *columns)
         # Other layers, and other steps, change `into` before this backward pass runs. So it is not a saved tensor.
         ctx.into, ctx.recipe, ctx.x_shape = into, call.recipe, x.shape
         ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and wants_bias else None
@@ -48,7 +58,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale, *x_columns = ctx.saved_tensors or (None, None)
+        weight, weight_scale, *x_columns = saved(ctx) or (None, None)
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
         dx, dy_columns = None, [dy.T, None]

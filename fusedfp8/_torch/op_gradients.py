@@ -18,7 +18,7 @@ from .._base.contract import Op
 from .._base.fp8_tensor import FP8Tensor
 from .._reference.linear import apply_steps
 from . import library
-from .gradients import Product
+from .gradients import Product, save, saved
 
 ADDITIONS = ("AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "torch::autograd::AccumulateGrad")
 
@@ -41,14 +41,14 @@ class Chained(torch.autograd.Function):
         result = with_anchor(call)
         ctx.mark_non_differentiable(*result[:-1])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(call.x, call.x_scale, weight, call.weight_scale, *operands)
+        save(ctx, call.x, call.x_scale, weight, call.weight_scale, *operands)
         ctx.into, ctx.recipe, ctx.text, ctx.numbers = into, call.recipe, call.chain.text, call.chain.numbers
         return tuple(result)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, x_scale, weight, weight_scale, *operands = ctx.saved_tensors
+        x, x_scale, weight, weight_scale, *operands = saved(ctx)
         if (dy := gradients[-1]) is None:
             return (None,) * len(ctx.needs_input_grad)
         if x_scale is not None:

@@ -1,0 +1,64 @@
+"""Every hand-over between ordinary and asynchronous accesses has its proxy fence.
+
+A missing one is a race that the hardware may hide in every run, so these tests read the PTX. No GPU is needed.
+"""
+
+import functools
+import re
+
+import pytest
+import torch
+
+from fusedfp8 import Recipe
+from fusedfp8._jit.compiler import compile_source
+from fusedfp8._kernels.config import legal_configs
+from fusedfp8._kernels.problem import Problem
+from fusedfp8._kernels.source import gemm_source
+
+FROZEN, FLOAT = Problem(1024, 1024), Problem(1024, 1024, weight_dtype=torch.bfloat16)
+KERNELS = {
+    "many": (FROZEN, "many_128x128_x_shared_pass"),
+    "pair": (FROZEN, "many_256x128_pair_tokens_x_shared_pass"),
+    "tokens in stage": (FROZEN, "few_16x128_x_in_stage"),
+    "weights in stage": (FLOAT, "few_32x128_x_shared_pass_w_in_stage"),
+    "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
+}
+SHARED, GLOBAL, RELEASE = (
+    r"fence\.proxy\.async\.shared",
+    r"fence\.proxy\.async\.global",
+    r"mbarrier\.arrive\.(shared|rel)",
+)
+# The kernel; an access; the next hand-over after it; and the fence that must lie between them.
+RULES = {
+    "a stage's scales, before TMA refills it": ("many", r"wgmma\.commit", RELEASE, SHARED),
+    "the same in a pair": ("pair", r"wgmma\.commit(?=((?!wgmma\.commit).)*mbarrier\.arrive)", RELEASE, SHARED),
+    "a stage, before the partner refills it": (
+        "pair",
+        SHARED + r"(?=((?!wgmma\.commit|cp\.async|mbarrier\.init).)*wgmma\.wait)",
+        RELEASE,
+        r"fence\.release",
+    ),
+    "whole rows' scales, before TMA refills their stage": ("whole rows", r"ld\.shared\.(v2\.)?f32", RELEASE, SHARED),
+    "the output, before TMA reads it": ("many", "stmatrix", r"cp\.async\.bulk\.tensor\.2d\.global", SHARED),
+    "the workspace, before TMA reads it": ("many", r"ld\.acquire", r"cp\.async\.bulk\.tensor\.2d\.shared", GLOBAL),
+    "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
+    "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", r"bar\.sync", SHARED),
+    "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
+}
+
+
+@functools.cache
+def instructions(kernel):
+    problem, name = KERNELS[kernel]
+    (config,) = [each for each in legal_configs(problem) if each.name == name]
+    ptx = compile_source(gemm_source(problem, config)).ptx.decode()
+    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|cvt|bar)\.[\w.:]+", ptx))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_fence_orders(rule):
+    kernel, access, hand_over, fence = RULES[rule]
+    text = instructions(kernel)
+    spans = [re.split(hand_over, text[found.end() :], maxsplit=1) for found in re.finditer(access, text)]
+    between = [span[0] for span in spans if len(span) > 1]
+    assert between and all(re.search(fence, each) for each in between)
