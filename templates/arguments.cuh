@@ -64,7 +64,7 @@ struct PassPlan {
     Bands units;
     int counter_shift;  // log2 of the units along K that share a counter
     int batch;          // tickets that a cast warp draws at once
-    int first_help;     // tickets that a CTA's math warps take before their first tile
+    int first_help;     // tickets for tokens that a CTA's math warps take before their first tile
     int later_help;     // and before each later one
     int prefetch;       // tickets whose input is prefetched while the previous kernel ends
 };

@@ -88,21 +88,3 @@ template <class Operand, int WARPS> DEVICE void cast_block_as_team(const Matrix&
     }
     if (team.member == 0) store_block_scale<Operand>(matrix, block, scale);
 }
-
-// A block does not fit in one warp's registers, so it is read twice, the second time from L2.
-template <class Operand> DEVICE void cast_block_alone(const Matrix& matrix, Place block) {
-    constexpr int SLABS = Operand::WIDTH % 8 && !Operand::TRANSPOSED ? BLOCK / STEP_CELLS : 4 * sizeof(typename Operand::Stored);
-    auto place = [&](u32 i) { return Place{block.row, block.block + (SCALE_SPAN > 1 ? int(i / SLABS) : 0)}; };
-    Slab<Operand, SLABS> slab;
-    Magnitude amax = 0;
-    NO_UNROLL for (int i = 0; i < SLABS * SCALE_SPAN && !SAME<typename Operand::Stored, E4M3>; ++i) {
-        slab.template load<false>(matrix, place(i), i % SLABS);
-        amax = max(amax, slab.amax());
-    }
-    const Scale scale(amax);
-    NO_UNROLL for (int i = 0; i < SLABS * SCALE_SPAN; ++i) {
-        slab.template load<Operand::READ_ONCE>(matrix, place(i), i % SLABS);
-        slab.store(matrix, place(i), i % SLABS, scale);
-    }
-    store_block_scale<Operand>(matrix, block, scale);
-}

@@ -36,8 +36,7 @@ DEVICE void run_math_warp(const Arguments& args, Shared& shared, int warp) {
     // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
     if (GROUPED && !Schedule(args).has_tile()) depart(args, warp);
     for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
-        help_shared_pass<Tokens>(args, shared, warp, schedule.is_first());
-        help_shared_pass<Weights>(args, shared, warp, schedule.is_first());
+        help_shared_pass(args, shared, warp, schedule.is_first());
         if (schedule.is_last()) depart(args, warp);
         const Tile tile = schedule.tile();
         if (mainloop.has_no_rows(tile)) {

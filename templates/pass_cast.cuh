@@ -86,52 +86,39 @@ template <class Operand> DEVICE void cast_remaining_rows(const Arguments& args) 
     }
 }
 
-DEVICE void cast_remaining_blocks(const Arguments& args) {
-    const Pass<Weights> pass(args);
-    while (true) {
-        const int ticket = __shfl_sync(ALL_LANES, lane_index() == 0 ? pass.draw(1) : 0, 0);
-        if (ticket >= pass.units()) return;
-        const Place unit = pass.locate(ticket);
-        const WeightBlock block = weight_block(args, unit);
-        cast_block_alone<Weights>(block.weight, block.place);
-        __syncwarp();  // every lane's stores, before lane 0 publishes them
-        if (lane_index() == 0) pass.publish(unit);
-    }
-}
-
-// The cast warps' job. Tokens come first, since the math warps are the faster at weights.
+// The cast warps' job. They leave weight blocks alone: one warp takes so long over a block that every tile would wait.
 DEVICE void run_shared_pass(const Arguments& args) {
     if constexpr (Tokens::SOURCE == Source::SHARED_PASS) cast_remaining_rows<Tokens>(args);
     if constexpr (Weights::SOURCE == Source::SHARED_PASS && WHOLE_ROWS) cast_remaining_rows<Weights>(args);
-    else if constexpr (Weights::SOURCE == Source::SHARED_PASS) cast_remaining_blocks(args);
 }
 
 // ---- Help from the math warps, which would otherwise only wait
 
-template <class Operand> DEVICE void help_with_rows(const Arguments& args, Shared& shared, int warp, int units) {
-    const Pass<Operand> pass(args);
+DEVICE void help_with_tokens(const Arguments& args, Shared& shared, int warp, bool first_tile) {
+    const Pass<Tokens> pass(args);
+    const int units = first_tile ? pass.plan.first_help : pass.plan.later_help;
+    int& ticket = shared.tickets[2];
+    if (first_tile && threadIdx.x == 0) ticket = 0;
+    if (!units) return;
     // One draw serves all eight warps: atomics on one address queue up. Drawing on after the end could overflow.
-    int& ticket = shared.tickets[2 + SAME<Operand, Weights>];
     if (threadIdx.x == 0 && ticket < pass.units()) ticket = pass.draw(units);
     sync_warps(MATH_BARRIER, MATH_WARPS);
     const int drawn = ticket;
     sync_warps(MATH_BARRIER, MATH_WARPS);  // all have read it before the next draw
     const int end = min(drawn + units * (warp + 1) / MATH_WARPS, pass.units());
-    NO_UNROLL for (int first = drawn + units * warp / MATH_WARPS; first < end; first += 32) cast_units<Operand>(args, first, min(32, end - first), [] {});
+    NO_UNROLL for (int first = drawn + units * warp / MATH_WARPS; first < end; first += 32) cast_units<Tokens>(args, first, min(32, end - first), [] {});
 }
 
 // A warpgroup holds a whole block in registers, and so reads it only once.
-DEVICE void help_with_blocks(const Arguments& args, Shared& shared, int warp, int blocks) {
+DEVICE void cast_remaining_blocks(const Arguments& args, Shared& shared, int warp) {
     const Pass<Weights> pass(args);
-    const int group = warp / 4, rounds = ceil_div(blocks, 2);
+    const int group = warp / 4;
     const Team<4> team = {FIRST_WARPGROUP_BARRIER + group, warp % 4};
     const bool draws = threadIdx.x % 128 == 0, publishes = threadIdx.x % 128 == 32;
     if (draws) shared.tickets[group] = pass.draw(1);
     sync_warps(team.barrier, 4);
-    NO_UNROLL for (int round = 1; round <= rounds; ++round) {
-        const int ticket = shared.tickets[group];
-        if (ticket >= pass.units()) break;
-        const int next = draws && round < rounds ? pass.draw(1) : 0;
+    NO_UNROLL for (int ticket; (ticket = shared.tickets[group]) < pass.units();) {
+        const int next = draws ? pass.draw(1) : 0;
         const Place unit = pass.locate(ticket);
         const WeightBlock block = weight_block(args, unit);
         cast_block_as_team<Weights>(block.weight, block.place, team, shared.board + 4 * group);
@@ -139,16 +126,14 @@ DEVICE void help_with_blocks(const Arguments& args, Shared& shared, int warp, in
         sync_warps(team.barrier, 4);  // the team's stores, before one thread publishes them
         if (publishes) pass.publish(unit);
     }
-    sync_warps(team.barrier, 4);  // all have read the ticket before the next draw
 }
 
-template <class Operand> DEVICE void help_shared_pass(const Arguments& args, Shared& shared, int warp, bool first_tile) {
-    if constexpr (Operand::SOURCE == Source::SHARED_PASS) {
-        const PassPlan& plan = Pass<Operand>(args).plan;
-        const int units = first_tile ? plan.first_help : plan.later_help;
-        if (first_tile && threadIdx.x == 0) shared.tickets[2 + SAME<Operand, Weights>] = 0;
-        if (!units) return;
-        if constexpr (Operand::SCALE_ROWS == 1) help_with_rows<Operand>(args, shared, warp, units);
-        else help_with_blocks(args, shared, warp, units);
+// The first tiles need most of the weight between them, so all of it is cast before they start.
+DEVICE void help_shared_pass(const Arguments& args, Shared& shared, int warp, bool first_tile) {
+    if constexpr (Tokens::SOURCE == Source::SHARED_PASS) help_with_tokens(args, shared, warp, first_tile);
+    if constexpr (Weights::SOURCE == Source::SHARED_PASS) {
+        if (!first_tile) return;
+        if constexpr (WHOLE_ROWS) cast_remaining_rows<Weights>(args);
+        else cast_remaining_blocks(args, shared, warp);
     }
 }

@@ -59,7 +59,7 @@ struct Shared {
     Magnitude board[MATH_WARPS * 2];
     Barrier full[STAGES], empty[STAGES], floats_landed[STAGES];
     Barrier sums_written, sums_read;
-    int tickets[4];  // the last that each warpgroup drew; and that all math warps did, for either operand
+    int tickets[3];  // the last that each warpgroup drew for weights, and that both did for tokens
     float discarded;  // the target of copies that are made only to fill L1
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.

@@ -58,7 +58,7 @@ START_CLUSTERS_CROWDED = 0.377  # if it needs every large cluster that the card 
 START_SHARED_PASS = 1.95
 START_IN_STAGE = 0.0882
 CAST_STRIP = 0.132  # what a CTA loses for each, beside its tiles or ahead of them
-CAST_WEIGHT_RATE = 1.84e6  # the shared pass over a float weight, which little overlaps
+CAST_WEIGHT_RATE = 2.0e6  # the shared pass over a float weight, which little overlaps
 CAST_WEIGHT_BY_CTA = 0.727  # one block of it
 
 

@@ -14,6 +14,7 @@ from .tiling import Tiling
 PREFETCH_BYTES = 32 << 10  # of weights, that a CTA asks into L2 while the previous kernel ends
 # Microseconds, beside wgmma: a cast warp's strip; a block of K, for each element of a tile and at the least.
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
+LARGE_WEIGHT = 1 << 24  # elements
 KEEPING_COLUMNS = 1.15  # what it multiplies a strip's time by
 
 
@@ -51,7 +52,7 @@ def make_plan(problem: Problem, m: int, tiling: Tiling, *, limited: bool = False
     if keeps_columns:
         m = round_up(m, BLOCK)  # a slice goes with a strip, so it takes the strips of whole blocks
     token_pass = _token_pass(problem, m, tiling, _band_height(problem, tiling), keeps_columns)
-    weight_pass = _weight_pass(problem, tiling, token_pass.band_rows // tiling.cluster_tokens)
+    weight_pass = _weight_pass(problem, tiling)
     config = tiling.config
     stage_bytes = config.features * BLOCK * problem.weight_dtype.itemsize
     next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
@@ -140,35 +141,18 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, height: int, keeps_col
     )
 
 
-def _weight_units(problem: Problem, rows: int) -> int:
-    return ceil_div(rows, problem.weight_scale_rows) * problem.k_scales
-
-
-def _weight_pass(problem: Problem, tiling: Tiling, band_height: int) -> Pass:
-    config = tiling.config
-    if config.weight_origin is not Origin.SHARED_PASS:
+def _weight_pass(problem: Problem, tiling: Tiling) -> Pass:
+    if tiling.config.weight_origin is not Origin.SHARED_PASS:
         return Pass(BLOCK)
     if problem.experts:
-        return _stack_pass(problem, tiling)
-    # A band is the first wave's columns. A tile must not straddle two, and a gated one has rows in both halves.
-    rows = problem.n if problem.gated else ceil_div(tiling.clusters, band_height) * tiling.cluster_columns
-    band_rows = round_up(max(rows, ceil_div(problem.n, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
-    # The math warps cast it all at once. Spread over the waves, it takes as long and stalls more of them.
-    share = ceil_div(_weight_units(problem, problem.n), tiling.ctas)
-    return Pass(
-        band_rows, _counter_shift(problem, ceil_div(problem.n, band_rows), WEIGHT_COUNTERS), first_help=share + 2
-    )
-
-
-def _stack_pass(problem: Problem, tiling: Tiling) -> Pass:
-    """A band is one expert's weight, or as few as there are counters for."""
-    experts = ceil_div(problem.experts, WEIGHT_COUNTERS)
-    band_rows = experts * round_up(problem.n, BLOCK)
-    tile_units = tiling.config.features / BLOCK * _weight_units(problem, BLOCK) / tiling.split
-    later_help = math.ceil(tile_units * min(1, problem.experts / tiling.down))
-    return Pass(
-        band_rows,
-        _counter_shift(problem, ceil_div(problem.experts, experts), WEIGHT_COUNTERS),
-        first_help=max(later_help, ceil_div(_weight_units(problem, band_rows), tiling.ctas)),
-        later_help=later_help,
-    )
+        # A band is one expert's weight, or as few as there are counters for.
+        rows, each = problem.experts * round_up(problem.n, BLOCK), round_up(problem.n, BLOCK)
+        band_rows = ceil_div(problem.experts, WEIGHT_COUNTERS) * each
+    else:
+        # A tile must not straddle two bands, and a gated one has rows in both halves. A large weight is read fastest
+        # along its rows; a small one in a single band, so that tiles start while its last columns are cast.
+        rows = problem.n
+        wanted = 1 if rows * problem.k > LARGE_WEIGHT and not problem.gated else rows
+        band_rows = round_up(max(wanted, ceil_div(rows, WEIGHT_COUNTERS)), math.lcm(BLOCK, tiling.cluster_columns))
+    batch = min(32, math.ceil(4 / _strips_in_a_unit(problem))) if has_whole_rows(problem.recipe) else 1
+    return Pass(band_rows, _counter_shift(problem, ceil_div(rows, band_rows), WEIGHT_COUNTERS), batch)
