@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import fusedfp8
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers fill the cores, and spinning threads would slow them tenfold
 
 
 def pytest_collection_modifyitems(items):

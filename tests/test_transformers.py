@@ -24,6 +24,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, convert
+from fusedfp8._bench.recipes import RECIPES
 from fusedfp8._modules.freezable import Freezable
 
 # An FP8 layer is about 4% from its float self, and these models chain several.
@@ -217,15 +218,18 @@ def test_trainer_steps_lower_the_loss(tmp_path, kind, device):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [("openai-community/gpt2", "block"), *(("HuggingFaceTB/SmolLM2-135M-Instruct", recipe) for recipe in RECIPES)],
+)
 @torch.no_grad()
-def test_a_real_model_keeps_its_loss(name):
+def test_a_real_model_keeps_its_loss(name, recipe):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:3000], return_tensors="pt").input_ids
     before = model(text, labels=text).loss
-    assert list(convert(model, freeze=True, min_features=0).left) == ["lm_head"]
+    assert list(convert(model, freeze=True, recipe=RECIPES[recipe], min_features=0).left) == ["lm_head"]
     assert_all_but_the_head_is_fp8(model)
     after = model(text, labels=text).loss
-    print(name, text.shape, float(before), float(after))
+    print(name, recipe, text.shape, float(before), float(after))
     assert 0 < abs(after / before - 1) < 0.02
     assert model.generate(text[:, :8], max_new_tokens=3, min_new_tokens=3).shape == (1, 11)

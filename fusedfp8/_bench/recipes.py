@@ -42,4 +42,6 @@ def side_by_side(m: int, n: int, k: int, method: Method) -> Row:
     ratios = {f"{name} vs block": times["block"] / times[name] for name in list(RECIPES)[1:]}
     if UNFUSED in times:
         ratios["token vs unfused"] = times[UNFUSED] / times["token"]
-    return Row(m, (n, k), times, ratios)
+    exact = x[0].float() @ w[0].float().T
+    errors = {name: float((runs[name](0) - exact).norm() / exact.norm()) for name in RECIPES}  # type: ignore[operator]
+    return Row(m, (n, k), times, ratios, {"errors, %": " ".join(f"{100 * error:.2f}" for error in errors.values())})
