@@ -51,7 +51,10 @@ template <class Join> DEVICE int scan_earlier_lanes(int value, Join join) {
 DEVICE int sum_earlier_lanes(int value) { return scan_earlier_lanes(value, [](int a, int b) { return a + b; }); }
 
 DEVICE void sync_warps(int barrier, int warps) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
-DEVICE void arrive_warps(int barrier, int warps) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
+
+// For warps that meet from different places in the code. `bar` is `barrier.aligned`, which forbids that.
+DEVICE void sync_roles(int barrier, int warps) { asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
+DEVICE void arrive_for_roles(int barrier, int warps) { asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory"); }
 
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

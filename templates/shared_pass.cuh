@@ -96,8 +96,8 @@ template <class Operand> struct Frontier {
 // The last CTA to be done with the counters zeroes them, so the next launch needs no memset.
 DEVICE void depart(const Arguments& args, int warp) {
     if (!HAS_SHARED_PASS) return;
-    if (warp < MATH_WARPS) return arrive_warps(DEPARTURE_BARRIER, WARPS);
-    sync_warps(DEPARTURE_BARRIER, WARPS);
+    if (warp < MATH_WARPS) return arrive_for_roles(DEPARTURE_BARRIER, WARPS);
+    sync_roles(DEPARTURE_BARRIER, WARPS);
     if (warp != LOADER_WARP) return;
     const u32 before = lane_index() == 0 ? increment_acquire_release(args.departures) : 0;
     if (__shfl_sync(ALL_LANES, before, 0) + 1 < cta_count()) return;

@@ -1,21 +1,51 @@
-"""Launches every kernel family once, for compute-sanitizer. It takes workloads' names, and by default runs all.
+"""Launches every kernel family once, for compute-sanitizer. docs/kernel.md has the commands."""
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --kernel-name kns=fusedfp8_ \\
-        python tests/every_family.py
-"""
+import argparse
 
-import sys
-
+import forcing
 import torch
-from forcing import on_every_kernel, one_of_each_family
 from workloads import WORKLOADS
 
 import fusedfp8
+from fusedfp8._jit import render
+
+# Slower ways to the same ordering, where a tool does not follow ours.
+FORMS = {
+    # It takes the pending count that a copy adds for an overflow, and ends the kernel.
+    "synccheck": [("ptx.cuh", "cp.async.mbarrier.arrive.shared::cta.b64 [%0];", "cp.async.wait_all; // %0\\n")],
+    # It does not follow `__syncwarp` and then one lane's arrival, nor a fence beside a relaxed one. So all lanes arrive.
+    "racecheck": [
+        ("pipeline.cuh", "? CAST_WARPS : 0", "? 32 * CAST_WARPS : 0"),
+        ("stage_cast.cuh", "if (lane_index() == 0) shared.full", "shared.full"),
+        ("pipeline.cuh", "init(MATH_WARPS *", "init(32 * MATH_WARPS *"),
+        ("pipeline.cuh", "if (!PAIRED && lane_index() == 0)", "if (!PAIRED)"),
+        ("pipeline.cuh", "if (PAIRED && lane_index() < 2)", "for (int cta = 0; cta < 2 * PAIRED; ++cta)"),
+        ("pipeline.cuh", "arrive_in_cta(lane_index())", "arrive_in_cta(cta)"),
+        ("ptx.cuh", "if (lane_index() < ctas) arrive_in_cta(lane_index())", "while (ctas--) arrive_in_cta(ctas)"),
+        ("ptx.cuh", "mbarrier.arrive.relaxed.cluster", "mbarrier.arrive.release.cluster"),
+        ("ptx.cuh", "try_wait.parity.relaxed.cluster", "try_wait.parity.acquire.cluster"),
+        # Only a cluster barrier tells it that a CTA has outlived its neighbours' reads.
+        ("gemm.cu.j2", "gemm(args);", 'gemm(args); asm volatile("barrier.cluster.arrive; barrier.cluster.wait;");'),
+    ],
+}
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--forms", choices=FORMS, help="synchronize in the forms that this tool follows")
+    parser.add_argument("--unsplit", action="store_true", help="never split K over a cluster")
+    options = parser.parse_args()
+    for file, ours, theirs in FORMS.get(options.forms, []):
+        assert ours in render._files()[file]
+        render._files()[file] = render._files()[file].replace(ours, theirs)
+    if options.unsplit:
+        fusedfp8.set_batch_invariant(True)
+        forcing.splits_of = lambda *_: [1]
+
     fusedfp8.set_sm_limit(8)  # so that CTAs take several tiles
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in options.workloads:
         _, run, gradient = WORKLOADS[name](135, "cuda")
-        count = sum(1 for _ in on_every_kernel(run, one_of_each_family, gradient))
-        torch.cuda.synchronize()
-        print(f"{name}: {count} kernels and splits", flush=True)
+        for config, split, _ in forcing.on_every_kernel(run, forcing.one_of_each_family, gradient):
+            torch.cuda.synchronize()
+            print(f"{name}: {config.name}, split {split}", flush=True)
+        print(f"{name} is done", flush=True)
