@@ -116,9 +116,9 @@ struct Mainloop {
 
     // Without the fence a stage can be released, and refilled, while this warp's loads from it are still queued.
     DEVICE static void finish_reading() {
-        fence_async_shared();
+        if constexpr (PAIRED) fence_async_to_cluster();  // the partner refills it too
+        else fence_async_shared();
         __syncwarp();
-        if (PAIRED) fence_release_to_cluster();  // the partner refills it too
     }
 
     DEVICE void run(const Tile& tile, Totals& totals) {

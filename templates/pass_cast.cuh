@@ -98,7 +98,6 @@ DEVICE void help_with_tokens(const Arguments& args, Shared& shared, int warp, bo
     const Pass<Tokens> pass(args);
     const int units = first_tile ? pass.plan.first_help : pass.plan.later_help;
     int& ticket = shared.tickets[2];
-    if (first_tile && threadIdx.x == 0) ticket = 0;
     if (!units) return;
     // One draw serves all eight warps: atomics on one address queue up. Drawing on after the end could overflow.
     if (threadIdx.x == 0 && ticket < pass.units()) ticket = pass.draw(units);

@@ -65,6 +65,7 @@ struct Shared {
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
     DEVICE void init_barriers(int warp, int split) {
         if (!elect_one()) return;
+        if (warp == 0) tickets[2] = 0;
         NO_UNROLL for (int stage = warp; stage < STAGES; stage += WARPS) {
             full[stage].init(1 + (Tokens::SOURCE == Source::IN_STAGE ? CAST_WARPS : 0));
             empty[stage].init(MATH_WARPS * (1 + PAIRED));
@@ -90,7 +91,10 @@ struct Ring {
     DEVICE bool is_full(Shared& shared) const { return shared.full[stage].test(lap); }
     DEVICE void wait_until_full(Shared& shared) const { shared.full[stage].wait(lap); }
     // A new barrier counts as having finished the phase before its first, so the first lap does not wait.
-    DEVICE void wait_until_empty(Shared& shared) const { PAIRED ? shared.empty[stage].acquire_from_cluster(lap ^ 1) : shared.empty[stage].wait(lap ^ 1); }
+    DEVICE void wait_until_empty(Shared& shared) const {
+        if constexpr (PAIRED) shared.empty[stage].acquire_from_cluster(lap ^ 1), fence_async_from_cluster();
+        else shared.empty[stage].wait(lap ^ 1);
+    }
 
     // Each CTA of a pair writes into both, so each hears from the math warps of both.
     DEVICE void release(Shared& shared) const {

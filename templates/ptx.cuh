@@ -95,8 +95,9 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 // Orders this thread's ordinary accesses against those of TMA and wgmma, which go through the async proxy.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-// Orders accesses to this CTA's shared memory before a later `arrive_in_cta`.
-DEVICE void fence_release_to_cluster() { asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
+// The same towards another CTA's TMA: one before `arrive_in_cta`, and the other after the wait that it ends.
+DEVICE void fence_async_to_cluster() { asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::: "memory"); }
+DEVICE void fence_async_from_cluster() { asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory"); }
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // ---- mbarrier
@@ -106,7 +107,7 @@ struct Barrier {
 
     DEVICE void init(u32 arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory"); }
     DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-    // It orders nothing by itself: see `fence_release_to_cluster`.
+    // It orders nothing by itself, so it follows a fence.
     DEVICE void arrive_in_cta(int rank) { asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(this, rank)) : "memory"); }
 
     DEVICE void arrive_and_expect(u32 bytes) {
@@ -131,7 +132,7 @@ struct Barrier {
     // These two order shared memory across the cluster. Their fences leave global memory out, which makes them cheap.
     DEVICE void release_to_cluster(int ctas) {
         __syncwarp();
-        fence_release_to_cluster();
+        asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
         if (lane_index() < ctas) arrive_in_cta(lane_index());
     }
 

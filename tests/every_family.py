@@ -13,7 +13,7 @@ from fusedfp8._jit import render
 FORMS = {
     # It takes the pending count that a copy adds for an overflow, and ends the kernel.
     "synccheck": [("ptx.cuh", "cp.async.mbarrier.arrive.shared::cta.b64 [%0];", "cp.async.wait_all; // %0\\n")],
-    # It does not follow `__syncwarp` and then one lane's arrival, nor a fence beside a relaxed one. So all lanes arrive.
+    # It follows neither `__syncwarp` and then one lane's arrival, nor a fence beside a relaxed one.
     "racecheck": [
         ("pipeline.cuh", "? CAST_WARPS : 0", "? 32 * CAST_WARPS : 0"),
         ("stage_cast.cuh", "if (lane_index() == 0) shared.full", "shared.full"),

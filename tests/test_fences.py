@@ -28,16 +28,12 @@ SHARED, GLOBAL, RELEASE = (
     r"fence\.proxy\.async\.global",
     r"mbarrier\.arrive\.(shared|rel)",
 )
+TO_CLUSTER, FROM_CLUSTER = (rf"fence\.proxy\.async::generic\.{side}" for side in ("release", "acquire"))
 # The kernel; an access; the next hand-over after it; and the fence that must lie between them.
 RULES = {
     "a stage's scales, before TMA refills it": ("many", r"wgmma\.commit", RELEASE, SHARED),
-    "the same in a pair": ("pair", r"wgmma\.commit(?=((?!wgmma\.commit).)*mbarrier\.arrive)", RELEASE, SHARED),
-    "a stage, before the partner refills it": (
-        "pair",
-        SHARED + r"(?=((?!wgmma\.commit|cp\.async|mbarrier\.init).)*wgmma\.wait)",
-        RELEASE,
-        r"fence\.release",
-    ),
+    "the same in a pair": ("pair", r"wgmma\.commit(?=((?!wgmma\.commit).)*mbarrier\.arrive)", RELEASE, TO_CLUSTER),
+    "a pair's release, before TMA": ("pair", r"try_wait\.parity\.relaxed", r"cp\.async\.bulk", FROM_CLUSTER),
     "whole rows' scales, before TMA refills their stage": ("whole rows", r"ld\.shared\.(v2\.)?f32", RELEASE, SHARED),
     "the output, before TMA reads it": ("many", "stmatrix", r"cp\.async\.bulk\.tensor\.2d\.global", SHARED),
     "the workspace, before TMA reads it": ("many", r"ld\.acquire", r"cp\.async\.bulk\.tensor\.2d\.shared", GLOBAL),

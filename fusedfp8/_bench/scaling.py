@@ -13,11 +13,10 @@ EXPERTS, COPIES = 16, 2
 
 
 def _scratch_bytes(run: Contender) -> int:
-    """The peak, less what the call returns."""
+    """All that a call allocates at its peak, with its results."""
     torch.cuda.reset_peak_memory_stats()
-    results = run(0)
+    run(0)
     memory = torch.cuda.memory_stats()
-    del results
     return int(memory["requested_bytes.all.peak"] - memory["requested_bytes.all.current"])
 
 
