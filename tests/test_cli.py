@@ -87,6 +87,14 @@ def test_info_shows_the_kernel_for_each_token_count_and_its_source(command):
     [
         ("256x384", lambda: fusedfp8.FusedFP8Linear(384, 256, bias=False).bfloat16().freeze()),
         ("256x384 --bias --dtype fp16 --weight-dtype fp16", lambda: fusedfp8.FusedFP8Linear(384, 256).half()),
+        (
+            "256x384 --bias --recipe token,pow2",
+            lambda: (
+                fusedfp8.FusedFP8Linear(384, 256, recipe=fusedfp8.Recipe("token", "channel", 128, True))
+                .bfloat16()
+                .freeze()
+            ),
+        ),
         ("--mlp 384x256 --workers 1", lambda: nn.Sequential(fusedfp8.FusedFP8MLP(384, 256).bfloat16().freeze())),
     ],
 )
@@ -109,6 +117,7 @@ def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder,
         ("info 0x128", "NxK: must be two sizes"),
         ("info 128x128 --tokens 0", "--tokens: must be a whole number"),
         ("info --dtype int8", "--dtype: invalid choice"),
+        ("info --recipe block,token", "--recipe: must be block or token"),
         ("info --source", "--source needs a shape"),
         ("precompile", "name at least one weight"),
         ("precompile 128*128", "must be two sizes"),

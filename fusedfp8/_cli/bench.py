@@ -53,6 +53,7 @@ SUITES = {
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
+AGAINST_DEEP_GEMM = ("linear", "mlp", "moe", "moe-skewed", "grouped", "masked", "training")
 
 
 def cases_of(options: argparse.Namespace) -> Sequence[tuple[int, ...]]:
@@ -111,15 +112,7 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report, indent=1))
         return
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
-    if deep_gemm is None and options.suite not in (
-        "training-block",
-        "model",
-        "recipes",
-        "epilogue",
-        "scaling",
-        "host",
-        "sweep",
-    ):
+    if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))

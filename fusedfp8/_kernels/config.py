@@ -196,8 +196,11 @@ def _has_registers(problem: Problem, config: Config) -> bool:
         return True
     if has_whole_rows(problem.recipe):
         return config.part_width < 192
-    values = config.tokens * config.features // 256 + config.part_width // 2 + config.part_width // 4
-    return problem.is_weight_gradient and config.features <= 160 and values <= config.registers[0] - 16
+    totals, product, scales = config.tokens * config.features // 256, config.part_width // 2, config.part_width // 4
+    # Wider tiles spill whatever the count says.
+    return (
+        problem.is_weight_gradient and config.features <= 160 and totals + product + scales <= config.registers[0] - 16
+    )
 
 
 def _fits(problem: Problem, config: Config) -> bool:
