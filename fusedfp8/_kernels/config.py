@@ -197,10 +197,8 @@ def _has_registers(problem: Problem, config: Config) -> bool:
     if has_whole_rows(problem.recipe):
         return config.part_width < 192
     totals, product, scales = config.tokens * config.features // 256, config.part_width // 2, config.part_width // 4
-    # Wider tiles spill whatever the count says.
-    return (
-        problem.is_weight_gradient and config.features <= 160 and totals + product + scales <= config.registers[0] - 16
-    )
+    room = 224 if config.lean_producers else 176
+    return problem.is_weight_gradient and config.features <= 160 and totals + product + scales <= room
 
 
 def _fits(problem: Problem, config: Config) -> bool:
