@@ -197,7 +197,7 @@ def _has_registers(problem: Problem, config: Config) -> bool:
     if has_whole_rows(problem.recipe):
         return config.part_width < 192
     totals, product, scales = config.tokens * config.features // 256, config.part_width // 2, config.part_width // 4
-    room = 224 if config.lean_producers else 176
+    room = 224 if config.lean_producers else 160  # past that, ptxas spills
     return problem.is_weight_gradient and config.features <= 160 and totals + product + scales <= room
 
 
