@@ -1,5 +1,7 @@
 """Hazards that apply to every kind of call. Those that could hang are in `isolated/`."""
 
+import gc
+
 import oracle
 import pytest
 import torch
@@ -79,9 +81,11 @@ def test_a_call_runs_on_its_tensors_device_and_not_the_current_one(build):
 def test_scratch_grows_no_faster_than_the_tokens_and_nothing_stays(build):
     def peak(m):
         run = build(m, "cuda").run
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        run()
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's thread lets go of its tensors late
+            run()
         after = torch.cuda.memory_stats()
         assert after["requested_bytes.all.current"] == before
         return after["requested_bytes.all.peak"] - before

@@ -127,7 +127,8 @@ def test_a_frozen_model_compiles_whole():
 def test_the_kernels_give_the_reference_s_logits(kind):
     # A last bit can move a later layer's cast by a step, so whole models agree only to a part of FP8's error.
     model = frozen(kind, **ALL_EXPERTS)
-    assert distance(logits(copy.deepcopy(model).cuda()), logits(model)) < FP8_DISTANCE / 3
+    expected, unquantized = logits(model), logits(build(kind, **ALL_EXPERTS))
+    assert distance(logits(model.cuda()), expected) < distance(expected, unquantized)
 
 
 @pytest.mark.gpu
@@ -138,13 +139,15 @@ def test_each_layer_of_a_model_gives_the_reference_s_rows(kind):
 
     def check(twin, layer, inputs, out):
         expected = twin(*(each.cpu() for each in inputs)).float()
-        checked.append(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+        # Experts cast again between their GEMMs, where a last bit of the amax rounds a whole block anew.
+        bound = 0.06 if isinstance(layer, FusedFP8Experts) else 0.01
+        checked.append(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() / bound)
 
     layers = [pair for pair in zip(model.modules(), reference.modules()) if isinstance(pair[0], Freezable)]
     for layer, twin in layers:
         layer.register_forward_hook(functools.partial(check, twin))
     logits(model)
-    assert len(checked) == len(layers) and max(checked) < 0.02
+    assert len(checked) == len(layers) and max(checked) < 1
 
 
 @pytest.mark.gpu

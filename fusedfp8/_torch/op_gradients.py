@@ -22,6 +22,13 @@ from .gradients import Product, save, saved
 
 ADDITIONS = ("AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "torch::autograd::AccumulateGrad")
 
+# Scales are padded to four tokens. If Inductor saved or read them, it would compile again for other token counts.
+_contiguous_copy = library.define(
+    "contiguous_copy(Tensor x) -> Tensor",
+    lambda x: x.clone(memory_format=torch.contiguous_format),
+    lambda x: x.new_empty(x.shape),
+)
+
 
 def with_anchor(call: LinearCall) -> Result:
     """The call's result. An FP8 one is followed by its `FP8Tensor._anchor`."""
@@ -41,7 +48,10 @@ class Chained(torch.autograd.Function):
         result = with_anchor(call)
         ctx.mark_non_differentiable(*result[:-1])
         ctx.set_materialize_grads(False)
-        save(ctx, call.x, call.x_scale, weight, call.weight_scale, *operands)
+        x_scale = call.x_scale
+        if x_scale is not None and isinstance(x_scale.stride(-1), torch.SymInt):
+            x_scale = _contiguous_copy(x_scale)
+        save(ctx, call.x, x_scale, weight, call.weight_scale, *operands)
         ctx.into, ctx.recipe, ctx.text, ctx.numbers = into, call.recipe, call.chain.text, call.chain.numbers
         return tuple(result)
 
