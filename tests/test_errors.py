@@ -108,6 +108,8 @@ VALUE_ERRORS = {
         FusedFP8Linear(K, N).freeze(), recipe=Recipe(block_k=256)
     ),
     "weight_grad_into must be like the weight, [256, 384]": lambda: call(weight_grad_into=total(K, N)),
+    "weight_grad_into must have memory for each element": lambda: call(weight_grad_into=total(K).expand(N, K)),
+    "accumulate_into must have memory for each element": lambda: call(accumulate_into=total(N).expand(M, N)),
     "weight_grad_into needs a float weight": lambda: call(weight=fp8((N, K), (2, 3)), weight_grad_into=total(N, K)),
     "count must be at least 1": lambda: fusedfp8.set_sm_limit(0),
 }

@@ -85,6 +85,20 @@ def test_views_give_the_bits_of_a_contiguous_copy(device, view, m):
     oracle.assert_same_bits(linear(*viewed), linear(*copies))
 
 
+@pytest.mark.parametrize("m", [7, 600])
+def test_a_result_may_go_into_its_own_input(device, m):
+    fusedfp8.set_sm_limit(1)  # so that the first tile is written before the last is read
+    x, w = oracle.tokens(m, K, device, torch.float32), quantize_weight(oracle.weights(K, K, device))
+    expected = linear(x, w, accumulate_into=x.clone())
+    assert linear(x, w, accumulate_into=x) is x
+    oracle.assert_same_bits(x, expected)
+
+    x, stack, counts = x[None], quantize_weight(oracle.stack(1, K, K, device)), torch.tensor([m - 2], device=device)
+    expected = fusedfp8.masked_linear(x, stack, counts, out=x.clone())
+    assert fusedfp8.masked_linear(x, stack, counts, out=x) is x
+    oracle.assert_same_bits(x, expected)
+
+
 def test_batch_invariant_rows_have_the_same_bits_in_any_batch(device):
     fusedfp8.set_batch_invariant(True)
     x, w = oracle.tokens(4096, 2048, device), quantize_weight(oracle.weights(N, 2048, device))

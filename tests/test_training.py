@@ -238,6 +238,17 @@ def test_a_compiled_step_accumulates_into_the_buffer(device, backend, fresh_comp
     assert layer.weight.grad is None and (totals[0] != 1).any()
 
 
+def test_compiled_layers_share_a_flat_buffer_over_micro_batches(device, fresh_compiler):
+    first, _, second = new_model(device)
+    x, totals = oracle.tokens(40, K, device), torch.ones(2, 2, N * K, device=device)
+    for wrap, flat in zip((lambda layer: torch.compile(layer, fullgraph=True), lambda layer: layer), totals):
+        first.weight_grad_into, second.weight_grad_into = flat[0].view(N, K), flat[1].view(K, N)
+        for loss in [wrap(second)(wrap(first)(x)).sum() for _ in range(2)]:
+            loss.backward()
+    assert_same_bits(*totals)
+    assert (totals[0] != 1).any(1).all()
+
+
 def test_only_fp8_columns_and_the_weight_itself_are_saved(device):
     layer, x, saved = FusedFP8Linear(K, N, device=device, dtype=BF16), oracle.tokens(1000, K, device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

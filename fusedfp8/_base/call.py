@@ -65,6 +65,11 @@ class LinearCall(NamedTuple):
         """The caller's tensor that the result goes into."""
         return self.groups.out if self.groups and self.accumulate_into is None else self.accumulate_into
 
+    def with_target(self, target: torch.Tensor) -> "LinearCall":
+        if self.groups and self.accumulate_into is None:
+            return self._replace(groups=self.groups._replace(out=target))
+        return self._replace(accumulate_into=target)
+
     def tensors(self) -> list[torch.Tensor | None]:
         tensors = [self.x, self.x_scale, self.weight, self.weight_scale, self.accumulate_into, *self.chain.tensors]
         if self.groups:

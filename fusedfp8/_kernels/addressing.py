@@ -58,3 +58,11 @@ def scales_suit_tma(scale: torch.Tensor) -> bool:
     if strides is None or (rows > 1 and strides[0] != 1):
         return False
     return strides[1] >= rows and 4 * strides[1] % ROW_ALIGNMENT == scale.data_ptr() % ROW_ALIGNMENT == 0
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Only their first and last bytes are compared."""
+    if b.data_ptr() < a.data_ptr():
+        a, b = b, a
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(a.shape, a.stride()))
+    return b.data_ptr() < a.data_ptr() + elements * a.itemsize

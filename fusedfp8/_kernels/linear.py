@@ -21,8 +21,8 @@ def sm_count(device: int) -> int:
 
 def prepare(call: LinearCall) -> Runner:
     """A function that runs this call, and any other whose tensors are laid out alike."""
-    ready = with_addressable_tensors(call)
-    problem, m = Problem.of(ready), call.rows
+    problem, m = Problem.of(call), call.rows
+    ready = _with_addressable_tensors(call, problem)
     assert problem.may_keep_columns or not call.training.keeps_columns
     limit, batch_invariant = settings.current
     card = sm_count(call.x.get_device())
@@ -35,26 +35,23 @@ def prepare(call: LinearCall) -> Runner:
         return gemm
 
     def run_on_copies(call: LinearCall) -> Result:
-        result = gemm(with_addressable_tensors(call))
+        result = gemm(_with_addressable_tensors(call, problem))
         into = call.target
         return result if into is None or into is result[0] else [into.copy_(result[0]), *result[1:]]
 
     return run_on_copies
 
 
-def with_addressable_tensors(call: LinearCall) -> LinearCall:
-    groups = call.groups and call.groups._replace(
-        bounds=call.groups.bounds.contiguous(), out=None if call.groups.out is None else addressable(call.groups.out)
-    )
-    gradient = call.training.gradient
+def _with_addressable_tensors(call: LinearCall, problem: Problem) -> LinearCall:
+    if call.target is not None:
+        call = call.with_target(addressable(call.target))
     return call._replace(
-        x=_addressable_input(call.x, transposed=gradient == "weight" and call.x_scale is None),
+        x=_addressable_input(call.x, problem.transposes_tokens),
         x_scale=None if call.x_scale is None else as_matrix(call.x_scale),
-        weight=_addressable_input(call.weight, transposed=gradient == "input"),
+        weight=_addressable_input(call.weight, problem.transposes_weight),
         weight_scale=None if call.weight_scale is None else as_matrix(call.weight_scale),
         chain=call.chain.with_tensors(_addressable_operand),
-        accumulate_into=None if call.accumulate_into is None else addressable(call.accumulate_into),
-        groups=groups,
+        groups=call.groups and call.groups._replace(bounds=call.groups.bounds.contiguous()),
     )
 
 

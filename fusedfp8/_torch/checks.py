@@ -119,6 +119,12 @@ def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
     if buffer.shape != weight.shape or buffer.device != weight.device:
         wanted, found = (f"{list(each.shape)} on {each.device}" for each in (weight, buffer))
         raise ValueError(f"weight_grad_into must be like the weight, {wanted}, not {found}")
+    _check_writable("weight_grad_into", buffer)
+
+
+def _check_writable(name: str, tensor: torch.Tensor) -> None:
+    if any([stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride())]) and tensor.numel() > 0:
+        raise ValueError(f"{name} must have memory for each element, so it cannot be an expanded tensor")
 
 
 def _check_stack(name: str, weight: torch.Tensor) -> None:
@@ -216,3 +222,4 @@ def _check_output(call: LinearCall) -> None:
         raise TypeError(f"out must be BF16, FP16 or FP32, not {target.dtype}")
     if target.shape != call.out_shape:
         raise ValueError(f"{name} must have the output's shape, {list(call.out_shape)}, not {list(target.shape)}")
+    _check_writable(name, target)

@@ -13,6 +13,7 @@ from .._base.recipe import DEFAULT, Recipe
 from .._kernels import linear as kernel_linear
 from .._kernels import quantize as kernel_cast
 from .._kernels import routing as kernel_routing
+from .._kernels.addressing import may_overlap
 from .._reference import cast as reference_cast
 from .._reference import linear as reference_linear
 from .._reference import routing as reference_routing
@@ -60,6 +61,23 @@ def linear(call: LinearCall, tensors: Sequence[torch.Tensor | None] = ()) -> Res
             del runners[next(iter(runners))]
         runners[key] = runner
     return runner(call)
+
+
+def linear_into(call: LinearCall) -> Result:
+    """For a call with a target."""
+    target = call.target
+    assert target is not None
+    if call.training.gradient:
+        # A compiled forward pass saves the gradient's buffer, which other passes add to. `.data` hides that change.
+        return linear(call.with_target(target.data))
+    # A kernel writes some tiles while it still reads for others. One of these tensors is the target itself.
+    if sum(each is not None and may_overlap(each, target) for each in call.tensors()) > 1:
+        check_linear(call)
+        out, *rest = linear(call.with_target(target.clone()))
+        return [target.copy_(out), *rest]
+    result = linear(call)
+    torch.autograd.graph.increment_version(target)  # a backward pass that saved the old values must fail
+    return result
 
 
 def moe(call: MoECall) -> torch.Tensor:

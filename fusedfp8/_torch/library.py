@@ -120,7 +120,7 @@ _linear = _define_through(
     _fake_linear,
 )
 _linear_into = _define_through(
-    f"linear_into({INPUTS}, Tensor(a!) into, bool adds) -> Tensor", _into, dispatch.linear, _fake_linear
+    f"linear_into({INPUTS}, Tensor(a!) into, bool adds) -> Tensor", _into, dispatch.linear_into, _fake_linear
 )
 _moe = _define_through(
     f"moe({LAYER}) -> Tensor", lambda run, *arguments: run(moe_call(*arguments)), dispatch.moe, _fake_moe
