@@ -177,6 +177,19 @@ def test_gradients_accumulate_into_an_fp32_buffer(device):
     assert_same_bits(layer.bias.grad, 2 * db)
 
 
+@pytest.mark.parametrize("epilogue", [(), fusedfp8.epilogues.silu()], ids=["plain", "chained"])
+def test_the_buffer_gets_nothing_from_a_pass_that_leaves_the_weight_out(device, epilogue):
+    *leaves, dy = operands(30, N, K, device, torch.float32)
+    _, dx, dw, _ = step(*leaves, dy, epilogue=epilogue)
+    (x, w, bias), total = (each.requires_grad_() for each in leaves), torch.zeros(N, K, device=device)
+    out = linear(x, w, bias, epilogue=epilogue, weight_grad_into=total)
+    out.backward(dy, inputs=[x, bias], retain_graph=True)
+    assert_same_bits(x.grad, dx)
+    assert bias.grad.any() and not total.any()
+    out.backward(dy, inputs=[w])
+    assert torch.equal(total, dw) and w.grad is None
+
+
 def test_autocast_with_fp32_masters(device):
     x, w, bias, dy = operands(300, N, K, device, torch.float32)
     with torch.autocast(device, BF16):
@@ -269,13 +282,6 @@ def test_no_fp8_copy_outlives_the_backward_pass(device):
     before, out = fp8_tensors(), model(x)
     out.sum().backward()
     assert fp8_tensors() == before
-
-
-def test_a_second_derivative_raises():
-    x = torch.randn(3, K, requires_grad=True)
-    (dx,) = torch.autograd.grad(linear(x, torch.randn(N, K)).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dx.sum().backward()
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from .._base.chain import flatten
 from .._base.recipe import has_plain_blocks
 from ..epilogues import bias
 from . import library
-from .gradients import Product
+from .gradients import Buffer, Product
 from .op_gradients import Chained, with_anchor
 from .refusal import WithoutBackward
 
@@ -37,13 +37,26 @@ def moe(call: MoECall) -> Tensor:
 
 def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
     source, operands = call.x if call.x_scale is None else anchor, call.chain.tensors
-    scales = [scale for scale in (call.x_scale, call.weight_scale) if scale is not None and scale.requires_grad]
-    if call.groups or scales or not has_plain_blocks(call.recipe):
-        what = "experts" if call.groups else "an FP8Tensor's scale" if scales else repr(call.recipe)
-        return WithoutBackward.apply(what, lambda: with_anchor(call), source, call.weight, *scales, *operands)  # type: ignore[no-any-return]
+    weight, scales = call.weight, (call.x_scale, call.weight_scale)
+    if what := _why_no_backward(call):
+        return WithoutBackward.apply(what, lambda: with_anchor(call), source, weight, *scales, *operands)  # type: ignore[no-any-return]
+    buffer = Buffer()
+    if into is not None:
+        weight = weight.view_as(weight)  # autograd tells whether it will run a view's node, but not a leaf's
+        buffer = Buffer(into, weight.grad_fn)
     if is_plain(call):
-        return (Product.apply(call.x, call.weight, operands[0] if operands else None, call, into, True),)
-    return Chained.apply(call, into, source, call.weight, *operands)  # type: ignore[no-any-return]
+        return (Product.apply(call.x, weight, operands[0] if operands else None, call, buffer, True),)
+    return Chained.apply(call, buffer, source, weight, *operands)  # type: ignore[no-any-return]
+
+
+def _why_no_backward(call: LinearCall) -> str | None:
+    if call.groups:
+        return "experts"
+    if any(scale is not None and scale.requires_grad for scale in (call.x_scale, call.weight_scale)):
+        return "an FP8Tensor's scale"
+    if call.weight_scale is not None and call.weight.requires_grad:
+        return "an FP8 weight with requires_grad=True"
+    return None if has_plain_blocks(call.recipe) else repr(call.recipe)
 
 
 def _moe(*arguments: Any) -> Tensor:

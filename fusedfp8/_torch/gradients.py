@@ -1,16 +1,16 @@
 """A plain layer's training step: three launches, and no cast kernel."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._base.call import LinearCall, Training
 from .._base.chain import NO_OPS
 from .._base.recipe import key_of
 from . import library
+from .refusal import refuse_second_derivatives
 
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:
@@ -21,6 +21,17 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
 
 def saved(ctx: Any) -> list[Any]:
     return [ctx.aside.get(index, each) for index, each in enumerate(ctx.saved_tensors)]
+
+
+class Buffer(NamedTuple):
+    """Where a weight's gradient is added, if not to its `.grad`."""
+
+    tensor: Tensor | None = None
+    node: Any = None  # through which the gradient would go
+
+    def is_wanted(self) -> bool:
+        """`needs_input_grad` ignores the `inputs` of a backward pass, and autograd cannot discard an addition."""
+        return self.node is None or torch._C._will_engine_execute_node(self.node)
 
 
 class Product(torch.autograd.Function):
@@ -37,7 +48,7 @@ class Product(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         call: LinearCall,
-        into: Tensor | None,
+        into: Buffer,
         multiplies: bool,
     ) -> Tensor:
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -49,16 +60,18 @@ class Product(torch.autograd.Function):
             out = x.new_empty((), dtype=call.out_dtype).expand(call.out_shape)
             columns = library.quantize_columns(x, key_of(call.recipe)) if wants_weight else []
         if wants_x or wants_weight:
-            save(ctx, *((weight, call.weight_scale) if wants_x else (None, None)), *columns)
+            save(ctx, *((call.weight, call.weight_scale) if wants_x else (None, None)), *columns)
         # Other layers, and other steps, change `into` before this backward pass runs. So it is not a saved tensor.
         ctx.into, ctx.recipe, ctx.x_shape = into, call.recipe, x.shape
         ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and wants_bias else None
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         weight, weight_scale, *x_columns = saved(ctx) or (None, None)
+        if not ctx.into.is_wanted():
+            x_columns = []
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
         dx, dy_columns = None, [dy.T, None]
@@ -73,6 +86,7 @@ class Product(torch.autograd.Function):
             return dx, None, dy.sum(0, dtype=torch.float32).to(bias_dtype) if bias_dtype else None, None, None, None
 
         training = Training("weight", False, bias_dtype)
-        call = LinearCall._make([*dy_columns, *x_columns, NO_OPS, weight_dtype, ctx.into, None, ctx.recipe, training])
+        into = ctx.into.tensor
+        call = LinearCall._make([*dy_columns, *x_columns, NO_OPS, weight_dtype, into, None, ctx.recipe, training])
         result = library.linear(call)
-        return dx, result[0] if ctx.into is None else None, result[1] if bias_dtype else None, None, None, None
+        return dx, result[0] if into is None else None, result[1] if bias_dtype else None, None, None, None

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
+from torch.autograd import forward_ad
 
 from .._base.blocks import FP8, empty_columns
 from .._base.call import Groups, LinearCall, MoECall, Result, Runner, Training
@@ -15,20 +16,38 @@ from . import dispatch
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
+_implementations: dict[Any, Callable[..., Any]] = {}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_KEYS = [
+    torch.DispatchKeySet(backend).add(autograd).raw_repr()
+    for backend, autograd in ((DispatchKey.CUDA, DispatchKey.AutogradCUDA), (DispatchKey.CPU, DispatchKey.AutogradCPU))
+]
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedfp8::{name}", fake, lib=_library)
-    return getattr(torch.ops.fusedfp8, name).default
+    op = getattr(torch.ops.fusedfp8, name).default
+    _implementations[op] = run
+    return op
 
 
 def define_composite(schema: str, run: Callable[..., Any]) -> Any:
     name = _library.define(schema)
     _library.impl(name, run, "CompositeImplicitAutograd")
     return getattr(torch.ops.fusedfp8, name).default
+
+
+def define_autograd(op: Any, run: Callable[..., Any]) -> None:
+    _library.impl(op, run, "Autograd", with_keyset=True)
+
+
+def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
+    if keys.raw_repr() in _PLAIN_KEYS:  # a second trip through the dispatcher would double its cost
+        return _implementations[op](*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def _fake_linear(call: LinearCall) -> Result:
@@ -125,6 +144,7 @@ _linear_into = _define_through(
 _moe = _define_through(
     f"moe({LAYER}) -> Tensor", lambda run, *arguments: run(moe_call(*arguments)), dispatch.moe, _fake_moe
 )
+PRODUCTS = _linear, _linear_into, _moe
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
 quantize_columns = _define_cast("quantize_columns", dispatch.quantize_columns, lambda x, _: empty_columns(x, *x.shape))
@@ -142,9 +162,13 @@ def moe(call: MoECall) -> Tensor:
     return _moe(*layer_of(call))  # type: ignore[no-any-return]
 
 
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def _nothing_is_watching(tensors: list[Tensor | None]) -> bool:
     """Whether the dispatcher would only hand the call on. That trip takes a third of a small call's host time."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or in_forward_mode():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._base.blocks import FP8
 from .._base.call import LinearCall, Result
@@ -18,7 +17,8 @@ from .._base.contract import Op
 from .._base.fp8_tensor import FP8Tensor
 from .._reference.linear import apply_steps
 from . import library
-from .gradients import Product, save, saved
+from .gradients import Buffer, Product, save, saved
+from .refusal import refuse_second_derivatives
 
 ADDITIONS = ("AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "torch::autograd::AccumulateGrad")
 
@@ -43,7 +43,7 @@ class Chained(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: LinearCall, into: Tensor | None, source: Tensor | None, weight: Tensor, *operands: Tensor
+        ctx: Any, call: LinearCall, into: Buffer, source: Tensor | None, weight: Tensor, *operands: Tensor
     ) -> tuple[Tensor, ...]:
         result = with_anchor(call)
         ctx.mark_non_differentiable(*result[:-1])
@@ -51,30 +51,31 @@ class Chained(torch.autograd.Function):
         x_scale = call.x_scale
         if x_scale is not None and isinstance(x_scale.stride(-1), torch.SymInt):
             x_scale = _contiguous_copy(x_scale)
-        save(ctx, call.x, x_scale, weight, call.weight_scale, *operands)
+        save(ctx, call.x, x_scale, call.weight, call.weight_scale, *operands)
         ctx.into, ctx.recipe, ctx.text, ctx.numbers = into, call.recipe, call.chain.text, call.chain.numbers
         return tuple(result)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         x, x_scale, weight, weight_scale, *operands = saved(ctx)
-        if (dy := gradients[-1]) is None:
+        needs = list(ctx.needs_input_grad[2:])
+        needs[1] &= ctx.into.is_wanted()
+        if (dy := gradients[-1]) is None or not any(needs):
             return (None,) * len(ctx.needs_input_grad)
         if x_scale is not None:
             x = FP8Tensor(x, x_scale).dequantize().bfloat16()
-        needs = ctx.needs_input_grad[2:]
         leaves = [each.detach().requires_grad_(need) for each, need in zip((x, weight, *operands), needs)]
         chain = Chain(ctx.text, leaves[2:], ctx.numbers)
         call = LinearCall(leaves[0], None, leaves[1], weight_scale, chain, dy.dtype, recipe=ctx.recipe)
         with torch.enable_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            y = _unfused(call, ctx.into)
+            y = _unfused(call, Buffer(ctx.into.tensor))
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         found = iter(torch.autograd.grad(y, wanted, dy.reshape(y.shape).float(), allow_unused=True))
         return None, None, *(next(found) if need else None for need in needs)
 
 
-def _unfused(call: LinearCall, into: Tensor | None) -> Tensor:
+def _unfused(call: LinearCall, into: Buffer) -> Tensor:
     # FP16 has too little range for what lies between the ops.
     between = torch.bfloat16 if call.x.dtype == torch.bfloat16 else torch.float32
     x, factor = apply_steps(call.chain.steps("prologue"), call.x.reshape(call.rows, call.x.shape[-1]).float())

@@ -1,9 +1,11 @@
-"""Keeps a call that has no backward pass in the autograd graph, so that one fails and is never silently cut."""
+"""A derivative that the kernels cannot give is an error, and is never silently cut."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from . import library
 
@@ -18,6 +20,12 @@ _refuse_gradient = library.define(
     _refuse,
     lambda gradient, size, dtype, what: gradient.new_empty(size, dtype=dtype),
 )
+
+
+def refuse_second_derivatives() -> None:
+    """For a backward pass. `once_differentiable` would do so only if dy needs a gradient, and else give zeros."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("fusedfp8 has no second derivatives, so create_graph must be False")
 
 
 class WithoutBackward(torch.autograd.Function):
@@ -40,3 +48,26 @@ class WithoutBackward(torch.autograd.Function):
             None,
             *(_refuse_gradient(gradients[-1], *each, ctx.what) if need else None for each, need in inputs),
         )
+
+
+def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
+    """An op's autograd kernel. `autograd.py` has had no say in a call from an exported graph, or with tangents."""
+    run = functools.partial(library.below_autograd, op, keys, *arguments)
+    if not (library.in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))):
+        return run()
+    flat = (each for argument in arguments for each in (argument if isinstance(argument, list) else [argument]))
+    tensors = [each for each in flat if isinstance(each, torch.Tensor)]
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise NotImplementedError("fusedfp8 has no forward-mode derivatives: detach the inputs")
+    if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+        return run()
+    what = "a graph that was traced without gradients"
+    if op is torch.ops.fusedfp8.linear.default:
+        return list(WithoutBackward.apply(what, run, *tensors))
+    if op is torch.ops.fusedfp8.moe.default:
+        return WithoutBackward.apply(what, lambda: [run()], *tensors)[0]
+    raise RuntimeError("accumulate_into and out have no gradient: detach the inputs, or use torch.no_grad()")
+
+
+for _op in library.PRODUCTS:
+    library.define_autograd(_op, functools.partial(_guard, _op))
