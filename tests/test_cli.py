@@ -154,3 +154,17 @@ def test_precompile_needs_only_a_model_s_config(command, folder, monkeypatch, tm
     out = command(f"precompile {checkpoint}")
     kernels, missing = fusedfp8.precompile(model)
     assert missing == 0 and out.startswith(f"{kernels} kernels")
+
+
+def test_precompile_covers_training_under_autocast(command, folder, monkeypatch):
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+    command("precompile 256x384 --bias --training --dtype fp32 --weight-dtype fp32 --autocast bf16")
+    assert fusedfp8.precompile(fusedfp8.FusedFP8Linear(384, 256), out_dtype=torch.bfloat16, training=True).compiled == 0
+
+
+def test_precompile_says_when_a_model_loads_in_another_dtype(folder, monkeypatch, capsys, tmp_path_factory):
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+    tiny_models.build("gpt2", torch.float16).save_pretrained(checkpoint := tmp_path_factory.mktemp("checkpoint"))
+    for options, says in (([], True), (["--dtype", "fp16"], False)):
+        main(["precompile", str(checkpoint), *options])
+        assert ("loads in torch.float16" in capsys.readouterr().err) == says

@@ -10,6 +10,7 @@ import pytest
 import torch
 from oracle import FP8
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
@@ -109,6 +110,20 @@ def test_a_training_step_is_covered(stub_compiler, autocast):
     assert_needs_no_compile(step)
     assert is_cached(quantize_columns_source(BF16, 256, Recipe()))
     assert all(each.grad is not None for each in model[0].parameters())
+
+
+def test_a_layer_after_another_under_autocast_is_covered(stub_compiler):
+    model = nn.Sequential(FusedFP8Linear(K, N), nn.GELU(), FusedFP8Linear(N, K), FusedFP8MLP(K, 256))
+    with torch.inference_mode():
+        precompile(model, out_dtype=BF16, training=True)
+    assert_needs_no_compile(lambda: torch.autocast("cpu", BF16)(model)(torch.ones(1, K)).sum().backward())
+
+
+def test_pruned_and_parametrized_layers_are_covered(stub_compiler):
+    pruned = prune.identity(prune.identity(FusedFP8Linear(K, N), "weight"), "bias")
+    model = nn.Sequential(pruned, parametrizations.weight_norm(FusedFP8Linear(N, K)))
+    precompile(model, training=True)
+    assert_needs_no_compile(lambda: model(torch.ones(1, K)).sum().backward())
 
 
 def test_recipes_and_training_by_shape_are_covered(stub_compiler):

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ def converted_model(source: str, dtype: torch.dtype, freeze: bool, recipe: Recip
     from .._hf.files import read_blueprint
 
     blueprint = read_blueprint(source)
+    if (stored := blueprint.config.dtype) not in (None, dtype):
+        print(f"{source} loads in {stored}, but these kernels are for {dtype}: see --dtype", file=sys.stderr)
     model: nn.Module = blueprint.on_meta(dtype).requires_grad_(False)
     convert(model, freeze=freeze, recipe=recipe or (blueprint.scheme and blueprint.scheme.recipe), min_features=0)
     return model if freeze else model.requires_grad_()
@@ -47,7 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
     add_dtypes(parser)
     add_recipe(parser, "a checkpoint's own, or block")
-    parser.add_argument("--training", action="store_true", help="also the backward pass")
+    parser.add_argument("--autocast", choices=("bf16", "fp16"), help="the layers run under autocast to this dtype")
+    parser.add_argument(
+        "--training", action="store_true", help="also the backward pass; weights that train need a float --weight-dtype"
+    )
     parser.add_argument("--workers", type=count, help="compiles at a time (default: one for each core)")
 
 
@@ -66,5 +72,6 @@ def run(options: argparse.Namespace) -> None:
     experts = [FusedFP8Experts(*sizes, **settings) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
     model.extend(converted_model(source, floats, weight_dtype == FP8, options.recipe) for source in sources)
-    result = precompile(model, dtype=dtype, training=options.training, workers=options.workers)
+    autocast = DTYPES.get(options.autocast)
+    result = precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)
     print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")

@@ -23,6 +23,7 @@ class Precompiled(NamedTuple):
     compiled: int  # of those, the ones that were not in the cache yet
 
 
+@torch.inference_mode(False)  # a backward pass is recorded by running it
 def precompile(
     layers: nn.Module | Iterable[tuple[int, ...]],
     *,
@@ -46,7 +47,7 @@ def precompile(
             weights' shapes: `(N, K)` for `linear`, and `(E, N, K)` for `grouped_linear`.
         dtype: of the activations: by default that of the model's parameters, or BF16. `torch.float8_e4m3fn`
             stands for an `FP8Tensor`.
-        out_dtype: if it is not the activations', as under autocast.
+        out_dtype: if it is not the activations', as under autocast. A model's layers then take either as input.
         weight_dtype, bias, prologue, epilogue, accumulate, recipe: describe the `linear` calls on listed shapes.
             Weights are FP8 by default, and a bias has the activations' dtype. Of an op's tensors only the dtypes count.
         masked: the `(E, N, K)` shapes are for `masked_linear`.

@@ -1,6 +1,5 @@
 """Learns which kernels a layer needs, by calling it on meta tensors."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -96,22 +95,35 @@ def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | 
     if not modules:
         raise ValueError("layers must hold a fusedfp8 module, such as a FusedFP8Linear; this model has none")
     recorder = Recorder(training)
+    # Under autocast, a layer's input is in either dtype, by what came before it.
+    inputs = dict.fromkeys([dtype, out_dtype] if out_dtype and FP8 not in (dtype, out_dtype) else [dtype])
     for module in modules:
-        twin = copy.copy(module)
-        for table in ("_parameters", "_buffers"):
-            vars(twin)[table] = {name: _on_meta(tensor) for name, tensor in getattr(module, table).items()}
+        twin = _meta_twin(module)
         routing: tuple[torch.Tensor, ...] = ()
         if isinstance(twin, FusedFP8Linear):
             twin.weight_grad_into = _on_meta(twin.weight_grad_into)
         elif isinstance(twin, FusedFP8Experts):
             routing = tuple(torch.empty(1, 1, dtype=each, device="meta") for each in (torch.int32, dtype))
             twin.activation = _with_meta_operands(as_list("activation", twin.activation or ()), 2 * twin.intermediate)
-        recorder.record(
-            lambda x, twin=twin, routing=routing: type(twin).forward(twin, x, *routing),  # type: ignore[misc]
-            _meta_tokens((1, module._input_width), dtype, module.recipe),
-            None if isinstance(module, FusedFP8MLP) else out_dtype,  # it ignores autocast
-        )
+        for x_dtype in inputs:
+            recorder.record(
+                lambda x, twin=twin, routing=routing: type(twin).forward(twin, x, *routing),  # type: ignore[misc]
+                _meta_tokens((1, module._input_width), x_dtype, module.recipe),
+                None if isinstance(module, FusedFP8MLP) else out_dtype,  # it ignores autocast
+            )
     return recorder
+
+
+def _meta_twin(module: Freezable) -> Freezable:
+    twin = object.__new__(type(module))  # `copy.copy` refuses a parametrized module
+    # A pruned or parametrized tensor is not among the parameters.
+    names = {*module._parameters, *module._weight_names, *["bias"] * hasattr(module, "bias")}
+    vars(twin).update(
+        vars(module),
+        _parameters={name: _on_meta(getattr(module, name)) for name in names},
+        _buffers={name: _on_meta(tensor) for name, tensor in module._buffers.items()},
+    )
+    return twin
 
 
 def call_on_meta(
