@@ -17,6 +17,7 @@ from tiny_models import (
     frozen,
     logits,
 )
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fusedfp8 import FP8Tensor, Recipe, convert, load_pretrained, quantize_weight, save_pretrained
 from fusedfp8._hf.scheme import describe, frozen_recipes
@@ -102,6 +103,49 @@ def test_a_model_saves_over_its_own_checkpoint(tmp_path):
     expected = logits(model)
     save_pretrained(model, tmp_path)
     assert torch.equal(logits(model), expected) and torch.equal(logits(load_pretrained(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("sizes", [("50GB", "300KB"), ("300KB", "50GB"), ("200KB", 500_000)])
+def test_a_save_replaces_a_checkpoint_that_was_sharded_differently(tmp_path, sizes):
+    model, used, fresh = frozen("llama"), tmp_path / "used", tmp_path / "fresh"
+    build("llama").save_pretrained(used, max_shard_size=sizes[0])
+    (used / "adapter_model.safetensors").touch()
+    for folder in (used, fresh):
+        save_pretrained(model, folder, max_shard_size=sizes[1])
+    assert {each.name for each in used.iterdir()} ^ {each.name for each in fresh.iterdir()} == {
+        "adapter_model.safetensors"
+    }
+    assert_same_bits(load_pretrained(used).state_dict(), model.state_dict())
+
+
+def test_another_rank_s_save_leaves_the_first_rank_s_files(tmp_path):
+    save_pretrained(model := frozen("llama"), tmp_path)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        save_pretrained(model, tmp_path)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
+    def disk_is_full(*arguments, **options):
+        raise OSError("no space left")
+
+    build("llama").save_pretrained(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", disk_is_full)
+    with pytest.raises(OSError, match="no space left"):
+        save_pretrained(frozen("llama"), tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, lambda model: torch.nn.ModuleDict({"policy": model})])
+def test_a_model_that_is_frozen_through_a_wrapper_saves_itself(tmp_path, wrap):
+    convert(wrap(model := build("mixtral")), freeze=True, min_features=0)
+    model.save_pretrained(tmp_path)
+    assert model.config.quantization_config == frozen("mixtral").config.quantization_config
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
 def test_layers_that_were_left_load_as_floats(tmp_path):
@@ -279,6 +323,15 @@ def test_bad_files_are_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {WEIGHT: "../other"}}))
     with pytest.raises(ValueError, match="in its own folder"):
         load_pretrained(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(ValueError, match="must be JSON with a weight_map"):
+        load_pretrained(tmp_path)
+    build("qwen3_moe").save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=DEEPSEEK)
+    with pytest.raises(ValueError, match="no FP8 weight"):
+        load_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"^device must"):
+        load_pretrained(tmp_path, device="auto")
 
 
 def test_a_refused_save_writes_nothing(tmp_path):
@@ -286,4 +339,6 @@ def test_a_refused_save_writes_nothing(tmp_path):
         save_pretrained(build("llama"), tmp_path / "out")
     with pytest.raises(TypeError, match="must be a transformers model"):
         save_pretrained(torch.nn.Linear(1, 1), tmp_path / "out")
+    with pytest.raises(ValueError, match=r"^max_shard_size must"):
+        save_pretrained(frozen("llama"), tmp_path / "out", max_shard_size="1GiB")
     assert list(tmp_path.iterdir()) == []

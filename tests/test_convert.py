@@ -53,6 +53,8 @@ def with_own_forward():
     ("build", "name", "reason"),
     [
         (lambda: tree(lm_head=None), "lm_head", "output head"),
+        (lambda: torch.compile(tree(head=None)), "_orig_mod.head", "output head"),
+        (lambda: tree(lora_A=tree(default=None)), "lora_A.default", "LoRA"),
         (lambda: tree(moe=tree(gate=None, experts=nn.Identity())), "moe.gate", "router"),
         (lambda: tree(router=tree(layer=None)), "router.layer", "router"),
         (lambda: tree(a=nn.Linear(32, 15)), "a", "15 features are under min_features=16"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from oracle import FP8
 from torch import nn
+from torch.nn.utils import prune
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Linear, FusedFP8MLP, PerRow, Recipe, Scalar, epilogues, linear, prologues
@@ -62,6 +63,7 @@ TYPE_ERRORS = {
     "input must be a tensor or an FP8Tensor": lambda: FusedFP8Linear(K, N)([1.0]),
     "layer must be an nn.Linear, not ReLU": lambda: FusedFP8Linear.from_linear(nn.ReLU()),
     "layer's weight must be a plain Parameter": lambda: FusedFP8Linear.from_linear(nn.LazyLinear(N)),
+    "weight must be a plain Parameter": lambda: prune.identity(FusedFP8Linear(K, N), "weight").freeze(),
     "x must be a tensor, not list": lambda: FusedFP8MLP(K, N)([1.0]),
     "recipe must be a fusedfp8.Recipe or None, not str": lambda: call(recipe="block"),
     "power_of_two must be a bool, not str": lambda: Recipe(power_of_two="no"),
@@ -102,6 +104,7 @@ VALUE_ERRORS = {
     "scale for data [256, 384] must be [256, 3] for 1x128 or [2, 3] for 128x128": lambda: fp8((N, K), (3, 2)),
     "scale must be on data's device": lambda: FP8Tensor(zeros(M, K, dtype=FP8), total(M, 3, device="meta")),
     "intermediate must be a positive int": lambda: FusedFP8MLP(K, 0),
+    "eps must be 0 or more": lambda: FusedFP8MLP(K, N, eps=-1),
     "block_k must be 128 or 256, not 64": lambda: Recipe(block_k=64),
     "activations and weights must be 'block' and 'block', or": lambda: Recipe("token", "block"),
     "recipe must be the frozen layer's own": lambda: FusedFP8Linear.from_linear(

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
+from oracle import pickled
 from tiny_models import (
     ALL_EXPERTS,
     CONFIGS,
@@ -106,9 +107,16 @@ def test_new_weights_load_in_place(kind, sizes, as_fp8):
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_a_frozen_model_survives_copies_and_casts(kind):
     model = frozen(kind)
-    assert torch.equal(logits(copy.deepcopy(model)), logits(model))
+    for twin in (copy.deepcopy(model), pickled(model)):
+        assert torch.equal(logits(twin), logits(model))
     weights = {name: tensor for name, tensor in model.state_dict().items() if tensor.element_size() != 2}
     assert_same_bits({name: model.half().state_dict()[name] for name in weights}, weights)
+
+
+def test_a_wrapped_model_keeps_its_head():
+    classifier = transformers.LlamaForSequenceClassification(build("llama").config)
+    report = convert(torch.nn.ModuleDict({"critic": classifier}), min_features=0)
+    assert report.left == {"critic.score": "the output head"}
 
 
 def test_a_frozen_conv1d_lies_as_the_kernel_reads_it():

@@ -89,6 +89,16 @@ class ConvertedExperts(FusedFP8Experts):
         self.experts, self.hidden, self.stored_intermediate = self.down_proj.shape
         self.activation = GATED_FORMS[type(self.act_fn)]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An op cannot be pickled, and this one follows from `act_fn`."""
+        state: dict[str, Any] = super().__getstate__()
+        if self.activation is GATED_FORMS[type(self.act_fn)]:
+            del state["activation"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"activation": GATED_FORMS[type(state["_modules"]["act_fn"])], **state})
+
     def _float_shape(self, name: str) -> torch.Size:
         size = self.stored_intermediate
         matrix = (2 * size, self.hidden) if name == "gate_up_proj" else (self.hidden, size)

@@ -51,7 +51,10 @@ def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """They are mapped from the files, so they take no memory until they are read."""
     index, names = folder / "model.safetensors.index.json", {"model.safetensors"}
     if not (folder / "model.safetensors").is_file() and index.is_file():
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        try:
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"{index} must be JSON with a weight_map") from error
     tensors: dict[str, torch.Tensor] = {}
     for name in sorted(names):
         if Path(name).name != name:

@@ -65,6 +65,8 @@ def load(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any
         ignore_mismatched_sizes=True,
     )
     _check_floats(found)
+    if not layers:
+        raise ValueError(f"{source} has a quantization_config but no FP8 weight: its files may be from two saves")
     for path, (cls, weights) in layers.items():
         layer = adopt(model.get_submodule(path), cls, scheme.recipe)
         for name, stored in weights.items():

@@ -1,6 +1,8 @@
 """Saving a frozen model in a published layout."""
 
 import copy
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from .._modules.freezable import SCALE_SUFFIX, Freezable
 from .pieces import stored_pieces
 from .scheme import describe, frozen_recipes, read_scheme
+
+WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
 def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
@@ -47,7 +51,15 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
             del floats[follower]
 
     tensors = revert_weight_conversion(model, floats) | stored
-    model.save_pretrained(folder, state_dict=tensors, save_original_format=False, max_shard_size=max_shard_size)
+    folder.mkdir(parents=True, exist_ok=True)
+    # A failure must not leave a new config beside old weights.
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        model.save_pretrained(draft, state_dict=tensors, save_original_format=False, max_shard_size=max_shard_size)
+        written = [file.replace(folder / file.name) for file in sorted(Path(draft).iterdir())]
+    # Readers prefer an old single file to new shards. Only rank 0 writes, so only it knows which files are old.
+    for file in folder.iterdir() if written else ():
+        if WEIGHT_FILE.fullmatch(file.name) and file not in written:
+            file.unlink()
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,15 @@
 """`convert`."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
-from .._base.recipe import DEFAULT, Recipe, check_recipe
+from .._base.recipe import Recipe, check_recipe
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable
-from .selection import select
+from .selection import select, transformers_models
 
 
 @dataclass(frozen=True)
@@ -54,25 +53,25 @@ def convert(
         if isinstance(verdict, str):
             report.left.update(dict.fromkeys(names, verdict))
         else:
-            taken.append(module if isinstance(module, Freezable) else adopt(module, verdict, DEFAULT))
-            if recipe and not taken[-1].frozen:
-                taken[-1].recipe = recipe
+            layer = module if isinstance(module, Freezable) else adopt(module, verdict)
+            if recipe and not layer.frozen:
+                layer.recipe = recipe
+            taken.append(layer)
             report.converted.extend(names)
     if freeze and taken:
         _freeze_keeping_ties(taken)
-        if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        for each in transformers_models(model).values():
             from .._hf.scheme import record
 
-            record(model)
+            record(each)
     return report
 
 
 def _freeze_keeping_ties(modules: list[Freezable]) -> None:
     sharers: dict[tuple[object, ...], list[Freezable]] = defaultdict(list)
     for module in modules:
-        sharers[type(module), module.recipe, *(id(getattr(module, name)) for name in module._weight_names)].append(
-            module
-        )
+        weights = (id(getattr(module, name)) for name in module._weight_names)
+        sharers[type(module), module.recipe, *weights].append(module)
     for first, *others in sharers.values():
         first.freeze()
         for other in others:

@@ -1,6 +1,7 @@
 """The public functions that need transformers."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
+
+SIZE = r"(?i)\s*(\d+\.?\d*|\.\d+)(e\d+)?\s*[KMGT]B\s*"
 
 
 def load_pretrained(
@@ -24,15 +27,21 @@ def load_pretrained(
     _check_path("name_or_folder", name_or_folder)
     if dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"dtype must be BF16, FP16 or FP32, not {dtype!r}")
+    try:
+        device = torch.device(device)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"device must name one device, such as 'cuda', not {device!r}") from error
     from .._hf.load import load
 
-    return load(name_or_folder, torch.device(device), dtype)
+    return load(name_or_folder, device, dtype)
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "50GB") -> None:
     """Save a transformers model that has frozen layers, in DeepSeek-V3's layout, or as FP8_DYNAMIC if its
     recipe has a scale for each channel."""
     _check_path("folder", folder)
+    if not isinstance(max_shard_size, (int, float)) and not re.fullmatch(SIZE, str(max_shard_size)):
+        raise ValueError(f"max_shard_size must be a count of bytes, or a size such as '5GB', not {max_shard_size!r}")
     from .._hf.save import save
 
     save(model, Path(folder), max_shard_size)

@@ -32,15 +32,24 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def transformers_models(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost ones, by the prefix of their layers' names. torch.compile, DDP and peft wrap a model."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules() if "transformers" in sys.modules else ():
+        if isinstance(module, sys.modules["transformers"].PreTrainedModel) and not name.startswith(tuple(found)):
+            found[name + "." if name else ""] = module
+    return found
+
+
 def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: int) -> list[Layer]:
     places: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         places[module].append(name)
-    layers = []
+    layers, roots = [], {"": model} | transformers_models(model)
     for module, names in places.items():
         verdict = _replacement(module)
         if isinstance(verdict, type) and not (isinstance(module, Freezable) and module.frozen):
-            by_place = next(filter(None, (_why_not_here(model, name, skip) for name in names)), None)
+            by_place = next(filter(None, (_why_not_here(roots, name, skip) for name in names)), None)
             verdict = by_place or _why_not_these_weights(module, verdict, freeze, min_features) or verdict
         if verdict:
             layers.append(Layer(module, names, verdict))
@@ -59,17 +68,25 @@ def _replacement(module: nn.Module) -> type[Freezable] | str | None:
     return replacement(module)
 
 
-def _why_not_here(model: nn.Module, name: str, skip: Sequence[str]) -> str | None:
-    parent_name, _, leaf = name.rpartition(".")
-    parent = model.get_submodule(parent_name)
+def _why_not_here(roots: dict[str, nn.Module], name: str, skip: Sequence[str]) -> str | None:
     for pattern in skip:
         if matches(name, pattern):
             return f"matches the skip pattern {pattern!r}"
+    reasons = (_role(root, name.removeprefix(prefix)) for prefix, root in roots.items() if name.startswith(prefix))
+    return next(filter(None, reasons), None)
+
+
+def _role(model: nn.Module, name: str) -> str | None:
+    """One that keeps a layer out of FP8."""
+    parent_name, _, leaf = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    if leaf in HEADS or name in TOP_LEVEL_HEADS or model.get_submodule(name) is head:
+    if leaf in HEADS or name.removeprefix("_orig_mod.") in TOP_LEVEL_HEADS or model.get_submodule(name) is head:
         return "the output head"
     if matches(name, "router") or "Router" in type(parent).__name__ or (leaf in ROUTERS and hasattr(parent, "experts")):
         return "a router"
+    if matches(name, "lora_[AB]"):
+        return "a LoRA adapter"
     if isinstance(parent, BYPASSERS):
         return f"{type(parent).__name__} reads its weight without calling it"
     if any(matches(name, pattern) for pattern in getattr(model, "_keep_in_fp32_modules", None) or ()):

@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from .._base.recipe import Recipe
+from .._base.recipe import DEFAULT, Recipe
 from .freezable import Freezable
 
 
-def adopt(module: nn.Module, cls: type[Freezable], recipe: Recipe) -> Freezable:
+def adopt(module: nn.Module, cls: type[Freezable], recipe: Recipe = DEFAULT) -> Freezable:
     """Only the class changes, so parameters, ties, hooks and references to the module all stay."""
     module.__class__ = cls
     assert isinstance(module, Freezable)

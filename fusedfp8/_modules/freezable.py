@@ -34,6 +34,9 @@ class Freezable(nn.Module):
     def freeze(self) -> Self:
         """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules."""
         if not self.frozen:
+            for name in self._weight_names:
+                if not isinstance(getattr(self, name), nn.Parameter):
+                    raise TypeError(f"{name} must be a plain Parameter: remove its pruning or parametrization first")
             # All are cast before any is replaced, so a failure leaves the module as it was.
             for name, cast in [(name, self._quantized(name, getattr(self, name))) for name in self._weight_names]:
                 self._keep(name, *cast)

@@ -35,6 +35,8 @@ class FusedFP8MLP(Freezable):
         super().__init__()
         self.recipe = recipe_for(recipe)
         check_sizes(hidden=hidden, intermediate=intermediate)
+        if isinstance(eps, (int, float)) and not eps >= 0:
+            raise ValueError(f"eps must be 0 or more, not {eps}")
         self.hidden, self.intermediate, self.eps = hidden, intermediate, eps
         self.norm_weight = nn.Parameter(torch.empty(hidden, device=device, dtype=dtype))
         self.gate_up = nn.Parameter(torch.empty(2 * intermediate, hidden, device=device, dtype=dtype))
