@@ -8,8 +8,10 @@ import re
 
 import pytest
 import torch
+from every_family import FORMS
 
 from fusedfp8 import Recipe
+from fusedfp8._jit import render
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem
@@ -58,3 +60,8 @@ def test_a_fence_orders(rule):
     spans = [re.split(hand_over, text[found.end() :], maxsplit=1) for found in re.finditer(access, text)]
     between = [span[0] for span in spans if len(span) > 1]
     assert between and all(re.search(fence, each) for each in between)
+
+
+@pytest.mark.parametrize("tool", FORMS)
+def test_a_sanitizer_s_forms_still_fit_the_templates(tool):
+    assert [ours for file, ours, _ in FORMS[tool] if ours not in render._files()[file]] == []
