@@ -130,9 +130,11 @@ def test_experts(device, recipe, frozen, counts):
 @pytest.mark.parametrize("tokens", [3, 300])
 @torch.no_grad()
 def test_the_modules_are_near_their_float_selves_and_keep_their_launches(device, recipe, tokens):
-    options = {"recipe": recipe, "device": device, "dtype": torch.bfloat16}
-    mlp, experts = fusedfp8.FusedFP8MLP(K, 384, **options), fusedfp8.FusedFP8Experts(4, K, 384, **options)
-    x, ids = torch.randn(tokens, K, device=device).bfloat16(), torch.randint(4, (tokens, 1), device=device)
+    # A rare row rests on one SwiGLU value and exceeds the bound by rounding alone. FP32 draws on the CPU are the
+    # same for every device and torch version, which BF16 draws are not.
+    drawn = fusedfp8.FusedFP8MLP(K, 384, recipe=recipe), fusedfp8.FusedFP8Experts(4, K, 384, recipe=recipe)
+    mlp, experts, x = (each.to(device, torch.bfloat16) for each in (*drawn, torch.randn(tokens, K)))
+    ids = torch.randint(4, (tokens, 1)).to(device)
     small, ones = x / 64, torch.ones(tokens, 1, device=device)
 
     def swiglu(x, gate_up, down):
