@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import fusedfp8
+from fusedfp8._jit import cache
+from fusedfp8._jit.compiler import Compiled
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -28,6 +30,12 @@ def seeded_and_default_settings():
     yield
     fusedfp8.set_sm_limit(None)
     fusedfp8.set_batch_invariant(False)
+
+
+@pytest.fixture
+def stub_compiler(monkeypatch):
+    """For tests of which kernels are listed."""
+    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
 
 
 @pytest.fixture

@@ -12,8 +12,6 @@ from torch import nn
 
 import fusedfp8
 from fusedfp8._cli.main import main
-from fusedfp8._jit import cache
-from fusedfp8._jit.compiler import Compiled
 
 
 @pytest.fixture
@@ -98,8 +96,7 @@ def test_info_shows_the_kernel_for_each_token_count_and_its_source(command):
         ("--mlp 384x256 --workers 1", lambda: nn.Sequential(fusedfp8.FusedFP8MLP(384, 256).bfloat16().freeze())),
     ],
 )
-def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder, monkeypatch, arguments, build):
-    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder, stub_compiler, arguments, build):
     out = command(f"precompile {arguments}")
     kernels, missing = fusedfp8.precompile(build())
     assert missing == 0
@@ -146,8 +143,7 @@ def test_bench_prints_only_json_on_request(command):
 
 
 @pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", tiny_models.RAGGED)])
-def test_precompile_needs_only_a_model_s_config(command, folder, monkeypatch, tmp_path_factory, kind, sizes):
-    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+def test_precompile_needs_only_a_model_s_config(command, folder, stub_compiler, tmp_path_factory, kind, sizes):
     model, checkpoint = tiny_models.frozen(kind, **sizes), tmp_path_factory.mktemp("checkpoint")
     fusedfp8.save_pretrained(model, checkpoint)
     (checkpoint / "model.safetensors").unlink()
@@ -156,14 +152,12 @@ def test_precompile_needs_only_a_model_s_config(command, folder, monkeypatch, tm
     assert missing == 0 and out.startswith(f"{kernels} kernels")
 
 
-def test_precompile_covers_training_under_autocast(command, folder, monkeypatch):
-    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+def test_precompile_covers_training_under_autocast(command, folder, stub_compiler):
     command("precompile 256x384 --bias --training --dtype fp32 --weight-dtype fp32 --autocast bf16")
     assert fusedfp8.precompile(fusedfp8.FusedFP8Linear(384, 256), out_dtype=torch.bfloat16, training=True).compiled == 0
 
 
-def test_precompile_says_when_a_model_loads_in_another_dtype(folder, monkeypatch, capsys, tmp_path_factory):
-    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
+def test_precompile_says_when_a_model_loads_in_another_dtype(folder, stub_compiler, capsys, tmp_path_factory):
     tiny_models.build("gpt2", torch.float16).save_pretrained(checkpoint := tmp_path_factory.mktemp("checkpoint"))
     for options, says in (([], True), (["--dtype", "fp16"], False)):
         main(["precompile", str(checkpoint), *options])

@@ -15,7 +15,6 @@ from torch.nn.utils import parametrizations, prune
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
 from fusedfp8._jit import cache
-from fusedfp8._jit.compiler import Compiled
 from fusedfp8._kernels.choice import choose
 from fusedfp8._kernels.problem import Problem
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_columns_source, quantize_source, sort_source
@@ -30,12 +29,6 @@ TOKENS = [*range(1, 300, 7), *(2**power + step for power in range(17) for step i
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
     return tmp_path
-
-
-@pytest.fixture
-def stub_compiler(monkeypatch):
-    """For tests of which kernels are listed."""
-    monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
 
 
 def is_cached(source):

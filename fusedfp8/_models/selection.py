@@ -34,8 +34,10 @@ def matches(name: str, pattern: str) -> bool:
 
 def transformers_models(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost ones, by the prefix of their layers' names. torch.compile, DDP and peft wrap a model."""
+    if "transformers" not in sys.modules:
+        return {}
     found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules() if "transformers" in sys.modules else ():
+    for name, module in model.named_modules():
         if isinstance(module, sys.modules["transformers"].PreTrainedModel) and not name.startswith(tuple(found)):
             found[name + "." if name else ""] = module
     return found

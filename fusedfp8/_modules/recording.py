@@ -117,7 +117,9 @@ def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | 
 def _meta_twin(module: Freezable) -> Freezable:
     twin = object.__new__(type(module))  # `copy.copy` refuses a parametrized module
     # A pruned or parametrized tensor is not among the parameters.
-    names = {*module._parameters, *module._weight_names, *["bias"] * hasattr(module, "bias")}
+    names = {*module._parameters, *module._weight_names}
+    if hasattr(module, "bias"):
+        names.add("bias")
     vars(twin).update(
         vars(module),
         _parameters={name: _on_meta(getattr(module, name)) for name in names},

@@ -50,18 +50,21 @@ class WithoutBackward(torch.autograd.Function):
         )
 
 
+def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    flat = (each for argument in arguments for each in (argument if isinstance(argument, list) else [argument]))
+    return [each for each in flat if isinstance(each, torch.Tensor)]
+
+
 def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
     """An op's autograd kernel. `autograd.py` has had no say in a call from an exported graph, or with tangents."""
     run = functools.partial(library.below_autograd, op, keys, *arguments)
-    if not (library.in_forward_mode() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))):
-        return run()
-    flat = (each for argument in arguments for each in (argument if isinstance(argument, list) else [argument]))
-    tensors = [each for each in flat if isinstance(each, torch.Tensor)]
-    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+    if library.in_forward_mode() and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in _tensors(arguments)
+    ):
         raise NotImplementedError("fusedfp8 has no forward-mode derivatives: detach the inputs")
-    if not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return run()
-    what = "a graph that was traced without gradients"
+    what, tensors = "a graph that was traced without gradients", _tensors(arguments)
     if op is torch.ops.fusedfp8.linear.default:
         return list(WithoutBackward.apply(what, run, *tensors))
     if op is torch.ops.fusedfp8.moe.default:
