@@ -339,6 +339,7 @@ def test_a_refused_save_writes_nothing(tmp_path):
         save_pretrained(build("llama"), tmp_path / "out")
     with pytest.raises(TypeError, match="must be a transformers model"):
         save_pretrained(torch.nn.Linear(1, 1), tmp_path / "out")
-    with pytest.raises(ValueError, match=r"^max_shard_size must"):
-        save_pretrained(frozen("llama"), tmp_path / "out", max_shard_size="1GiB")
+    for size in ("1GiB", "-1GB"):
+        with pytest.raises(ValueError, match=r"^max_shard_size must"):
+            save_pretrained(frozen("llama"), tmp_path / "out", max_shard_size=size)
     assert list(tmp_path.iterdir()) == []

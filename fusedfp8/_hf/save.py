@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import split_torch_state_dict_into_shards
 from transformers.core_model_loading import revert_weight_conversion
 
 from .._modules.freezable import SCALE_SUFFIX, Freezable
@@ -23,8 +22,6 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}; save its state_dict instead")
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"folder must be a folder, but {folder} is a file")
-    if not isinstance(max_shard_size, (int, float)):
-        _check_size_text(max_shard_size)
     modules = model.named_modules(remove_duplicate=False)
     frozen = {path: module for path, module in modules if isinstance(module, Freezable) and module.frozen}
     if not frozen:
@@ -63,14 +60,6 @@ def save(model: Any, folder: Path, max_shard_size: int | str) -> None:
     for file in folder.iterdir() if written else ():
         if WEIGHT_FILE.fullmatch(file.name) and file not in written:
             file.unlink()
-
-
-def _check_size_text(size: object) -> None:
-    """transformers parses it only after the whole model has been copied to the host."""
-    try:
-        split_torch_state_dict_into_shards({}, max_shard_size=str(size))
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"max_shard_size must be a count of bytes, or a size such as '5GB', not {size!r}") from error
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

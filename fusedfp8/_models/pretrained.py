@@ -1,6 +1,7 @@
 """The public functions that need transformers."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
+
+SIZE = r"(?i)\s*(\d+\.?\d*|\.\d+)(e\d+)?\s*[KMGT]B\s*"
 
 
 def load_pretrained(
@@ -37,6 +40,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
     """Save a transformers model that has frozen layers, in DeepSeek-V3's layout, or as FP8_DYNAMIC if its
     recipe has a scale for each channel."""
     _check_path("folder", folder)
+    if not isinstance(max_shard_size, (int, float)) and not re.fullmatch(SIZE, str(max_shard_size)):
+        raise ValueError(f"max_shard_size must be a count of bytes, or a size such as '5GB', not {max_shard_size!r}")
     from .._hf.save import save
 
     save(model, Path(folder), max_shard_size)
