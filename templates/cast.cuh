@@ -42,6 +42,11 @@ template <class T> DEVICE u32 larger_in_word(u32 a, u32 b) {
     return a;
 }
 
+template <class T> DEVICE Magnitude magnitude_of_word(u32 word) {
+    const Run<T, 4 / sizeof(T)> values = {word};
+    return max(magnitude(values[0]), magnitude(values[4 / sizeof(T) - 1]));
+}
+
 template <int LANES> DEVICE Magnitude largest_among(Magnitude mine) {
     if constexpr (LANES == 32) return __reduce_max_sync(ALL_LANES, mine);
     UNROLL for (int distance = 1; distance < LANES; distance *= 2) mine = max(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
@@ -91,12 +96,14 @@ template <class T> struct Cell {
         UNROLL for (int h = 0; h < 2; ++h) half[h] = *(const Run<T, 8>*)cell_column(0, h).in((const T*)tile + row * BLOCK);
     }
 
-    DEVICE Magnitude amax() const {
+    DEVICE u32 largest_word() const {
         constexpr int WORDS = Run<T, 8>::WORDS;
-        Run<T, 4 / sizeof(T)> top = {half[0].word[0]};
-        UNROLL for (int i = 1; i < 2 * WORDS; ++i) top.word[0] = larger_in_word<T>(top.word[0], half[i / WORDS].word[i % WORDS]);
-        return max(magnitude(top[0]), magnitude(top[4 / sizeof(T) - 1]));
+        u32 top = half[0].word[0];
+        UNROLL for (int i = 1; i < 2 * WORDS; ++i) top = larger_in_word<T>(top, half[i / WORDS].word[i % WORDS]);
+        return top;
     }
+
+    DEVICE Magnitude amax() const { return magnitude_of_word<T>(largest_word()); }
 };
 
 // A lane's share of a cast cell.

@@ -15,9 +15,9 @@ template <class Operand, int SHARES, bool TRANSPOSED = Operand::TRANSPOSED> stru
     }
 
     DEVICE Magnitude amax() const {
-        Magnitude top = 0;
-        UNROLL for (int step = 0; step < STEPS; ++step) top = max(top, cell[step].amax());
-        return largest_among<32>(top);
+        u32 top = cell[0].largest_word();
+        UNROLL for (int step = 1; step < STEPS; ++step) top = larger_in_word<typename Operand::Float>(top, cell[step].largest_word());
+        return largest_among<32>(magnitude_of_word<typename Operand::Float>(top));
     }
 
     DEVICE void store(const Matrix& matrix, Place block, int share, Scale scale) const {

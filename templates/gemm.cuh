@@ -19,6 +19,7 @@
 //                     copies; cast warps, if they write it
 //   empty[s]          math warps, of both CTAs in a pair        loader        stage s may be overwritten
 //   floats_landed[s]  the loader and its TMA bytes              cast warps    stage s's tokens may be cast
+//   weights_cast[s]   the math warpgroup whose turn it was      math warps    stage s's weights are FP8
 //   counters          any warp of the grid that cast a unit     loader        the workspace holds that block
 //   sums_written      the cluster's math warps                  math warps    every split's sums may be read
 //   sums_read         the cluster's math warps                  math warps    this CTA's sums may be overwritten

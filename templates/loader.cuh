@@ -98,16 +98,11 @@ struct Loader {
             end = token_frontier.wait_for(first, weight_frontier.wait_for(first, end));
             ring.wait_until_empty(shared);
             if (COPIES_SCALES) copy_scales(tile, first, end - first, copies_token_scales);
-            if (elect_one()) {
-                Ring at = ring;
-                NO_UNROLL for (int block = first; block < end; ++block, at.advance()) {
-                    at.wait_until_empty(shared);
-                    load_tokens(tile, block, at.stage);
-                    load_weights(tile, block, at);
-                }
+            // The whole warp loops, so that TMA's operands stay in uniform registers. A lone lane is too slow for narrow tiles.
+            NO_UNROLL for (int block = first; block < end; ++block, ring.advance()) {
+                ring.wait_until_empty(shared);
+                if (elect_one()) load_tokens(tile, block, ring.stage), load_weights(tile, block, ring);
             }
-            __syncwarp();
-            ring.advance_by(end - first);
         }
         if constexpr (WHOLE_ROWS) {
             // Such scales are needed only once, so they follow the tile in a stage of their own.

@@ -73,7 +73,6 @@ struct FragmentScales {
 };
 
 struct Mainloop {
-    static constexpr bool CASTS_WEIGHTS = Weights::SOURCE == Source::IN_STAGE;
     static constexpr int A_STAGE_BYTES = SWAPPED ? WEIGHT_STAGE_BYTES : TOKEN_STAGE_BYTES;
     static constexpr int B_STAGE_BYTES = SWAPPED ? TOKEN_STAGE_BYTES : WEIGHT_STAGE_BYTES;
 
@@ -93,8 +92,8 @@ struct Mainloop {
         wgmma_commit();
     }
 
-    // A last tile may have no row for a warpgroup, which then only passes the stages on.
-    DEVICE bool has_no_rows(const Tile& tile) const { return !SWAPPED && uniform(warp / 4 * 64 >= tile.tokens()); }
+    // A last tile may have no row for a warpgroup, which then only passes the stages on, unless it has casts to make.
+    DEVICE bool has_no_rows(const Tile& tile) const { return !SWAPPED && !CASTS_WEIGHTS && uniform(warp / 4 * 64 >= tile.tokens()); }
 
     DEVICE void skip(const Tile& tile) {
         Ring at = ring;
@@ -123,13 +122,12 @@ struct Mainloop {
 
     DEVICE void run(const Tile& tile, Totals& totals) {
         Fragment product;
-        float next_weight_scale;
-        if constexpr (CASTS_WEIGHTS) next_weight_scale = cast_weights_in_stage(shared, ring, warp);
-
-        bool known_full = CASTS_WEIGHTS;
+        bool known_full = false;
 #pragma unroll (CASTS_WEIGHTS ? 1 : 4 / SUM_BLOCKS)
         for (int block = tile.first_block; block < tile.end_block; block += SUM_BLOCKS) {
+            if constexpr (CASTS_WEIGHTS) cast_weights_in_turn(shared, tile, block, ring, warp);
             if (!known_full) ring.wait_until_full(shared);
+            if (CASTS_WEIGHTS) shared.weights_cast[ring.stage].wait(ring.lap);
             Ring second = ring;  // the product's last stage
             if (SUM_BLOCKS == 2) second.advance();
             Ring next = second;
@@ -137,7 +135,7 @@ struct Mainloop {
             UNROLL for (int part = 0; part < PARTS_A * PARTS_B; ++part) {
                 const int a = part / PARTS_B, b = part % PARTS_B;
                 const bool last = part == PARTS_A * PARTS_B - 1, has_columns = scales.AHEAD < scales.COLUMNS && a > 0;
-                if (!CASTS_WEIGHTS && !WHOLE_ROWS) scales.load(shared, tile, ring, warp, a, b, has_columns ? 0 : scales.AHEAD);
+                if (!WHOLE_ROWS) scales.load(shared, tile, ring, warp, a, b, has_columns ? 0 : scales.AHEAD);
                 start_product(product, ring, a, b, false);
                 if constexpr (SUM_BLOCKS == 2) {
                     if (part == 0) second.wait_until_full(shared);
@@ -146,15 +144,8 @@ struct Mainloop {
 
                 // Everything up to the wait runs in the tensor cores' shadow.
                 if (!has_columns) scales.load_columns(shared, tile, ring, b, scales.AHEAD, scales.COLUMNS);
-                const float weight_scale = next_weight_scale;
                 if (last) next.advance();
-                if constexpr (CASTS_WEIGHTS) {
-                    if (block + 1 < tile.end_block) next_weight_scale = cast_weights_in_stage(shared, next, warp);
-                    scales.load(shared, tile, ring, warp, a, b);  // the cast needed their registers
-                    scales.row[0] = scales.row[1] = weight_scale;
-                } else if (last && PARTS_A * PARTS_B == 1) {
-                    known_full = next.is_full(shared);
-                }
+                if (!CASTS_WEIGHTS && PARTS_A * PARTS_B == 1) known_full = next.is_full(shared);
                 UNROLL for (int i = 0; i < SUM_BLOCKS && SUMS_ROWS && part == 0; ++i)
                     totals.row_sum += shared.row_sums[i ? second.stage : ring.stage][tile.first_slot() + summed_token(warp)];
                 if (last) finish_reading();

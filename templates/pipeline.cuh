@@ -11,7 +11,7 @@ DEVICE int k_blocks(const Arguments& args) { return k_blocks_of(WEIGHT_GRADIENT 
 DEVICE bool keeps_columns(const Arguments& args) { return MAY_KEEP_COLUMNS && args.token_columns.values; }
 
 constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, WARPS = MATH_WARPS + 1 + CAST_WARPS;
-constexpr bool PAIRED = Tokens::MULTICAST || Weights::MULTICAST;
+constexpr bool PAIRED = Tokens::MULTICAST || Weights::MULTICAST, CASTS_WEIGHTS = Weights::SOURCE == Source::IN_STAGE;
 
 // Sums along K travel through the stages for a prologue, or for a bias gradient.
 constexpr bool HAS_ROW_FACTOR = Tokens::Prologue::SUMS_ROWS, SUMS_ROWS = HAS_ROW_FACTOR || MAKES_BIAS_GRADIENT;
@@ -56,8 +56,8 @@ struct Shared {
     float token_scales[STAGES][TOKEN_SLOTS];
     float row_sums[SUMS_ROWS ? STAGES : 1][SUMS_ROWS ? TOKEN_SLOTS : WEIGHT_GRADIENT ? 32 : 4];
     float weight_scales[SCALE_RING][ceil_div(WEIGHT_SLOTS, SLOT_ALIGNMENT) * SLOT_ALIGNMENT];
-    Magnitude board[MATH_WARPS * 2];
-    Barrier full[STAGES], empty[STAGES], floats_landed[STAGES];
+    Magnitude board[MATH_WARPS];
+    Barrier full[STAGES], empty[STAGES], floats_landed[STAGES], weights_cast[CASTS_WEIGHTS ? STAGES : 1];
     Barrier sums_written, sums_read;
     int tickets[3];  // the last that each warpgroup drew for weights, and that both did for tokens
     float discarded;  // the target of copies that are made only to fill L1
@@ -70,6 +70,7 @@ struct Shared {
             full[stage].init(1 + (Tokens::SOURCE == Source::IN_STAGE ? CAST_WARPS : 0));
             empty[stage].init(MATH_WARPS * (1 + PAIRED));
             if (Tokens::SOURCE == Source::IN_STAGE) floats_landed[stage].init(1);
+            if (CASTS_WEIGHTS) weights_cast[stage].init(4);
         }
         if (SWAPPED && warp == WARPS - 1) sums_written.init(MATH_WARPS * split), sums_read.init(MATH_WARPS * split);
         fence_barrier_init();  // before another CTA of the cluster can signal them

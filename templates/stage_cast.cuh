@@ -50,21 +50,31 @@ DEVICE void cast_tokens_in_stages(const Arguments& args, Shared& shared, int cas
         cast_slices<Tokens::Float, Tokens::WIDTH>(args.token_columns, args.tokens.rows, cast_warp * cta_count() + cta_index(), CAST_WARPS * cta_count(), args.sums_columns);
 }
 
-// The math warps turn the float block in a full stage into FP8, in place, and return its scale.
-// Each warp casts the sixteen rows that it will multiply.
-DEVICE float cast_weights_in_stage(Shared& shared, Ring ring, int warp) {
-    ring.wait_until_full(shared);
+// One warpgroup turns the float block in a full stage into FP8, in place.
+DEVICE void cast_weight_block(Shared& shared, Ring ring, int warp) {
+    const Team<4> team = {FIRST_WARPGROUP_BARRIER + warp / 4, warp % 4};
     u8* stage = shared.weights[ring.stage];
-    const int first_row = warp * STRIP_ROWS + cell_in_step();
+    // Two steps make a group. Half a warp stores at once, and the swizzle keeps rows four apart off each other's banks.
+    auto group_of = [&](int step) { return (team.member * BLOCK / 4 + step / 2 * GROUP_ROWS) * BLOCK; };
+    auto row_of = [&](int step) { return cell_in_step() % 2 * 4 + cell_in_step() / 2 + step % 2 * 2; };
 
-    Slab<Weights, MATH_WARPS, false> slab;
-    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_CELLS; ++step) slab.cell[step].load_staged(stage, first_row + step * STEP_CELLS);
-
+    Slab<Weights, 4, false> slab;
+    UNROLL for (int step = 0; step < slab.STEPS; ++step) slab.cell[step].load_staged(stage + group_of(step) * sizeof(Weights::Float), row_of(step));
     // Past this barrier every warp has read its floats, so they may be overwritten.
-    const Scale scale(Team<MATH_WARPS>{MATH_BARRIER, warp}.largest(slab.amax(), shared.board + ring.count % 2 * MATH_WARPS));
-    UNROLL for (int step = 0; step < STRIP_ROWS / STEP_CELLS; ++step)
-        Encoded(slab.cell[step], scale).store_values(stage, first_row + step * STEP_CELLS);
+    const Scale scale(team.largest(slab.amax(), shared.board + warp / 4 * 4));
+    UNROLL for (int step = 0; step < slab.STEPS; ++step) Encoded(slab.cell[step], scale).store_values(stage + group_of(step), row_of(step));
+    if (threadIdx.x % 128 == 0) shared.weight_scales[ring.count % SCALE_RING][0] = scale.value;
     fence_async_shared();  // these accesses, before wgmma reads the stage and TMA refills it
-    sync_warps(FIRST_WARPGROUP_BARRIER + warp / 4, 4);
-    return scale.value;
+    __syncwarp();
+    if (lane_index() == 0) shared.weights_cast[ring.stage].arrive();
+}
+
+// The math warps call this before each block. The two warpgroups cast the stages in turn, one stage ahead, so that
+// one multiplies while the other casts. A tile starts with a cast by both.
+DEVICE void cast_weights_in_turn(Shared& shared, const Tile& tile, int block, Ring ring, int warp) {
+    const bool takes_next = ring.count % 2 != warp / 4;
+    if (takes_next ? block + 1 == tile.end_block : block != tile.first_block) return;
+    if (takes_next) ring.advance();
+    ring.wait_until_full(shared);
+    cast_weight_block(shared, ring, warp);
 }

@@ -9,6 +9,15 @@ from workloads import WORKLOADS
 import fusedfp8
 from fusedfp8._jit import render
 
+SYNC_WARPS = "DEVICE void sync_warps(int barrier, int warps) {"
+SYNC_BY_MEETING = "\n#ifdef MEETS\nif (barrier > 2) return meet(barrier - 3);\n#endif\n"
+MEET = """DEVICE void meet(int team) {
+    extern __shared__ __align__(1024) u8 shared_bytes[];
+    asm volatile("{.reg .pred p; .reg .b64 phase; mbarrier.arrive.shared::cta.b64 phase, [%0];"
+                 "again: mbarrier.try_wait.shared::cta.b64 p, [%0], phase; @!p bra again;}"
+                 ::"r"(shared_address(((Shared*)shared_bytes)->teams + team)) : "memory");
+}
+"""
 # Slower ways to the same ordering, where a tool does not follow ours.
 FORMS = {
     # It takes the pending count that a copy adds for an overflow, and ends the kernel.
@@ -24,6 +33,16 @@ FORMS = {
         ("ptx.cuh", "if (lane_index() < ctas) arrive_in_cta(lane_index())", "while (ctas--) arrive_in_cta(ctas)"),
         ("ptx.cuh", "mbarrier.arrive.relaxed.cluster", "mbarrier.arrive.release.cluster"),
         ("ptx.cuh", "try_wait.parity.relaxed.cluster", "try_wait.parity.acquire.cluster"),
+        ("pipeline.cuh", "weights_cast[stage].init(4)", "weights_cast[stage].init(128)"),
+        ("stage_cast.cuh", "if (lane_index() == 0) shared.weights_cast", "shared.weights_cast"),
+        # It reports accesses that a warpgroup's hardware barrier orders, but follows an mbarrier of the same threads.
+        ("ptx.cuh", SYNC_WARPS, "DEVICE void meet(int team); " + SYNC_WARPS + SYNC_BY_MEETING),
+        ("gemm.cu.j2", '#include "op_math.cuh"', '#define MEETS\n#include "op_math.cuh"'),
+        ("pipeline.cuh", "Barrier sums_written,", "Barrier teams[2], sums_written,"),
+        ("pipeline.cuh", "tickets[2] = 0;", "tickets[2] = 0, teams[0].init(128), teams[1].init(128);"),
+        ("pipeline.cuh", "struct Ring {", MEET + "struct Ring {"),
+        # These copies do race, for a word that nothing reads.
+        ("stage_cast.cuh", "Tokens::Prologue::warm(args.operands, {column}, &shared.discarded)", ""),
         # Only a cluster barrier tells it that a CTA has outlived its neighbours' reads.
         ("gemm.cu.j2", "gemm(args);", 'gemm(args); asm volatile("barrier.cluster.arrive; barrier.cluster.wait;");'),
     ],

@@ -40,7 +40,7 @@ RULES = {
     "the output, before TMA reads it": ("many", "stmatrix", r"cp\.async\.bulk\.tensor\.2d\.global", SHARED),
     "the workspace, before TMA reads it": ("many", r"ld\.acquire", r"cp\.async\.bulk\.tensor\.2d\.shared", GLOBAL),
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
-    "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", r"bar\.sync", SHARED),
+    "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
     "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
 }
 

@@ -93,7 +93,8 @@ def layout_of(problem: Problem, config: Config) -> Layout:
     if config.token_origin is Origin.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
     token_slots = round_up(scale_box(problem, config), 32)
-    stage_bytes = weight_bytes + token_bytes + 4 * token_slots * (1 + problem.sums_rows) + 3 * 8
+    barriers = 3 + (config.weight_origin is Origin.IN_STAGE)
+    stage_bytes = weight_bytes + token_bytes + 4 * token_slots * (1 + problem.sums_rows) + 8 * barriers
     expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
     fixed_bytes = scale_ring_bytes + expert_table_bytes + 128 * (1 + problem.is_weight_gradient)
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
@@ -155,6 +156,18 @@ def _plain_origins(problem: Problem) -> tuple[Origin, Origin]:
     return tokens, Origin.SHARED_PASS if problem.transposes_weight else weights
 
 
+def _stages_can_cast(problem: Problem) -> bool:
+    """A stage holds one block, the way it is stored."""
+    return has_plain_blocks(problem.recipe) and problem.k % 8 == 0 and not problem.is_weight_gradient
+
+
+def _stages_can_cast_weights(problem: Problem) -> bool:
+    # In a stack, the rows after a ragged weight's are the next expert's, and would enter its last block's amax.
+    ragged_stack = problem.experts and problem.n % BLOCK
+    plain_floats = problem.weight_dtype != FP8 and not (problem.gated or ragged_stack or problem.transposes_weight)
+    return plain_floats and _stages_can_cast(problem)
+
+
 def _many_token_configs(problem: Problem) -> Iterator[Config]:
     origins = _plain_origins(problem)
     lean = problem.is_weight_gradient and not problem.transposes_tokens
@@ -162,23 +175,17 @@ def _many_token_configs(problem: Problem) -> Iterator[Config]:
         yield Config(256, features, *origins, multicast=multicast, lean_producers=lean)
     for features, multicast in itertools.product((32, 64, 96, 112, 128, 160, 176, 192, 256), ("", "tokens", "weights")):
         yield Config(128, features, *origins, multicast=multicast, lean_producers=lean)
+    if _stages_can_cast_weights(problem):
+        yield from (Config(tokens, BLOCK, origins[0], Origin.IN_STAGE) for tokens in (128, 256))
 
 
 def _few_token_configs(problem: Problem) -> Iterator[Config]:
     plain_tokens, plain_weights = _plain_origins(problem)
-    weights = plain_weights
-    # In a stack, the rows after a ragged weight's are the next expert's, and would enter its last block's amax.
-    ragged_stack = problem.experts and problem.n % BLOCK
-    # A stage holds one block, the way it is stored.
-    stages_can_cast = has_plain_blocks(problem.recipe) and problem.k % 8 == 0 and not problem.is_weight_gradient
-    if (
-        weights is not Origin.FP8
-        and stages_can_cast
-        and not (problem.gated or ragged_stack or problem.transposes_weight)
-    ):
-        weights = Origin.IN_STAGE
+    weights = Origin.IN_STAGE if _stages_can_cast_weights(problem) else plain_weights
     for tokens, features in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        in_stage = plain_tokens is not Origin.FP8 and tokens <= 64 and stages_can_cast and not problem.gathered
+        in_stage = (
+            plain_tokens is not Origin.FP8 and tokens <= 64 and _stages_can_cast(problem) and not problem.gathered
+        )
         for origin in [plain_tokens] * (not in_stage or tokens >= 32) + [Origin.IN_STAGE] * in_stage:
             config = functools.partial(Config, tokens, features, origin, weights, swapped=True)
             if tokens * features <= 96 * 256 and (weights is not Origin.IN_STAGE or features == BLOCK):
@@ -212,5 +219,5 @@ def _fits(problem: Problem, config: Config) -> bool:
     if problem.experts and config.token_origin is Origin.SHARED_PASS and config.tokens % unit_rows(problem, 1):
         return False
     return scale_box(problem, config) <= MAX_BOX and layout.stages >= (
-        2 if config.weight_origin is Origin.IN_STAGE else 3
+        2 if config.swapped and config.weight_origin is Origin.IN_STAGE else 3
     )

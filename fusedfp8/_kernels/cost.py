@@ -35,7 +35,8 @@ SCALE_SLOT = 0.00626  # each of a tile's weight scales
 CAST_TOKEN_GROUP = 0.23  # eight rows, by one warp
 CAST_PROLOGUE = 0.246
 CAST_SCALING = 0.611  # the power by which more cast warps help
-CAST_WEIGHT_BLOCK = 0.74
+CAST_WEIGHT_BLOCK = 0.501  # in a stage, beside the other warpgroup's product
+CAST_WEIGHT_BLOCK_SWAPPED = 0.562
 ZERO_FILL_ROW = 2.68e-05
 READ_POWER_RATE = 598e3  # reads of L2 take power from the tensor cores
 POWER_REGAINED = 0.634  # the share of idle SMs' power that raises the others' clock
@@ -58,8 +59,8 @@ START_CLUSTERS_CROWDED = 0.377  # if it needs every large cluster that the card 
 START_SHARED_PASS = 1.95
 START_IN_STAGE = 0.0882
 CAST_STRIP = 0.132  # what a CTA loses for each, beside its tiles or ahead of them
-CAST_WEIGHT_RATE = 2.0e6  # the shared pass over a float weight, which little overlaps
-CAST_WEIGHT_BY_CTA = 0.727  # one block of it
+CAST_WEIGHT_RATE = 2.09e6  # the shared pass over a float weight, which little overlaps
+CAST_WEIGHT_BY_CTA = 0.438  # one block of it
 
 
 def predict(problem: Problem, m: int, tiling: Tiling) -> float:
@@ -101,7 +102,8 @@ def _scatter(tiling: Tiling, busy: int) -> float:
 def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> float:
     config, layout = tiling.config, layout_of(problem, tiling.config)
     # A warpgroup with no rows skips its turn, but the other must still stop to scale its product.
-    tokens = config.tokens if config.swapped or rows > 64 else 0.75 * config.tokens
+    skips = rows <= 64 and not config.swapped and config.weight_origin is not Origin.IN_STAGE
+    tokens = 0.75 * config.tokens if skips else config.tokens
     multiply = tokens * config.features / BLOCK**2 * (MULTIPLY_SWAPPED if config.swapped else MULTIPLY)
     if not has_whole_rows(problem.recipe):
         multiply += SCALE_SLOT * config.features / max(16, layout.weight_rows_per_slot)
@@ -114,7 +116,7 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
         cast = group * math.ceil(rows / 8) / config.cast_warps**CAST_SCALING
     if config.weight_origin is Origin.IN_STAGE:
         weight_bytes *= problem.weight_dtype.itemsize
-        multiply += CAST_WEIGHT_BLOCK
+        multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swapped else CAST_WEIGHT_BLOCK
 
     token_reads = token_bytes / (1 + (config.multicast == "tokens"))
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))
