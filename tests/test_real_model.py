@@ -13,6 +13,8 @@ import fusedfp8
 ROOT = Path(__file__).parents[1]
 CAPTURED = ROOT / "captured" / "smollm2.pt"
 
+pytestmark = pytest.mark.hub  # only the capture downloads, so with its file these tests need no network
+
 
 @pytest.fixture(scope="module")
 def block():
