@@ -1,0 +1,82 @@
+"""Programs that were written against a release keep working. Additions with defaults are allowed."""
+
+import json
+from pathlib import Path
+
+import interface
+import pytest
+import torch
+
+RECORDS = sorted((Path(__file__).parent / "released").glob("*/interface.json"))
+
+
+@pytest.fixture(params=RECORDS, ids=lambda file: file.parent.name)
+def released(request):
+    return json.loads(request.param.read_text("utf-8"))
+
+
+def accepts_every_call(new, old):
+    """Of two lists of [name, kind] or [name, kind, default]."""
+    positions = {parameter[0]: index for index, parameter in enumerate(new)}
+    for index, (name, kind, *default) in enumerate(old):
+        if name not in positions:
+            return False
+        _, new_kind, *new_default = new[positions[name]]
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (default and new_default != default):
+            return False
+        if kind != "KEYWORD_ONLY" and positions[name] != index:
+            return False
+    old_names = {parameter[0] for parameter in old}
+    return all(name in old_names or default or kind.startswith("VAR_") for name, kind, *default in new)
+
+
+def is_compatible(new, old):
+    return accepts_every_call(*([parameter.split(" ", 2) for parameter in each] for each in (new, old)))
+
+
+@pytest.mark.parametrize(
+    ("function", "compatible"),
+    [
+        (lambda a, b=1, *, c=2, d=3: None, True),
+        (lambda a=0, b=1, c=2: None, True),
+        (lambda a, d=3, b=1, *, c=2: None, False),
+        (lambda a, *, b=1, c=2: None, False),
+        (lambda a, b=5, *, c=2: None, False),
+        (lambda a, b=1, *, c=2, d: None, False),
+        (lambda z, b=1, *, c=2: None, False),
+    ],
+)
+def test_the_comparison_tells_an_addition_from_a_break(function, compatible):
+    old = interface.signature(lambda a, b=1, *, c=2: None)
+    assert is_compatible(interface.signature(function), old) == compatible
+
+
+def test_functions_methods_and_ops_take_the_same_calls(released):
+    current = interface.signatures()
+    for name, old in released["signatures"].items():
+        assert is_compatible(current[name], old), f"{name} took {old}, and takes {current[name]}"
+
+
+def test_no_name_is_gone(released):
+    current = interface.attributes()
+    for owner, names in released["attributes"].items():
+        assert set(names) <= set(current[owner]), owner
+
+
+def test_torch_ops_take_the_same_calls(released):
+    current = {(each.name, each.overload_name): each for each in map(torch._C.parse_schema, interface.schemas())}
+    for old in map(torch._C.parse_schema, released["schemas"]):
+        new = current[old.name, old.overload_name]
+        assert new.is_backward_compatible_with(old), f"{old} is now {new}"
+
+
+def test_the_command_takes_the_same_flags(released):
+    current = interface.flags()
+    for flag, old in released["flags"].items():
+        new = current[flag]
+        assert (new["nargs"], new["default"]) == (old["nargs"], old["default"]), flag
+        assert new["choices"] is None or (old["choices"] and set(old["choices"]) <= set(new["choices"])), flag
+    commands = {flag.rsplit(" ", 1)[0] for flag in released["flags"]}
+    for flag, new in current.items():
+        if new["required"] and flag.rsplit(" ", 1)[0] in commands:
+            assert released["flags"][flag]["required"], flag
