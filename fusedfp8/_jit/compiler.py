@@ -7,10 +7,16 @@ from cuda.bindings import nvrtc
 
 from .render import Source, headers
 
-# Contracting a multiply and an add is left to the source, or two kernels could round one op differently.
-# Warning 128, unreachable code, is what an early return on a constant is meant to produce.
-# NVRTC's own cache calls `cuInit`, after which a forked child cannot use the GPU.
-OPTIONS = ("-arch=sm_90a", "-std=c++17", "--fmad=false", "--diag-suppress=128", "--no-cache", "--ptxas-options=-v")
+OPTIONS = (
+    "-arch=sm_90a",
+    "-std=c++17",
+    "--fmad=false",  # contraction is left to the source, or two kernels could round one op differently
+    "--diag-suppress=128",  # unreachable code, which an early return on a constant is meant to produce
+    "--diag-error=117,940",  # a bare `return`, and a path with none: the function's value would be undefined
+    "--ptxas-options=-v",
+)
+# NVRTC's own cache calls `cuInit`, after which a forked child cannot use the GPU. Older versions refuse `--no-cache`.
+FIRST_WITH_A_CACHE = (12, 9)
 
 
 class CompileError(RuntimeError):
@@ -39,6 +45,11 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def _options() -> list[bytes]:
+    has_a_cache = tuple(map(int, nvrtc_version().split("."))) >= FIRST_WITH_A_CACHE
+    return [option.encode() for option in ((*OPTIONS, "--no-cache") if has_a_cache else OPTIONS)]
+
+
 def _output(program: Any, get_size: Any, get: Any) -> bytes:
     output = bytearray(_checked(get_size(program)))
     _checked(get(program, output))
@@ -46,12 +57,13 @@ def _output(program: Any, get_size: Any, get: Any) -> bytes:
 
 
 def compile_source(source: Source) -> Compiled:
+    options = _options()
     names, texts = ([text.encode() for text in column] for column in zip(*headers().items()))
     program = _checked(
         nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names)
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         report = (
             _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             .rstrip(b"\0")
