@@ -17,6 +17,7 @@ OPTIONS = (
 )
 # NVRTC's own cache calls `cuInit`, after which a forked child cannot use the GPU. Older versions refuse `--no-cache`.
 FIRST_WITH_A_CACHE = (12, 9)
+OLDEST = (12, 8)  # the first whose PTX has relaxed barrier operations and `sync_restrict` fences
 
 
 class CompileError(RuntimeError):
@@ -46,8 +47,13 @@ def nvrtc_version() -> str:
 
 
 def _options() -> list[bytes]:
-    has_a_cache = tuple(map(int, nvrtc_version().split("."))) >= FIRST_WITH_A_CACHE
-    return [option.encode() for option in ((*OPTIONS, "--no-cache") if has_a_cache else OPTIONS)]
+    version = tuple(map(int, nvrtc_version().split(".")))
+    if version < OLDEST:
+        raise CompileError(
+            f"the kernels need NVRTC 12.8 or later, not {nvrtc_version()}: install a torch built for a newer CUDA"
+        )
+    options = (*OPTIONS, "--no-cache") if version >= FIRST_WITH_A_CACHE else OPTIONS
+    return [option.encode() for option in options]
 
 
 def _output(program: Any, get_size: Any, get: Any) -> bytes:
