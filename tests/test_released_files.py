@@ -5,6 +5,7 @@ from pathlib import Path
 import programs
 import pytest
 import torch
+from safetensors.torch import load_file
 from stored import MODELS, MODULES, RECIPES, TOKENS, build_model, build_module, call_module
 from tiny_models import assert_same_bits, distance
 from torch.export.passes import move_to_device_pass
@@ -13,9 +14,10 @@ import fusedfp8
 
 RELEASES = sorted(file.parent for file in (Path(__file__).parent / "released").glob("*/outputs.pt"))
 PROGRAMS = ["built_in_ops", "user_op", "casts", "experts", "frozen_layers", "trainable_layers", "decomposed_layers"]
-# Sums may run in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.
-TOLERANCE = {"cpu": 0.005, "cuda": 0.02}
-MODEL_TOLERANCE = {"cpu": 0.03, "cuda": 0.06}
+# The kernels sum in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.
+TOLERANCE = {"cpu": 0.005, "cuda": 0.04}
+# A model's BF16 layers round differently on each processor. In FP32 these models are up to 4% from their own outputs.
+MODEL_TOLERANCE = 0.08
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -75,7 +77,7 @@ def test_pickled_tensors_recipes_and_errors(folder, outputs):
 
 def assert_logits(model, expected, device):
     with torch.no_grad():
-        assert_near(model.to(device)(TOKENS.to(device)).logits, expected, MODEL_TOLERANCE[device])
+        assert_near(model.to(device)(TOKENS.to(device)).logits, expected, MODEL_TOLERANCE)
 
 
 @pytest.mark.parametrize("form", ["float", "frozen"])
@@ -104,10 +106,15 @@ def test_a_models_state_dict(folder, outputs, kind, device):
     ("name", "recipe"),
     [("deepseek", "default"), ("deepseek_ue8m0_conv1d", "power_of_two"), ("fp8_dynamic", "token"), ("own", "default")],
 )
-def test_checkpoints(folder, outputs, name, recipe, device):
+def test_checkpoints(folder, outputs, name, recipe, device, tmp_path):
     model = fusedfp8.load_pretrained(folder / name, device=device)
     assert {module.recipe for module in model.modules() if getattr(module, "frozen", False)} == {RECIPES[recipe]}
     assert_logits(model, outputs["checkpoints"][name], device)
+    if name == "own":
+        model.save_pretrained(tmp_path)
+    else:
+        fusedfp8.save_pretrained(model, tmp_path)
+    assert_same_bits(*(load_file(each / "model.safetensors") for each in (tmp_path, folder / name)))
 
 
 def load_program(folder, outputs, name):

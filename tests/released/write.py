@@ -61,7 +61,7 @@ def write_checkpoints(folder):
         if name == "own":
             model.save_pretrained(folder / name)
         else:
-            fusedfp8.save_pretrained(model, folder / name, max_shard_size="40KB")
+            fusedfp8.save_pretrained(model, folder / name)
     return {name: model(TOKENS).logits for name, model in models.items()}
 
 
