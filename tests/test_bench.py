@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedfp8
-from fusedfp8._bench import baselines, experts, linear, mlp, recipes, training
+from fusedfp8._bench import baselines, decoder, engine, experts, linear, mlp, recipes, training
 
 pytestmark = pytest.mark.gpu
 
@@ -58,3 +58,17 @@ def test_the_unfused_whole_row_layer_gives_our_result():
     x = linear.random_bf16(64, 1024)
     w = fusedfp8.quantize_weight(linear.random_bf16(512, 1024), recipes.RECIPES["token"])
     assert row_error(recipes.unfused_whole_rows(x, w), fusedfp8.linear(x, w)) < 0.005
+
+
+@pytest.mark.parametrize("m", [1, 5, 64])
+@torch.no_grad()
+def test_the_engine_s_block_gives_the_bf16_result(m):
+    def gemm(x, weight, out):
+        out.copy_(fusedfp8.FP8Tensor(x.values, x.scale).dequantize() @ weight.dequantize().T)
+
+    block = decoder.DecoderBlock(decoder.Shape(512, 384, 128, 640)).to("cuda", torch.bfloat16)
+    # Small inputs, or the residual would hide the rest.
+    x, residual = (linear.random_bf16(m, 512) / 64 for _ in range(2))
+    expected = block(x + residual)
+    out = engine.EngineBlock(block, gemm)(x, residual)
+    assert row_error(out + residual, expected) < 0.1

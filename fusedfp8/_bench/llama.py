@@ -1,6 +1,7 @@
 """Llama-3's architecture with random weights, compiled, in BF16 and after `convert`."""
 
 import copy
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -86,6 +87,34 @@ def training_block(tokens: int, hidden: int, intermediate: int, method: Method) 
     return _row(
         tokens, (hidden, intermediate), race({name: step(each) for name, each in blocks.items()}, 1, method), {}
     )
+
+
+def _with_torchao(block: Block) -> Callable[..., Tensor]:
+    """Its FP8 with a scale for each row. Its recommended tuning applies to this compile alone, not to the process."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
+    tuning: dict[str, Any] = {"coordinate_descent_tuning": True, "coordinate_descent_check_all_directions": True}
+    return torch.compile(block, fullgraph=True, dynamic=False, options=tuning)
+
+
+@torch.no_grad()
+def prefill_block(tokens: int, hidden: int, intermediate: int, method: Method) -> Row:
+    """One fused block on one sequence, attention included."""
+    torch.compiler.reset()
+    blocks = {"BF16": (plain := _on_gpu(lambda: Block(hidden, intermediate))), "FP8": copy.deepcopy(plain)}
+    convert(blocks["FP8"], freeze=True, fuse=True, min_features=0)
+    compiled = {name: torch.compile(block, fullgraph=True, dynamic=False) for name, block in blocks.items()}
+    if importlib.util.find_spec("torchao"):
+        compiled["torchao"] = _with_torchao(copy.deepcopy(plain))
+    x, angles = torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16), _angles(tokens)
+
+    def step(block: Callable[..., Tensor]) -> Contender:
+        return lambda _: block(x, *angles)
+
+    times = race({name: step(block) for name, block in compiled.items()}, 1, method)
+    ratios = {"vs torchao": times["torchao"] / times["FP8"]} if "torchao" in times else {}
+    return _row(tokens, (hidden, intermediate), times, ratios)
 
 
 @torch.no_grad()

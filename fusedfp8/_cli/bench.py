@@ -6,6 +6,8 @@ import functools
 import json
 import statistics
 from collections.abc import Callable, Collection, Iterable, Sequence
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +18,10 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from .. import __version__
-from .._bench import baselines, experts, linear, llama, mlp, recipes, scaling, sweep, training
+from .._bench import baselines, block, experts, generation, linear, llama, mlp, recipes, scaling, sweep, training
 from .._bench.timing import Method, Row
-from .options import count, has_hopper, shape_or_stack
+from .._bench.warming import Job, run_in_processes
+from .options import any_shape, count, has_hopper
 
 SUSTAIN_MS = 300
 
@@ -27,6 +30,7 @@ class Suite(NamedTuple):
     measure: Callable[..., Row]  # takes a case's sizes, then the method
     cases: Sequence[tuple[int, ...]]  # a token count, then a shape
     help: str
+    compile_jobs: Callable[[Sequence[tuple[int, ...]]], list[Job]] | None = None  # takes the cases
 
 
 def every(tokens: Iterable[int], shapes: Collection[tuple[int, ...]]) -> list[tuple[int, ...]]:
@@ -34,6 +38,12 @@ def every(tokens: Iterable[int], shapes: Collection[tuple[int, ...]]) -> list[tu
 
 
 SUITES = {
+    "block": Suite(
+        block.against_engine,
+        every(block.STANDARD_TOKENS, block.STANDARD_BLOCKS),
+        "a fused and compiled decoder block against a serving engine's, hidden x queries x keys x intermediate",
+        block.compile_jobs,
+    ),
     "linear": Suite(linear.against_unfused, every(linear.STANDARD_TOKENS, linear.STANDARD_WEIGHTS), "one NxK layer"),
     "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
     "moe": Suite(experts.layer_against_unfused, experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
@@ -47,13 +57,16 @@ SUITES = {
     "model": Suite(
         llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
     ),
+    "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused block of it, against torchao"),
+    "generate": Suite(generation.dense_model, [(1, *generation.QWEN3_8B)], "a Qwen3's eager generate(), M sequences"),
+    "generate-moe": Suite(generation.expert_model, [(1, *generation.QWEN3_30B_A3B)], "likewise with experts, ExHxI"),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
     "scaling": Suite(scaling.ten_times_the_tokens, [(4096, 4096, 7168), (4096, 7168, 2048)], "10 M tokens against M"),
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
-AGAINST_DEEP_GEMM = ("linear", "mlp", "moe", "moe-skewed", "grouped", "masked", "training")
+AGAINST_DEEP_GEMM = ("block", "linear", "mlp", "moe", "moe-skewed", "grouped", "masked", "training")
 
 
 def cases_of(options: argparse.Namespace) -> Sequence[tuple[int, ...]]:
@@ -71,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = "; ".join(f"{name}: {suite.help}" for name, suite in SUITES.items())
     parser.add_argument("suite", nargs="?", choices=SUITES, default="linear", help=suites)
     parser.add_argument(
-        "--shapes", nargs="+", type=shape_or_stack, metavar="NxK", help="as in 4096x7168, or 8x4096x7168 for experts"
+        "--shapes", nargs="+", type=any_shape, metavar="NxK", help="as in 4096x7168, or 8x4096x7168 for experts"
     )
     parser.add_argument("--tokens", nargs="+", type=count, metavar="M")
     parser.add_argument("--sustained", action="store_true", help="run at the power limit, not in short bursts")
@@ -90,14 +103,17 @@ def run(options: argparse.Namespace) -> None:
     method = Method(kernel_between=options.kernel_between)
     if options.sustained:
         method = dataclasses.replace(method, rounds=3, sustain_ms=SUSTAIN_MS)
+    if suite.compile_jobs:
+        run_in_processes(suite.compile_jobs(cases))
     torch.manual_seed(0)
     rows = [suite.measure(*case, method) for case in track(cases, "Timing", console=Console(stderr=True))]
 
-    deep_gemm = baselines.deep_gemm()
+    deep_gemm, has_torchao = baselines.deep_gemm(), find_spec("torchao") is not None
     versions = {
         "fusedfp8": __version__,
         "torch": torch.__version__,
         "DeepGEMM": getattr(deep_gemm, "__version__", None),
+        "torchao": metadata.version("torchao") if has_torchao else None,
     }
     report = {
         "suite": options.suite,
@@ -114,6 +130,8 @@ def run(options: argparse.Namespace) -> None:
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
     if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
+    if not has_torchao and options.suite == "prefill":
+        print("torchao is not installed, so it was not raced: pip install torchao")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
 

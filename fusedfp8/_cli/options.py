@@ -37,8 +37,8 @@ def stack(text: str) -> tuple[int, ...]:
     return _sizes(text, (3,), "three sizes, as in 128x2048x768")
 
 
-def shape_or_stack(text: str) -> tuple[int, ...]:
-    return _sizes(text, (2, 3), "two sizes, as in 4096x7168, or three")
+def any_shape(text: str) -> tuple[int, ...]:
+    return _sizes(text, (2, 3, 4), "two sizes, as in 4096x7168, or three or four")
 
 
 def add_dtypes(parser: argparse.ArgumentParser) -> None:
