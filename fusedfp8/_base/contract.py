@@ -4,12 +4,17 @@ import enum
 import hashlib
 import inspect
 import linecache
+import re
+import threading
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Annotated, Any
 
 import torch
+
+from .fingerprint import Fingerprint, fingerprint
 
 
 class Kind(enum.Enum):
@@ -57,7 +62,7 @@ class Op:
     term: Cuda | None
     factor: Cuda | None
     meaning: Meaning = field(compare=False, repr=False)
-    key: str = field(default="", compare=False, repr=False)
+    key: str = ""  # see `_register`
 
     def __call__(self, *values: float | torch.Tensor, **named: float | torch.Tensor) -> "BoundOp":
         # `inspect.Signature.bind` would do, but torch.compile cannot trace it.
@@ -82,6 +87,9 @@ class Op:
         """The same function, applied to the input before its cast."""
         return _register(replace(self, stage="prologue"))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_op, (self.key,)
+
 
 class BoundOp:
     """An op with its operands."""
@@ -92,10 +100,6 @@ class BoundOp:
 
     def __repr__(self) -> str:
         return f"<{self.op.stage} {self.op.name}>"
-
-
-# A torch op cannot take an object, so it takes keys into this table.
-OPS: dict[str, Op] = {}
 
 
 def epilogue(*, cuda: str) -> Callable[[Meaning], Op]:
@@ -163,7 +167,59 @@ def _parameter(op_name: str, parameter: inspect.Parameter) -> Parameter:
     return Parameter(parameter.name, kind, parameter.default)
 
 
+# A torch op cannot take an object, so it takes keys into this table. Exported programs store them.
+OPS: dict[str, Op] = {}
+_fingerprints: dict[str, Fingerprint] = {}
+_hashed_keys: dict[str, dict[str, str]] = {}  # from a key of version 0.1, to today's for each digest behind it
+_registering = threading.Lock()
+
+
 def _register(op: Op) -> Op:
-    op = replace(op, key=hashlib.sha256(repr(op).encode()).hexdigest()[:16])
-    OPS[op.key] = op
+    """A built-in op's key is `epilogue.swiglu`. Any other's ends in a digest of its CUDA and its PyTorch function."""
+    declaration = _declaration(op)
+    found = fingerprint(op.meaning, declaration)
+    key = op.stage + "." + re.sub(r"\W", "", op.name)
+    if not (op.meaning.__module__ or "").startswith(("fusedfp8.epilogues.", "fusedfp8.prologues.")):
+        key += "." + found.digest
+    with _registering:
+        if not _fingerprints.setdefault(key, found).stays_equal_to(found):
+            key += "~" + uuid.uuid4().hex[:8]  # alike today, but each reads state of its own
+        OPS[key] = op = replace(op, key=key)
+        _hashed_keys.setdefault(hashlib.sha256(declaration.encode()).hexdigest()[:16], {})[found.digest] = key
     return op
+
+
+def _declaration(op: Op) -> str:
+    """All but the PyTorch function. Version 0.1 hashed this very text for a key, so it cannot change."""
+    fields = ("name", "stage", "gated", "parameters", "body", "term", "factor")
+    return f"Op({', '.join(f'{name}={getattr(op, name)!r}' for name in fields)})"
+
+
+def find_op(key: str) -> Op:
+    """The op behind a key, which may come from another process. It never guesses between two."""
+    if key in OPS:
+        return OPS[key]
+    if "." not in key:
+        return _find_hashed(key)
+    stage, name = key.split(".")[:2]
+    if "~" in key:
+        advice = "was one of two that differed only in state of their own: define it once, and export the program again"
+    elif any(each.startswith(f"{stage}.{name}.") for each in list(OPS)):
+        advice = (
+            "differs from the one defined here, in its CUDA, its PyTorch function or a value that the function reads: "
+            "define it as it was, or export the program again"
+        )
+    else:
+        advice = "is not defined in this process: import the module that defines it first"
+    raise LookupError(f"the program's {stage} {name} ({key}) {advice}")
+
+
+def _find_hashed(key: str) -> Op:
+    matches = list(_hashed_keys.get(key, {}).values())
+    if len(matches) == 1:
+        return OPS[matches[0]]
+    if matches:
+        advice = f"could be any of {', '.join(matches)}: define only the one that it was exported with"
+    else:
+        advice = "is not defined in this process: import the module that defines it, with the same name and CUDA, first"
+    raise LookupError(f"the program's op {key}, which fusedfp8 0.1 stored without its name, {advice}")
