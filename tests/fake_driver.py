@@ -2,46 +2,40 @@
 
 import contextlib
 import ctypes
+import struct
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver as cuda
 
-from fusedfp8._jit import driver as our_driver
-from fusedfp8._jit import tensor_map
-from fusedfp8._kernels import counters
-from fusedfp8._kernels import linear as kernel_linear
-from fusedfp8._kernels.arguments import Arguments
+from fusedfp8._jit import driver, tensor_map
+from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands
+from fusedfp8._kernels.arguments import gemm_arguments
 from fusedfp8._torch import dispatch
 
 SMS, MOST_SHARED_BYTES = 132, 227 * 1024
-MAPS = ("token_map", "token_scale_map", "weight_map", "weight_scale_map", "output_map")
-ITEM_BYTES = {int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * n}")): n for n in (1, 2, 4)}
-SWIZZLE_BYTES = {int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{n}B")): n for n in (32, 64, 128)}
+ITEM_BYTES = {kind: size for size, kind in tensor_map.TYPES.items()}
+SWIZZLE_BYTES = {kind: size for size, kind in tensor_map.SWIZZLES.items()}
 
 
 class Launch(NamedTuple):
     name: str
     ctas: int
-    arguments: Arguments | None  # of a GEMM
+    arguments: Any  # of a GEMM
+    stream: int
 
 
 def _encode_map(target, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
     """The rules are those of `cuTensorMapEncodeTiled`. This driver's map is an address and a length."""
-    item, (width, rows), (stride,) = ITEM_BYTES[kind], sizes, strides
-    assert target % 64 == 0 and 0 < width <= 2**32 and 0 < rows <= 2**32
+    item, (width, rows), (stride,) = ITEM_BYTES[kind], struct.unpack("2Q", sizes), struct.unpack("Q", strides)
+    box = struct.unpack("2I", box)
+    assert target % 64 == 0 and address % 16 == 0 and 0 < width <= 2**32 and 0 < rows <= 2**32
     assert stride % 16 == 0 and width * item <= stride < 2**40
     assert all(0 < side <= 256 for side in box)
     assert box[0] * item % 16 == 0 and box[0] * item <= SWIZZLE_BYTES.get(swizzle, 256 * item)
-    tensor_map.TensorMap.from_address(target)[1] = (rows - 1) * stride + width * item
-    return _replace_address(target, address)
-
-
-def _replace_address(target, address):
-    assert address % 16 == 0
-    tensor_map.TensorMap.from_address(target)[0] = address
+    (ctypes.c_uint64 * 2).from_address(target)[:] = address, (rows - 1) * stride + width * item
     return 0
 
 
@@ -49,49 +43,88 @@ class FakeDriver:
     def __init__(self):
         self.launches = []
         self.storages = weakref.WeakSet()  # whose addresses were taken, for as long as they live
+        self.argument_types = {}  # of the GEMMs' programs
+        self.stream = 0
+        self.stream_id = lambda stream: stream
+        self.chunks = 0
 
     def owns(self, address, length=1):
         return any(0 <= address - each.data_ptr() <= each.nbytes() - length for each in self.storages)
 
-    def launch(self, config, source, parameters, extra):
+    def launch(self, config, program, parameters, extra):
+        config = cuda.CUlaunchConfig(_ptr=config)
         across, down = config.gridDimX, config.gridDimY
         assert 0 < across < 2**31 and 0 < down < 2**16 and config.sharedMemBytes <= MOST_SHARED_BYTES
         arguments = None
-        if config.sharedMemBytes:
+        if program in self.argument_types:
             assert across <= 8, "a grid's rows are its clusters"
-            arguments = Arguments.from_buffer_copy(
-                Arguments.from_address(ctypes.c_void_p.from_address(parameters).value)
-            )
-            for name in MAPS:
-                address, length = getattr(arguments, name)[:2]
-                assert not address or self.owns(address, length), f"{name} leaves its allocation"
-            matrices = arguments.tokens, arguments.weights, arguments.output, arguments.token_columns
-            addresses = [getattr(each, part) for each in matrices for part in ("floats", "values", "scales", "sources")]
-            addresses += arguments.bias_gradient, arguments.bounds.data, *(each.data for each in arguments.operands)
-            assert all(self.owns(address) for address in addresses if address), "an address has no live tensor"
-        self.launches.append(Launch(source.name, across * down, arguments))
-        return (0,)
+            address = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
+            kind = self.argument_types[program]
+            arguments = kind.from_buffer_copy(kind.from_address(address))
+            self.check(arguments)
+        self.launches.append(Launch(program.name, across * down, arguments, int(config.hStream)))
+        return 0
+
+    def check(self, arguments):
+        inputs = arguments.tokens, *arguments.weights
+        for each in (*(each.map for each in (*inputs, *arguments.products)), *(each.scale_map for each in inputs)):
+            assert not each[0] or self.owns(*each[:2]), "a map leaves its allocation"
+        matrices = *(each.matrix for each in (*inputs, *arguments.products)), arguments.training.transposed_copy
+        addresses = [getattr(each, part) for each in matrices for part in ("floats", "values", "scales", "sources")]
+        addresses += arguments.training.bias_gradient, arguments.expert_rows.bounds.data
+        addresses += (each.data for each in arguments.operands)
+        assert all(self.owns(address) for address in addresses if address), "an address has no live tensor"
+
+    def get_stream_id(self, stream, number):
+        number.value = self.stream_id(stream)
+        return 0
+
+    def zeroed_counters(self):
+        self.chunks += 1
+        return range(self.chunks << 20, (self.chunks << 20) + 4)
+
+
+def forget_arguments():
+    for cached in (operands.tokens_argument, operands.weight_argument, operands.product_argument):
+        cached.cache_clear()
 
 
 @contextlib.contextmanager
 def installed():
-    fake, data_ptr = FakeDriver(), torch.Tensor.data_ptr
+    fake, data_ptr, gemm_source = FakeDriver(), torch.Tensor.data_ptr, launch.gemm_source
 
     def noted_data_ptr(tensor):
         fake.storages.add(tensor.untyped_storage())
         return data_ptr(tensor)
 
-    map_functions = {"cuTensorMapEncodeTiled": _encode_map, "cuTensorMapReplaceAddress": _replace_address}
-    contexts = "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"
+    def noted_source(problem, config):
+        program = gemm_source(problem, config)
+        counts = len(problem.heights), len(problem.product_widths), problem.operand_count
+        fake.argument_types[program] = gemm_arguments(*counts)
+        return program
+
+    functions = {
+        "cuTensorMapEncodeTiled": _encode_map,
+        "cuLaunchKernelEx": fake.launch,
+        "cuStreamGetCaptureInfo": lambda *_: 0,
+        "cuStreamGetId": fake.get_stream_id,
+    }
     with (
-        mock.patch.multiple(driver, cuLaunchKernelEx=fake.launch, **dict.fromkeys(contexts, lambda *_: (0, None))),
-        mock.patch.object(our_driver, "load", lambda source, *_: source),
-        mock.patch.object(tensor_map, "_function", lambda name, *_: map_functions[name]),
-        mock.patch.object(counters, "slot_address", lambda *_: counters.SLOT_BYTES),
-        mock.patch.object(kernel_linear, "sm_count", lambda _: SMS),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True),
+        mock.patch.multiple(
+            driver,
+            function=functions.get,
+            load=lambda program, *_: program,
+            is_current=lambda _: True,
+            current_stream=lambda _: fake.stream,
+        ),
+        mock.patch.multiple(counters, _zeroed_counters=fake.zeroed_counters, _taken={}, _unused={-1: []}),
+        mock.patch.object(launch, "gemm_source", noted_source),
+        mock.patch.object(launcher, "sm_count", lambda _: SMS),
+        mock.patch.object(cast_apart, "sm_count", lambda _: SMS),
         mock.patch.object(torch.Tensor, "data_ptr", noted_data_ptr),
-        mock.patch.object(dispatch, "is_hopper", lambda _: True),
-        mock.patch.object(dispatch._per_thread, "runners", {}),
+        mock.patch.multiple(dispatch, is_hopper=lambda _: True, _launchers={}),
     ):
-        yield fake
+        try:
+            yield fake
+        finally:
+            forget_arguments()

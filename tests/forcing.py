@@ -6,35 +6,39 @@ from unittest import mock
 import torch
 
 from fusedfp8._jit.parallel import compile_all
-from fusedfp8._kernels import choice
-from fusedfp8._kernels import linear as kernel_linear
+from fusedfp8._kernels import choice, launcher
 from fusedfp8._kernels.config import legal_configs, splits_of
+from fusedfp8._kernels.problem import Grouping
 from fusedfp8._kernels.source import gemm_source
-from fusedfp8._kernels.tiling import tile
 from fusedfp8._torch import dispatch
 
 
 @contextlib.contextmanager
-def _choosing(choose):
-    with (
-        mock.patch.object(kernel_linear, "choose", choose),
-        mock.patch.object(dispatch._per_thread, "runners", {}),
-        torch.autograd.set_multithreading_enabled(False),  # a backward pass must see the same runners
-    ):
+def _choosing(chooser):
+    with mock.patch.object(launcher, "chooser", chooser), mock.patch.object(dispatch, "_launchers", {}):
         yield
 
 
+def gradient_of(problem):
+    if problem.grouping is Grouping.K:
+        return "weight"
+    return "input" if problem.weight_transposed else ""
+
+
 def problem_of(run, gradient=""):
+    """With the K that it was called with."""
+
     class Found(Exception):
         pass
 
-    def choose(problem, *arguments, **options):
-        if problem.gradient == gradient:
-            raise Found(problem)
-        return choice.choose(problem, *arguments, **options)
+    def chooser(problem, *settings):
+        def choose(tokens):
+            raise Found(problem.with_tokens(tokens)[0])
+
+        return choose if gradient_of(problem) == gradient else choice.chooser(problem, *settings)
 
     try:
-        with _choosing(choose):
+        with _choosing(chooser), torch.autograd.set_multithreading_enabled(False):
             run()
     except Found as found:
         return found.args[0]
@@ -44,21 +48,21 @@ def problem_of(run, gradient=""):
 def forced(wanted, config, split):
     """Other problems in the same call keep the cost model's choice."""
 
-    def choose(problem, m, sms, **options):
-        return tile(problem, m, config, split, sms) if problem == wanted else choice.choose(problem, m, sms, **options)
+    def chooser(problem, *settings):
+        return (lambda _: (config, split)) if problem == wanted.as_compiled else choice.chooser(problem, *settings)
 
-    return _choosing(choose)
+    return _choosing(chooser)
 
 
 def one_of_each_family(configs):
     """The smallest and largest tile for each way of moving the operands."""
     families = {}
-    for config in sorted(configs, key=lambda config: (config.tokens * config.features, config.tokens)):
+    for config in sorted(configs, key=lambda config: (config.tile_m * config.tile_n, config.tile_m)):
         key = (
-            config.swapped,
+            config.swap_ab,
             config.multicast,
-            config.token_origin,
-            config.weight_origin,
+            config.token_source,
+            config.weight_source,
             config.cast_warps,
             config.ctas_per_sm,
         )

@@ -14,7 +14,7 @@ import torch
 from fusedfp8 import CompileError
 from fusedfp8._jit import cache
 from fusedfp8._jit.cache import cubin_for_launch, entry_path, read_entry
-from fusedfp8._jit.render import Source, headers
+from fusedfp8._jit.render import Program, headers
 from fusedfp8._kernels.source import quantize_source
 
 ROOT = Path(__file__).parents[1]
@@ -29,7 +29,7 @@ def kernel(k): return quantize_source(torch.bfloat16, k, 1)
 
 
 def tiny(value=1):
-    return Source("tiny", f'extern "C" __global__ void tiny(int* out) {{ *out = {value}; }}')
+    return Program("tiny", f'extern "C" __global__ void tiny(int* out) {{ *out = {value}; }}')
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_another_compiler_or_core_gets_another_entry(monkeypatch, name, value):
 
 
 def test_an_entry_depends_on_the_code_but_not_on_where_it_is_installed():
-    here, there = (Source("tiny", f'#line 3 "{root}/op.py"\n{tiny().text}') for root in ("/here", "/there"))
+    here, there = (Program("tiny", f'#line 3 "{root}/op.py"\n{tiny().text}') for root in ("/here", "/there"))
     assert entry_path(here) == entry_path(there)
     assert entry_path(tiny(1)) != entry_path(tiny(2))
 

@@ -10,7 +10,7 @@ from oracle import FP8
 from fusedfp8 import epilogues, prologues
 from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
 from fusedfp8._kernels.choice import choose, menu
-from fusedfp8._kernels.config import Origin, layout_of, legal_configs
+from fusedfp8._kernels.config import Source, layout_of, legal_configs
 from fusedfp8._kernels.counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
 from fusedfp8._kernels.plan import STRIP_ROWS, make_plan
 from fusedfp8._kernels.problem import Problem, TypedOp
@@ -49,8 +49,8 @@ def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
         layout = layout_of(problem, config)
         assert config.ctas_per_sm * (layout.shared_bytes + RESERVED_BYTES_PER_CTA) <= SM_SHARED_BYTES
         assert layout.stages >= 2 and 32 * config.warps <= MAX_THREADS
-        assert (config.token_origin is Origin.FP8) == (problem.x_dtype == FP8)
-        assert (config.weight_origin is Origin.FP8) == (problem.weight_dtype == FP8)
+        assert (config.token_source is Source.FP8) == (problem.x_dtype == FP8)
+        assert (config.weight_source is Source.FP8) == (problem.weight_dtype == FP8)
 
 
 @seeded
@@ -74,11 +74,11 @@ def test_a_plan_has_whole_tiles_in_each_band_and_enough_counters(problem, calls)
         tiling = choose(problem, m, sms)
         plan, config = make_plan(problem, m, tiling), tiling.config
         for origin, each, rows, tile_rows, counters in (
-            (config.token_origin, plan.token_pass, m, tiling.cluster_tokens, TOKEN_COUNTERS),
-            (config.weight_origin, plan.weight_pass, problem.n, tiling.cluster_columns, WEIGHT_COUNTERS),
+            (config.token_source, plan.token_pass, m, tiling.cluster_tokens, TOKEN_COUNTERS),
+            (config.weight_source, plan.weight_pass, problem.n, tiling.cluster_columns, WEIGHT_COUNTERS),
         ):
             assert all(0 <= value < 2**31 for value in each)
-            if origin is Origin.SHARED_PASS:
+            if origin is Source.SHARED_PASS:
                 assert each.band_rows % math.lcm(STRIP_ROWS, tile_rows) == 0 and each.batch >= 1
                 assert ceil_div(rows, each.band_rows) * ceil_div(problem.k_blocks, 1 << each.counter_shift) <= counters
 

@@ -1,7 +1,6 @@
 """Every kernel family compiles for sm_90a, and ptxas takes none of its slow ways out. No GPU is needed."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -26,10 +25,10 @@ PROBLEMS = {
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
-    "input_gradient": Problem(7168, 4096, weight_dtype=BF16, gradient="input"),
-    "frozen_input_gradient": Problem(7168, 4096, gradient="input"),
-    "weight_gradient": Problem(7168, 0, FP8, gradient="weight", bias_dtype=BF16, fixed_rows=4096),
-    "weight_gradient_alone": Problem(7168, 0, out_dtype=torch.float32, gradient="weight", fixed_rows=4096),
+    "input_gradient": Problem(7168, 4096, weight_dtype=BF16, weight_transposed=True),
+    "frozen_input_gradient": Problem(7168, 4096, weight_transposed=True),
+    "weight_gradient": Problem(7168, 0, FP8, fixed_m=4096, bias_gradient_dtype=BF16),
+    "weight_gradient_alone": Problem(7168, 0, out_dtype=torch.float32, x_transposed=True, fixed_m=4096),
     "whole_rows": Problem(4096, 7168, recipe=Recipe("token", "channel")),
     "wide_blocks": Problem(4096, 7168, recipe=Recipe(block_k=256, power_of_two=True)),
 }
@@ -37,8 +36,8 @@ PROBLEMS = {
 
 def largest_of_each_family(problem):
     """The largest tile is the shortest of registers."""
-    configs = sorted(legal_configs(problem), key=lambda config: (config.tokens * config.features, config.features))
-    return {replace(config, tokens=0, features=0): config for config in configs}.values()
+    configs = sorted(legal_configs(problem), key=lambda config: (config.tile_m * config.tile_n, config.tile_n))
+    return {config._replace(tile_m=0, tile_n=0): config for config in configs}.values()
 
 
 def assert_compiles_cleanly(source):

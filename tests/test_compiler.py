@@ -4,9 +4,9 @@ import pytest
 
 from fusedfp8 import CompileError
 from fusedfp8._jit import compiler
-from fusedfp8._jit.render import Source
+from fusedfp8._jit.render import Program
 
-EMPTY = Source("empty", 'extern "C" __global__ void empty() {}')
+EMPTY = Program("empty", 'extern "C" __global__ void empty() {}')
 
 
 def test_an_nvrtc_that_lacks_our_instructions_is_refused_by_its_version(monkeypatch):

@@ -8,10 +8,8 @@ import re
 
 import pytest
 import torch
-from every_family import FORMS
 
 from fusedfp8 import Recipe
-from fusedfp8._jit import render
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem

@@ -59,14 +59,20 @@ def test_a_kernel_never_reads_what_it_writes(fake):
     total, w = torch.zeros(K, K), quantize_weight(torch.ones(K, K))
     linear(total, total, total[0], epilogue=epilogues.residual(total), accumulate_into=total)
     fusedfp8.masked_linear(total[None], torch.ones(1, K, K), torch.tensor([K]), out=total[None])
-    for _, _, arguments in fake.launches[-2:]:
-        read = arguments.tokens.floats, arguments.weights.floats, *(each.data for each in arguments.operands[:2])
-        assert arguments.output.floats not in read
+    for _, _, arguments, _ in fake.launches[-2:]:
+        read = (
+            arguments.tokens.matrix.floats,
+            arguments.weights[0].matrix.floats,
+            *(each.data for each in arguments.operands[:2]),
+        )
+        assert arguments.products[0].matrix.floats not in read
 
     linear(total[:100], w, accumulate_into=total[100:200])
-    assert fake.launches[-1].arguments.output.floats == total[100].data_ptr(), "neighbours in a buffer need no copy"
+    assert fake.launches[-1].arguments.products[0].matrix.floats == total[100].data_ptr(), (
+        "neighbours in a buffer need no copy"
+    )
     linear(total[:100], w, accumulate_into=total[99:199])
-    assert fake.launches[-1].arguments.output.floats != total[99].data_ptr()
+    assert fake.launches[-1].arguments.products[0].matrix.floats != total[99].data_ptr()
 
 
 def test_autograd_learns_of_a_kernels_write(fake):

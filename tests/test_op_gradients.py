@@ -111,9 +111,9 @@ def test_the_mlp_takes_no_tokens(device):
 def test_a_product_is_computed_again_only_if_its_ops_read_it():
     mlp, x, _ = mlp_and_inputs("cpu")
     out = mlp(x.requires_grad_())
-    with mock.patch.object(dispatch._per_thread, "runners", {}) as runners:
+    with mock.patch.object(dispatch, "check_linear", wraps=dispatch.check_linear) as checked:
         out.sum().backward()
-    assert len(runners) == 5  # two gradients for each GEMM, and the gate's input
+    assert checked.call_count == 5  # two gradients for each GEMM, and the gate's input
 
 
 @pytest.mark.parametrize("use", ["linear", "dequantize", "compiled", "across a graph break"])

@@ -45,7 +45,7 @@ def everywhere(device, run, select=one_of_each_family):
 
 def one_for_each_path(configs):
     """An op sees only the tile's orientation and where its tokens are cast."""
-    return list({(config.swapped, config.token_origin): config for config in configs}.values())
+    return list({(config.swap_ab, config.token_source): config for config in configs}.values())
 
 
 @pytest.mark.parametrize("op", ops_in(epilogues))

@@ -67,7 +67,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
         for file in files
         if "__pycache__" not in parent and not file.startswith(".")
     }
-    assert {"fusedfp8/py.typed", "fusedfp8/templates/gemm.cuh", "fusedfp8/epilogues/bias.py"} <= expected
+    assert {"fusedfp8/py.typed", "fusedfp8/templates/gemm/kernel.cuh", "fusedfp8/epilogues/bias.py"} <= expected
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert wheel.name.endswith("-py3-none-any.whl")

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
 from fusedfp8._jit import cache
-from fusedfp8._kernels.choice import choose
+from fusedfp8._kernels.choice import chooser
 from fusedfp8._kernels.problem import Problem
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_columns_source, quantize_source, sort_source
 from fusedfp8._torch import dispatch
@@ -39,13 +39,13 @@ def assert_needs_no_compile(run):
     """Every kernel that a GPU could pick for the calls in `run` is in the cache."""
     with (
         mock.patch.object(dispatch, "check_linear", wraps=dispatch.check_linear) as checked,
-        mock.patch.object(dispatch._per_thread, "runners", {}),
+        mock.patch.object(dispatch, "_launchers", {}),
     ):
         run()
     assert checked.called
     for problem in {Problem.of(call.args[0]) for call in checked.call_args_list}:
         cases = [(m, sms, flag) for m in TOKENS for sms in (1, 77, 132) for flag in (False, True)]
-        configs = {choose(*problem.with_tokens(m), sms, batch_invariant=flag).config for m, sms, flag in cases}
+        configs = {chooser(problem.as_compiled, sms, flag)(m)[0] for m, sms, flag in cases}
         assert [config.name for config in configs if not is_cached(gemm_source(problem, config))] == []
 
 

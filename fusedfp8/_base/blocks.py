@@ -31,16 +31,19 @@ def empty_token_scales(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tens
     return like.new_empty_strided(shape, (*strides, scale_block_stride(tokens)), dtype=torch.float32)
 
 
-def empty_columns(like: torch.Tensor, tokens: int, width: int, sums: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+def empty_transposed_copy(
+    like: torch.Tensor, tokens: int, width: int, with_sums: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """For `[tokens, width]` cast along its tokens: the values, padded with zero tokens, and their 1x128 scales.
 
-    With `sums`, the scales are followed by the blocks' sums. They are flat, as torch.compile would compile again for a
-    dimension of one block; `column_scales` gives them their shape.
+    The scales may be followed by the blocks' sums. They are flat, as torch.compile would compile again for a
+    dimension of one block; `transposed_scales` gives them their shape.
     """
     values = like.new_empty((width, round_up(tokens, ROW_ALIGNMENT)), dtype=FP8)
-    return values, like.new_empty((1 + sums) * ceil_div(tokens, BLOCK) * scale_block_stride(width), dtype=torch.float32)
+    planes = 2 if with_sums else 1
+    return values, like.new_empty(planes * ceil_div(tokens, BLOCK) * scale_block_stride(width), dtype=torch.float32)
 
 
-def column_scales(flat: torch.Tensor, width: int) -> torch.Tensor:
+def transposed_scales(flat: torch.Tensor, width: int) -> torch.Tensor:
     stride = scale_block_stride(width)
     return flat.view(len(flat) // max(1, stride), stride)[:, :width].T

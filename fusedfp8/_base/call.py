@@ -1,14 +1,22 @@
 """A call's arguments, as the torch ops hand them to the checks, the reference and the kernels."""
 
+import enum
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from .blocks import FP8
-from .chain import NO_OPS, Chain, is_gated
-from .recipe import DEFAULT, Recipe, has_plain_blocks
+from .chain import Chain, is_gated
+from .recipe import DEFAULT, Recipe
+
+MAX_WEIGHTS = 4
+
+
+class Weight(NamedTuple):
+    data: torch.Tensor
+    scale: torch.Tensor | None = None  # if the data is FP8
+    bias: torch.Tensor | None = None  # only beside other weights: a lone weight's bias is its first epilogue
 
 
 class Groups(NamedTuple):
@@ -17,23 +25,30 @@ class Groups(NamedTuple):
     bounds: torch.Tensor  # where each expert's rows end; or, masked, how many it has
     masked: bool = False
     expected_rows: int = 0  # for each expert, if the caller knows; it only guides the choice of kernel
-    out: torch.Tensor | None = None
     sources: torch.Tensor | None = None  # the row of x behind each sorted row
     tail_is_read: bool = True  # whether sorted rows past the last bound must be zeros
 
 
-class Training(NamedTuple):
-    """A GEMM's part in a training step.
+class Gradient(enum.StrEnum):
+    """Which GEMM of a training step a call is.
 
-    | gradient | x                                          | weight                     |
-    | none     | the input                                  | the weight                 |
-    | "input"  | dy                                         | the weight's `.T`          |
-    | "weight" | dy's columns, or `dy.T` if none were kept  | the input's columns        |
+    | gradient | x                                                | weight                      |
+    | NONE     | the input                                        | the weight                  |
+    | INPUT    | dy                                               | the weight's `.T`           |
+    | WEIGHT   | dy's transposed copy, or `dy.T` if none was made | the input's transposed copy |
     """
 
-    gradient: str = ""
-    keeps_columns: bool = False  # x is also cast along its tokens: see `empty_columns`
-    bias_dtype: torch.dtype | None = None  # of the bias gradient, if dy's columns carry sums for one
+    NONE = ""
+    INPUT = "input"
+    WEIGHT = "weight"
+
+
+class Training(NamedTuple):
+    """A GEMM's part in a training step."""
+
+    gradient: Gradient = Gradient.NONE
+    copies_transposed: bool = False  # x is also cast along its tokens: see `empty_transposed_copy`
+    bias_dtype: torch.dtype | None = None  # of the bias gradient, if dy's transposed copy carries sums for one
 
 
 INFERENCE = Training()
@@ -42,80 +57,44 @@ INFERENCE = Training()
 class LinearCall(NamedTuple):
     x: torch.Tensor
     x_scale: torch.Tensor | None
-    weight: torch.Tensor
-    weight_scale: torch.Tensor | None
+    weights: Sequence[Weight]
     chain: Chain
     out_dtype: torch.dtype
-    accumulate_into: torch.Tensor | None = None
-    groups: Groups | None = None
     recipe: Recipe = DEFAULT
+    targets: Sequence[torch.Tensor] = ()  # the caller's tensors that the products go into
+    accumulates: bool = False  # they are added to the targets
+    groups: Groups | None = None
     training: Training = INFERENCE
+    may_cast_apart: bool = False  # the prologue and the cast may be a launch of their own, where that is faster
 
     @property
-    def out_shape(self) -> tuple[int, ...]:
-        rows = self.groups.sources.shape if self.groups and self.groups.sources is not None else self.x.shape[:-1]
-        return (*rows, self.weight.shape[-2] // (1 + is_gated(self.chain.steps("epilogue"))))
+    def weight(self) -> torch.Tensor:
+        """The first, whose K and dtype all share."""
+        return self.weights[0].data
+
+    @property
+    def weight_scale(self) -> torch.Tensor | None:
+        return self.weights[0].scale
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The leading dimensions of each product."""
+        return self.groups.sources.shape if self.groups and self.groups.sources is not None else self.x.shape[:-1]
 
     @property
     def rows(self) -> int:
-        return math.prod(self.out_shape[:-1])
+        return math.prod(self.row_shape)
 
     @property
-    def target(self) -> torch.Tensor | None:
-        """The caller's tensor that the result goes into."""
-        return self.groups.out if self.groups and self.accumulate_into is None else self.accumulate_into
+    def product_widths(self) -> list[int]:
+        """A gated epilogue makes one product, of a weight's halves or of two weights."""
+        heights = [weight.data.shape[-2] for weight in self.weights]
+        return [sum(heights) // 2] if is_gated(self.chain.steps("epilogue")) else heights
 
-    def with_target(self, target: torch.Tensor) -> "LinearCall":
-        if self.groups and self.accumulate_into is None:
-            return self._replace(groups=self.groups._replace(out=target))
-        return self._replace(accumulate_into=target)
-
-    def tensors(self) -> list[torch.Tensor | None]:
-        tensors = [self.x, self.x_scale, self.weight, self.weight_scale, self.accumulate_into, *self.chain.tensors]
+    def inputs(self) -> list[torch.Tensor | None]:
+        tensors = [self.x, self.x_scale, *self.chain.tensors]
+        for weight in self.weights:
+            tensors += weight
         if self.groups:
-            tensors += self.groups.bounds, self.groups.out, self.groups.sources
+            tensors += self.groups.bounds, self.groups.sources
         return tensors
-
-
-# The output; then its scales if it is FP8, or x's columns if they are kept, or the bias gradient.
-Result = list[torch.Tensor]
-Runner = Callable[[LinearCall], Result]
-
-
-class Routing(NamedTuple):
-    """The tokens' choices of expert, sorted. All are int32."""
-
-    offsets: torch.Tensor  # [E]: where each expert's rows end
-    sources: torch.Tensor  # for each row, its token; undefined past the last offset
-    positions: torch.Tensor  # for each choice, its row; -1 if it names no expert
-
-
-class MoECall(NamedTuple):
-    x: torch.Tensor
-    gate_up: torch.Tensor
-    gate_up_scale: torch.Tensor | None
-    down: torch.Tensor
-    down_scale: torch.Tensor | None
-    ids: torch.Tensor
-    weights: torch.Tensor
-    activation: Chain
-    out_dtype: torch.dtype
-    recipe: Recipe
-
-    def tensors(self) -> list[torch.Tensor | None]:
-        return [*self[:7], *self.activation.tensors]
-
-    def expert_rows(self, routing: Routing, run: Runner) -> torch.Tensor:
-        """The layer's two GEMMs: what each choice's expert makes of its token."""
-        x, groups = self.x.reshape(-1, self.x.shape[-1]), Groups(routing.offsets, tail_is_read=False)
-        gathered = groups._replace(sources=routing.sources)
-        inner_dtype = dtype_between_gemms(self.recipe)
-        first = LinearCall(x, None, self.gate_up, self.gate_up_scale, self.activation, inner_dtype, None, gathered)
-        inner, *scale = run(first._replace(recipe=self.recipe))
-        inputs = inner, scale[0] if inner_dtype == FP8 else None, self.down, self.down_scale
-        return run(LinearCall(*inputs, NO_OPS, self.out_dtype, None, groups, self.recipe))[0]
-
-
-def dtype_between_gemms(recipe: Recipe) -> torch.dtype:
-    """If the first GEMM's epilogue cannot cast its output, the second's producers do."""
-    return FP8 if has_plain_blocks(recipe) else torch.bfloat16

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .blocks import BLOCK, ceil_div, empty_token_scales
+from .blocks import BLOCK, FP8, ceil_div, empty_token_scales
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,11 @@ def has_whole_rows(recipe: Recipe) -> bool:
 def has_plain_blocks(recipe: Recipe) -> bool:
     """Only 128-wide blocks transpose, as gradients need, and fit the tile that makes an FP8 output."""
     return not has_whole_rows(recipe) and recipe.block_k == BLOCK
+
+
+def dtype_between_gemms(recipe: Recipe) -> torch.dtype:
+    """If the first GEMM's epilogue cannot cast its output, the second's producers do."""
+    return FP8 if has_plain_blocks(recipe) else torch.bfloat16
 
 
 def scales_along(recipe: Recipe, width: int) -> int:

@@ -13,11 +13,13 @@ from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT
 from .._jit.driver import launch_once
-from .._jit.render import Source, render
+from .._jit.render import Program, render
 from .._kernels.arguments import Matrix
+from .._kernels.config import Source
 from .._kernels.quantize import cast_tokens
+from .._kernels.source import Operand
 
-CELL_THREADS, CTA_THREADS = 8, 128
+BLOCK_LANES, CTA_THREADS = 8, 128
 
 
 @functools.cache
@@ -48,8 +50,9 @@ class CastTokens:
 
 
 @functools.cache
-def _small_kernel(function: str, width: int, stacked_rows: int) -> Source:
-    values = {"function": function, "width": width, "stacked_rows": stacked_rows, "recipe": DEFAULT}
+def _small_kernel(function: str, width: int, stacked_rows: int) -> Program:
+    operand = Operand(torch.bfloat16, Source.SHARED_PASS, width, scale_rows=1)
+    values = {"function": function, "width": width, "stacked_rows": stacked_rows, "recipe": DEFAULT, "operand": operand}
     return render("baseline.cu.j2", f"baseline_{function}_{width}", **values)
 
 
@@ -66,7 +69,7 @@ def launch_small_kernel(
     pointers = (tensor.data_ptr() for tensor in (floats, cast.values, cast.scale))
     matrix = Matrix(*pointers, value_stride=width, scale_block_stride=cast.scale.stride(-1), rows=rows)
     matrix.sources = 0 if tokens is None else tokens.data_ptr()
-    row_threads = width // BLOCK * CELL_THREADS
+    row_threads = width // BLOCK * BLOCK_LANES
     threads = row_threads if function == "norm_and_cast" else CTA_THREADS
     parameters = [matrix, ctypes.c_void_p(0 if other is None else other.data_ptr())]
     source = _small_kernel(function, width, m if stack else 0)
@@ -74,7 +77,7 @@ def launch_small_kernel(
 
 
 def fits_a_cta(width: int) -> bool:
-    """The small kernels give a warp four whole cells, and some give a CTA a whole row."""
+    """The small kernels give a warp four whole row blocks, and some give a CTA a whole row."""
     return width % (4 * BLOCK) == 0 and width <= 128 * BLOCK
 
 
@@ -82,7 +85,7 @@ def cast_whole_rows(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) 
     rows, width = x.shape
     matrix = Matrix(x.data_ptr(), values.data_ptr(), scale.data_ptr(), value_stride=width)
     source = _small_kernel("cast_whole_row", width, 0)
-    launch_once(source, x.get_device(), [matrix, ctypes.c_void_p()], rows, width // BLOCK * CELL_THREADS)
+    launch_once(source, x.get_device(), [matrix, ctypes.c_void_p()], rows, width // BLOCK * BLOCK_LANES)
 
 
 Gemm = Callable[[CastTokens, FP8Tensor, torch.Tensor], None]

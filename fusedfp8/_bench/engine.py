@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._base.blocks import BLOCK, ceil_div
 from .._base.fp8_tensor import FP8Tensor
 from .._jit.driver import launch_once
-from .._jit.render import Source, render
+from .._jit.render import Program, render
 from .._torch.functional import quantize_weight
 from . import baselines
 from .baselines import CastTokens
@@ -35,7 +35,7 @@ def accepts(shape: Shape) -> bool:
 
 
 @functools.cache
-def small_kernel(function: str) -> Source:
+def small_kernel(function: str) -> Program:
     return render("engine.cu.j2", f"engine_{function}", function=function, eps=EPS, rows_per_thread=ROWS_PER_THREAD)
 
 

@@ -4,15 +4,13 @@ import dataclasses
 
 import torch
 
-from .._base.call import LinearCall
-from .._base.chain import flatten
+from .._base.call import LinearCall, Weight
+from .._base.chain import NO_OPS
 from .._jit.parallel import compile_all
 from .._kernels.choice import choose, tilings
 from .._kernels.config import legal_configs
 from .._kernels.cost import predict
-from .._kernels.gemm import Gemm
-from .._kernels.linear import sm_count
-from .._kernels.plan import make_plan
+from .._kernels.launcher import Launcher, sm_count
 from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
 from .._kernels.tiling import Tiling
@@ -40,15 +38,16 @@ def rivals(problem: Problem, m: int, sms: int) -> list[Tiling]:
 
 
 def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
-    calls = [LinearCall(x, None, w.data, w.scale, flatten((), ()), x.dtype) for x, w in zip(*cold_operands(m, n, k))]
+    calls = [LinearCall(x, None, [Weight(w.data, w.scale)], NO_OPS, x.dtype) for x, w in zip(*cold_operands(m, n, k))]
     problem, sms = Problem.of(calls[0]), sm_count(torch.cuda.current_device())
     pick = choose(problem, m, sms)
     options = [pick, *rivals(problem, m, sms)]
     compile_all(gemm_source(problem, each.config) for each in options)
 
     def contender(tiling: Tiling) -> Contender:
-        gemm = Gemm(calls[0], problem, make_plan(problem, m, tiling))
-        return lambda i: gemm(calls[i])
+        launcher = Launcher(calls[0])
+        launcher.choose = lambda _: (tiling.config, tiling.split)
+        return lambda i: launcher(calls[i])
 
     quick = dataclasses.replace(method, rounds=3, pause_ms=2)
     times = race({each: contender(each) for each in options}, len(calls), quick)

@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 from .compiler import OPTIONS, CompileError, compile_source, nvrtc_version
-from .render import Source, headers
+from .render import Program, headers
 
 DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -29,7 +29,7 @@ def is_strict() -> bool:
     return _switch("FUSEDFP8_STRICT")
 
 
-def entry_path(source: Source) -> Path:
+def entry_path(source: Program) -> Path:
     # `#line` holds the path of an op's file, which differs between the machines that share a cache.
     text = re.sub(r"(?m)^#line .*$", "", source.text)
     key = hashlib.sha256(repr((nvrtc_version(), OPTIONS, headers(), text)).encode()).hexdigest()
@@ -45,7 +45,7 @@ def read_entry(path: Path) -> bytes | None:
     return cubin if hashlib.sha256(cubin).digest() == digest else None
 
 
-def cubin_for_launch(source: Source) -> bytes:
+def cubin_for_launch(source: Program) -> bytes:
     """A kernel that is needed now. A cache that cannot be written costs only a warning."""
     path = entry_path(source)
     cubin = read_entry(path)
@@ -65,7 +65,7 @@ def cubin_for_launch(source: Source) -> bytes:
     return cubin
 
 
-def ensure_cached(source: Source) -> bool:
+def ensure_cached(source: Program) -> bool:
     """Put a kernel in the cache, or raise. Returns whether it had to be compiled."""
     path = entry_path(source)
     missing = read_entry(path) is None
@@ -86,10 +86,10 @@ def _write_entry(path: Path, cubin: bytes) -> None:
     _write(path, cubin + hashlib.sha256(cubin).digest())
 
 
-def _keep_source(path: Path, source: Source) -> None:
+def _keep_source(path: Path, source: Program) -> None:
     if _switch("FUSEDFP8_KEEP_SOURCE"):
         for name, text in {path.with_suffix(".cu").name: source.text, **headers()}.items():
-            _write(path.with_name(name), text.encode())
+            _write(path.parent / name, text.encode())
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from .render import Source, headers
+from .render import Program, headers
 
 OPTIONS = (
     "-arch=sm_90a",
@@ -62,7 +62,7 @@ def _output(program: Any, get_size: Any, get: Any) -> bytes:
     return bytes(output)
 
 
-def compile_source(source: Source) -> Compiled:
+def compile_source(source: Program) -> Compiled:
     options = _options()
     names, texts = ([text.encode() for text in column] for column in zip(*headers().items()))
     program = _checked(

@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int, c_void_p
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from cuda.bindings import driver
 
 from .cache import cubin_for_launch
-from .render import Source
+from .render import Program
+
+Result = TypeVar("Result")
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -19,28 +22,50 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+# The binding builds objects around every argument and result, which takes longer than these calls do.
+# It also cannot align a tensor map.
+_PARAMETERS = {
+    "cuCtxGetDevice": [ctypes.POINTER(c_int)],
+    "cuLaunchKernelEx": [c_void_p] * 4,
+    "cuStreamGetCaptureInfo": [c_void_p, ctypes.POINTER(c_int), ctypes.POINTER(ctypes.c_uint64), *[c_void_p] * 3],
+    "cuStreamGetId": [c_void_p, ctypes.POINTER(ctypes.c_uint64)],
+    "cuTensorMapEncodeTiled": [c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4],
+}
+
+
+@functools.cache
+def function(name: str) -> Any:
+    """A driver function as CUDA 12.0 declares it, which returns its status."""
+    address = checked(driver.cuGetProcAddress(name.encode(), 12000, 0))
+    return ctypes.CFUNCTYPE(c_int, *_PARAMETERS[name])(int(address))
+
+
 def current_stream(device: int) -> int:
     # `torch.cuda.current_stream` builds an object, which takes a tenth of a whole call's host time.
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def is_current(device: int) -> bool:
+    """Whether this thread has a context on the device. Any will do, so a green context keeps its launches."""
+    current = c_int()
+    return not function("cuCtxGetDevice")(current) and current.value == device
+
+
 @functools.cache
-def primary_context(device: int) -> Any:
+def _primary_context(device: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
 
 
-def is_current(context: Any) -> bool:
-    return bool(driver.cuCtxGetCurrent()[1] == context)
-
-
-@contextlib.contextmanager
-def on_device(device: int) -> Iterator[None]:
-    """The tensor's device need not be the current one, and a new thread has no context at all."""
-    checked(driver.cuCtxPushCurrent(primary_context(device)))
+def on_device(device: int, run: Callable[..., Result], *arguments: Any) -> Result:
+    """A tensor's device need not be the current one, and a new thread has no context at all."""
+    if is_current(device):
+        return run(*arguments)
+    before = checked(driver.cuCtxGetCurrent())
     try:
-        yield
+        checked(driver.cuCtxSetCurrent(_primary_context(device)))
+        return run(*arguments)
     finally:
-        checked(driver.cuCtxPopCurrent())
+        checked(driver.cuCtxSetCurrent(before))
 
 
 @contextlib.contextmanager
@@ -55,61 +80,63 @@ def outside_capture() -> Iterator[None]:
 
 
 @functools.cache
-def _kernel(source: Source) -> Any:
-    library = checked(driver.cuLibraryLoadData(cubin_for_launch(source), [], [], 0, [], [], 0))
-    return checked(driver.cuLibraryGetKernel(library, source.name.encode()))
+def _kernel(program: Program) -> Any:
+    library = checked(driver.cuLibraryLoadData(cubin_for_launch(program), [], [], 0, [], [], 0))
+    return checked(driver.cuLibraryGetKernel(library, program.name.encode()))
 
 
 @functools.cache
-def load(source: Source, device: int, shared_bytes: int) -> Any:
-    with on_device(device), outside_capture():
-        function = checked(driver.cuKernelGetFunction(_kernel(source)))
+def load(program: Program, device: int, shared_bytes: int) -> int:
+    """The kernel's handle. It belongs to no context, so a launch runs in its stream's. The device must be current."""
+    with outside_capture():
+        kernel = _kernel(program)
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        return function
+        checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, checked(driver.cuDeviceGet(device))))
+        checked(driver.cuKernelGetFunction(kernel))  # loads it now, and not in a launch that is being captured
+        return int(kernel)
 
 
-class Launcher:
-    """A launch that can be repeated. It reads `parameters` each time, so it belongs to one thread."""
-
-    def __init__(
-        self,
-        source: Source,
-        device: int,
-        parameters: Sequence[Any],
-        *,
-        grid: tuple[int, int],
-        threads: int,
-        shared_bytes: int = 0,
-        clustered: bool = False,
-    ) -> None:
-        self.function = load(source, device, shared_bytes)
-        self.parameters = parameters
-        self.addresses = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
-        self.address = ctypes.addressof(self.addresses)
-        self.stream = 0
-
-        # Every kernel waits for its predecessor before it touches memory, so it may always start early.
-        attributes = [driver.CUlaunchAttribute()]
-        attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attributes[0].value.programmaticStreamSerializationAllowed = 1
-        if clustered:
-            attributes.append(driver.CUlaunchAttribute())
-            attributes[1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attributes[1].value.clusterDim
-            size.x, size.y, size.z = grid[0], 1, 1
-        self.config = driver.CUlaunchConfig()
-        self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = *grid, 1
-        self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = threads, 1, 1
-        self.config.sharedMemBytes = shared_bytes
-        self.config.attrs, self.config.numAttrs = attributes, len(attributes)
-
-    def __call__(self, stream: int) -> None:
-        if stream != self.stream:
-            self.config.hStream, self.stream = driver.CUstream(stream), stream
-        checked(driver.cuLaunchKernelEx(self.config, self.function, self.address, 0))
+class Grid(NamedTuple):
+    ctas: tuple[int, int]
+    threads: int
+    shared_bytes: int = 0
+    clustered: bool = False  # each row of CTAs is a cluster
 
 
-def launch_once(source: Source, device: int, parameters: Sequence[Any], ctas: int, threads: int) -> None:
-    with on_device(device):
-        Launcher(source, device, parameters, grid=(ctas, 1), threads=threads)(current_stream(device))
+@functools.lru_cache(4096)
+def _launch_config(grid: Grid, stream: int) -> Any:
+    # Every kernel waits for its predecessor before it touches memory, so it may always start early.
+    attributes = [driver.CUlaunchAttribute()]
+    attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attributes[0].value.programmaticStreamSerializationAllowed = 1
+    if grid.clustered:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attributes[1].value.clusterDim
+        size.x, size.y, size.z = grid.ctas[0], 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid.ctas, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
+    config.sharedMemBytes, config.hStream = grid.shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def launch(kernel: int, grid: Grid, stream: int, parameters: Any) -> None:
+    """`parameters` points to the address of each. The device must be current."""
+    config = _launch_config(grid, stream)
+    if status := function("cuLaunchKernelEx")(config.getPtr(), kernel, parameters, None):
+        checked((status,))
+
+
+def launch_once(
+    program: Program, device: int, parameters: Sequence[Any], ctas: int, threads: int, shared_bytes: int = 0
+) -> None:
+    """On torch's current stream. `parameters` are ctypes objects."""
+
+    def run() -> None:
+        addresses = (c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
+        grid = Grid((ctas, 1), threads, shared_bytes)
+        launch(load(program, device, shared_bytes), grid, current_stream(device), addresses)
+
+    on_device(device, run)

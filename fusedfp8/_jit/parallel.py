@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import track
 
 from .cache import ensure_cached
-from .render import Source
+from .render import Program
 
 
-def compile_all(sources: Iterable[Source], *, workers: int | None = None, progress: bool = False) -> list[bool]:
+def compile_all(sources: Iterable[Program], *, workers: int | None = None, progress: bool = False) -> list[bool]:
     """For each distinct kernel, whether it had to be compiled."""
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(workers or os.cpu_count()) as pool:

@@ -1,24 +1,33 @@
 """Jinja composes a kernel's entry file. The `.cuh` files that it includes are plain C++."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
+from importlib.resources.abc import Traversable
 
 import jinja2
 
 
 @dataclass(frozen=True)
-class Source:
+class Program:
     """A translation unit and the name of its one kernel."""
 
     name: str
     text: str
 
 
+def _read(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from _read(entry, f"{prefix}{entry.name}/")
+        elif entry.name.endswith((".cuh", ".j2")):
+            yield prefix + entry.name, entry.read_text("utf-8")
+
+
 @functools.cache
 def _files() -> dict[str, str]:
-    files = sorted(resources.files("fusedfp8.templates").iterdir(), key=lambda file: file.name)
-    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cuh", ".j2"))}
+    return dict(_read(resources.files("fusedfp8.templates")))
 
 
 def headers() -> dict[str, str]:
@@ -33,5 +42,5 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def render(template: str, name: str, **values: object) -> Source:
-    return Source(name, _environment().get_template(template).render(name=name, **values))
+def render(template: str, name: str, **values: object) -> Program:
+    return Program(name, _environment().get_template(template).render(name=name, **values))

@@ -1,5 +1,7 @@
 """Which tensors the kernels can read where they lie, and copies of those they cannot."""
 
+from typing import cast
+
 import torch
 
 from .._base.blocks import FP8, ROW_ALIGNMENT, round_up
@@ -17,7 +19,7 @@ def matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
             rows, columns = tensor.view(-1, tensor.shape[-1]).stride(0), tensor.stride(-1)
         except RuntimeError:
             return None
-    return (rows, columns) if max(rows, columns) <= MAX_STRIDE else None
+    return (rows, columns) if rows <= MAX_STRIDE and columns <= MAX_STRIDE else None
 
 
 def row_stride(tensor: torch.Tensor) -> int | None:
@@ -33,31 +35,33 @@ def row_stride(tensor: torch.Tensor) -> int | None:
     return stride if stride >= width and (aligned or (tensor.dtype != FP8 and width % 8)) else None
 
 
-def empty_values(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """An FP8 tensor whose rows are padded so that TMA can address them."""
-    padded = round_up(shape[-1], ROW_ALIGNMENT)
-    values = like.new_empty((*shape[:-1], padded), dtype=FP8)
-    return values if padded == shape[-1] else values[..., : shape[-1]]
+def empty_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """FP8 rows are padded, so that TMA can address them."""
+    padded = round_up(shape[-1], ROW_ALIGNMENT) if dtype == FP8 else shape[-1]
+    rows = like.new_empty((*shape[:-1], padded), dtype=dtype)
+    return rows if padded == shape[-1] else rows[..., : shape[-1]]
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
-    if row_stride(tensor) is not None:
-        return tensor
-    copy = empty_values(tensor, tensor.shape) if tensor.dtype == FP8 else tensor.new_empty(tensor.shape)
-    return copy.copy_(tensor)
+    return tensor if row_stride(tensor) is not None else empty_rows(tensor, tensor.shape, tensor.dtype).copy_(tensor)
 
 
-def as_matrix(scale: torch.Tensor) -> torch.Tensor:
-    """Scales may have any two strides, but only two."""
-    return scale if matrix_strides(scale) else scale.new_empty(scale.shape).copy_(scale)
+def locate_rows(tensor: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int]:
+    """The address and the row stride of the tensor, or of a copy, which is added to `held` to keep it alive."""
+    address, width = tensor.data_ptr(), tensor.shape[-1]
+    if not (address | width) % ROW_ALIGNMENT and tensor.is_contiguous():
+        return address, width
+    held.append(addressable(tensor))
+    return held[-1].data_ptr(), cast(int, row_stride(held[-1]))
 
 
-def scales_suit_tma(scale: torch.Tensor) -> bool:
-    """Whether they lie as `empty_token_scales` lays them."""
-    strides, rows = matrix_strides(scale), scale.numel() // scale.shape[-1]
-    if strides is None or (rows > 1 and strides[0] != 1):
-        return False
-    return strides[1] >= rows and 4 * strides[1] % ROW_ALIGNMENT == scale.data_ptr() % ROW_ALIGNMENT == 0
+def locate_scales(scale: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int, int]:
+    """Likewise. Scales may have any two strides, but only two."""
+    strides = matrix_strides(scale)
+    if strides is None:
+        held.append(scale.new_empty(scale.shape).copy_(scale))
+        return held[-1].data_ptr(), scale.shape[-1], 1
+    return scale.data_ptr(), *strides
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -66,3 +70,14 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         a, b = b, a
     elements = 1 + sum((size - 1) * stride for size, stride in zip(a.shape, a.stride()))
     return b.data_ptr() < a.data_ptr() + elements * a.itemsize
+
+
+def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """As `may_overlap`, but different columns of one matrix are told apart."""
+    if not (a.numel() and b.numel() and may_overlap(a, b)):
+        return False
+    strides = matrix_strides(a)
+    if strides is None or strides != matrix_strides(b) or strides[1] != 1 or strides[0] == 0:
+        return True
+    offset = (b.data_ptr() - a.data_ptr()) // a.itemsize % strides[0]
+    return not a.shape[-1] <= offset <= strides[0] - b.shape[-1]

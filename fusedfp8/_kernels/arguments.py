@@ -1,21 +1,41 @@
 """The structs of `arguments.cuh` and `routing.cuh`, which explain their fields."""
 
 import ctypes
+import enum
+import functools
 from ctypes import c_float, c_int, c_uint32, c_void_p
+from typing import Any
 
 import torch
 
-from .._base.chain import MAX_OPERANDS
-from .._jit.tensor_map import ALIGNMENT, TensorMap
+from .._jit.tensor_map import MAP_BYTES
+
+PASS_COUNTERS = {"tokens": 1216, "weights": 736}
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("floats", "values", "scales")),
-        *((name, c_uint32) for name in ("float_stride", "value_stride", "scale_row_stride", "scale_block_stride")),
+        *_fields(c_void_p, "floats values scales"),
+        *_fields(c_uint32, "float_stride value_stride scale_row_stride scale_block_stride"),
         ("rows", c_int),
         ("sources", c_void_p),
     )
+
+
+class Input(ctypes.Structure):
+    """It follows its two tensor maps."""
+
+    _fields_ = (("matrix", Matrix), *_fields(c_int, "stage_bytes scales_by_tma"))
+
+
+class Product(ctypes.Structure):
+    """It follows its tensor map."""
+
+    _fields_ = (("matrix", Matrix), ("padding", c_void_p))
 
 
 class Integers(ctypes.Structure):
@@ -27,72 +47,93 @@ class Integers(ctypes.Structure):
 
 
 class Routing(ctypes.Structure):
-    _fields_ = (
-        ("ids", Integers),
-        *((name, c_void_p) for name in ("offsets", "sources", "positions")),
-        *((name, c_int) for name in ("choices", "top_k")),
-    )
+    _fields_ = (("ids", Integers), *_fields(c_void_p, "offsets sources positions"), *_fields(c_int, "choices top_k"))
 
 
 class Combination(ctypes.Structure):
-    _fields_ = (*((name, c_void_p) for name in ("rows", "weights", "positions", "out")), ("top_k", c_int))
+    _fields_ = (*_fields(c_void_p, "rows weights positions out"), ("top_k", c_int))
 
 
 class Divisor(ctypes.Structure):
-    _fields_ = tuple((name, c_uint32) for name in ("value", "multiplier", "shift"))
-
-    @classmethod
-    def of(cls, value: int) -> "Divisor":
-        shift = (value - 1).bit_length()
-        return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
+    _fields_ = _fields(c_uint32, "value multiplier shift")
 
 
-class Bands(ctypes.Structure):
-    _fields_ = (("height", Divisor), ("last_height", Divisor), ("last", c_uint32), ("count", c_uint32))
+@functools.lru_cache(4096)
+def divisor(value: int) -> Divisor:
+    shift = (value - 1).bit_length()
+    return Divisor(value, 2**32 * (2**shift - value) // value + 1, shift)
 
-    @classmethod
-    def of(cls, rows: int, columns: int, height: int) -> "Bands":
-        last = (rows - 1) // height
-        return cls(Divisor.of(height), Divisor.of(rows - last * height), last, rows * columns)
+
+class Raster(ctypes.Structure):
+    _fields_ = (*_fields(Divisor, "group_rows last_group_rows"), *_fields(c_uint32, "last_group count"))
+
+
+def raster(rows: int, columns: int, group_rows: int) -> Raster:
+    last = (rows - 1) // group_rows
+    return Raster(divisor(group_rows), divisor(rows - last * group_rows), last, rows * columns)
 
 
 class PassPlan(ctypes.Structure):
+    _fields_ = (("units", Raster), *_fields(c_int, "counter_shift batch first_help later_help prefetch"))
+
+
+class NextKernel(enum.IntEnum):
+    AT_END = 0
+    AT_START = 1
+    AFTER_LOADS = 2
+
+
+class Plan(ctypes.Structure):
     _fields_ = (
-        ("counters", c_void_p),
-        ("units", Bands),
-        *((name, c_int) for name in ("counter_shift", "batch", "first_help", "later_help", "prefetch")),
+        ("tiles", Raster),
+        ("split", Divisor),
+        *_fields(PassPlan, "token_pass weight_pass"),
+        *_fields(c_int, "prefetch_blocks next_may_start weights_read_once k rows_per_expert"),
     )
+
+
+class ExpertRows(ctypes.Structure):
+    _fields_ = (("bounds", Integers), ("clears_unused_rows", c_int))
+
+
+class TrainingOutputs(ctypes.Structure):
+    _fields_ = (("transposed_copy", Matrix), ("bias_gradient", c_void_p), ("sums_columns", c_int))
 
 
 class OpOperand(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("row_stride", c_uint32), ("number", c_float))
 
 
-class _Fields(ctypes.Structure):
+class Counters(ctypes.Structure):
     _fields_ = (
-        *(
-            (name, TensorMap)
-            for name in ("token_map", "token_scale_map", "weight_map", "weight_scale_map", "output_map")
-        ),
-        *((name, Matrix) for name in ("tokens", "weights", "output", "token_columns")),
-        ("bias_gradient", c_void_p),
-        *((name, c_int) for name in ("sums_columns", "k")),
-        *((name, PassPlan) for name in ("token_pass", "weight_pass")),
-        ("departures", c_void_p),
-        ("tiles", Bands),
-        ("split", Divisor),
-        *((name, c_int) for name in ("prefetch_blocks", "next_may_start")),
-        *((name, c_int) for name in ("token_bytes", "token_scales_by_tma", "weights_read_once")),
-        ("bounds", Integers),
-        *((name, c_int) for name in ("rows_per_expert", "clears_unused_rows")),
-        ("operands", OpOperand * MAX_OPERANDS),
+        ("departures", c_uint32 * 32),
+        *((name, c_uint32 * (32 + count)) for name, count in PASS_COUNTERS.items()),
     )
 
 
-class Arguments(_Fields):
-    _fields_ = (("padding", ctypes.c_char * (-ctypes.sizeof(_Fields) % ALIGNMENT)),)
+@functools.cache
+def gemm_arguments(weights: int, products: int, operands: int) -> type[ctypes.Structure]:
+    """A launch joins these parts in this order."""
+    tensor_map = ctypes.c_uint64 * (MAP_BYTES // 8)
 
-    @classmethod
-    def aligned(cls) -> "Arguments":
-        memory = (ctypes.c_char * (ctypes.sizeof(cls) + ALIGNMENT))()
-        return cls.from_buffer(memory, -ctypes.addressof(memory) % ALIGNMENT)
+    class MappedInput(ctypes.Structure):
+        _anonymous_ = ("input",)
+        _fields_ = (("map", tensor_map), ("scale_map", tensor_map), ("input", Input))
+
+    class MappedProduct(ctypes.Structure):
+        _anonymous_ = ("product",)
+        _fields_ = (("map", tensor_map), ("product", Product))
+
+    class Arguments(ctypes.Structure):
+        _fields_ = (
+            ("tokens", MappedInput),
+            ("weights", MappedInput * weights),
+            ("products", MappedProduct * products),
+            ("plan", Plan),
+            ("counters", c_void_p),
+            ("expert_rows", ExpertRows),
+            ("training", TrainingOutputs),
+            ("operands", OpOperand * max(1, operands)),
+        )
+
+    return Arguments

@@ -1,8 +1,10 @@
 """Picks the kernel for a call, from a short menu that is fixed for each problem."""
 
+import bisect
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
@@ -16,6 +18,12 @@ WORTH_A_KERNEL = 0.005  # the least that it must save, as a share of one token c
 MENU_SMS = 132
 # Small batches come in round sizes. Larger ones are spread finely, since their best tile follows the last wave.
 MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, *(round(2 ** (step / 3)) for step in range(22, 37)), 8192, 65536)
+# The cost model is asked at these token counts, and each answer serves the counts down to the one before.
+ASKED_TOKENS = (
+    *(1, *range(8, 128, 8), *range(128, 1024, 32)),
+    *(*range(1024, 8192, 128), *range(8192, 16384, 256), *(1024 * round(2 ** (step / 8)) for step in range(32, 57))),
+)
+EXACT_TOKENS = 1024  # up to here, the very count at which the answer changes is found
 
 
 def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, may_split: bool = True) -> list[Tiling]:
@@ -65,7 +73,47 @@ def _menu(problem: Problem) -> tuple[Config, ...]:
     return tuple(dict.fromkeys(configs[index] for index in sorted(chosen)))
 
 
-def choose(problem: Problem, m: int, sms: int, *, batch_invariant: bool = False) -> Tiling:
+def cheapest(problem: Problem, tokens: int, sms: int, batch_invariant: bool) -> tuple[Tiling, float]:
+    """And its predicted time."""
+    configs, (problem, m) = menu(problem), problem.with_tokens(tokens)
+    options = tilings(problem, m, configs, sms, may_split=False)
     # Without a split every kernel adds the blocks of K in the same order, and so gives the same bits.
-    options = tilings(problem, m, menu(problem), sms, may_split=not batch_invariant)
-    return min(options, key=lambda option: predict(problem, m, option))
+    if not batch_invariant:
+        options = tilings(problem, m, configs, sms) if min(each.waves for each in options) <= 2 else options
+    time, index = min((predict(problem, m, option), index) for index, option in enumerate(options))
+    return options[index], time
+
+
+Answer = TypeVar("Answer")
+
+
+def tabulate(ask: Callable[[int], Answer]) -> Callable[[int], Answer]:
+    """The cost model takes a millisecond, and a server meets new token counts all the time. So it is asked ahead."""
+    ends, answers = [1], [ask(1)]
+    for end in ASKED_TOKENS[1:]:
+        answer = ask(end)
+        while end <= EXACT_TOKENS and answers[-1] != answer:
+            counts = range(ends[-1] + 1, end)
+            change = counts.start + bisect.bisect(counts, False, key=lambda count: ask(count) != answers[-1])
+            ends[-1] = change - 1
+            ends.append(change)
+            answers.append(ask(change))
+        if answers[-1] == answer:
+            ends[-1] = end
+        else:
+            ends.append(end)
+            answers.append(answer)
+    return lambda tokens: answers[bisect.bisect_left(ends, tokens, hi=len(ends) - 1)]
+
+
+@functools.lru_cache(1024)
+def chooser(problem: Problem, sms: int, batch_invariant: bool) -> Callable[[int], tuple[Config, int]]:
+    """From a token count to a kernel and its split."""
+    return tabulate(lambda tokens: cheapest(problem, tokens, sms, batch_invariant)[0][:2])
+
+
+def choose(problem: Problem, m: int, sms: int, *, batch_invariant: bool = False) -> Tiling:
+    """For a problem whose tokens lie along M."""
+    tiling = tile(problem, m, *chooser(problem, sms, batch_invariant)(m), sms)
+    assert tiling is not None
+    return tiling

@@ -8,7 +8,7 @@ import math
 
 from .._base.blocks import BLOCK, ceil_div
 from .._base.recipe import has_whole_rows
-from .config import STRIP_ROWS, Origin, layout_of
+from .config import STRIP_ROWS, Source, layout_of
 from .problem import Problem
 from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
 
@@ -62,23 +62,41 @@ CAST_STRIP = 0.132  # what a CTA loses for each, beside its tiles or ahead of th
 CAST_WEIGHT_RATE = 2.09e6  # the shared pass over a float weight, which little overlaps
 CAST_WEIGHT_BY_CTA = 0.438  # one block of it
 
+# The prologue and the cast as a launch of their own.
+CAST_APART = 1.5
+CAST_APART_RATE = 3.0e6
+PROLOGUE_STRIP = 0.08  # what a prologue adds to CAST_STRIP
+PROLOGUE_START = 1.5  # and to START_SHARED_PASS
+
+
+def predict_cast_apart(problem: Problem, m: int) -> float:
+    read = problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
+    return CAST_APART + m * problem.k * (read + 1) / CAST_APART_RATE
+
+
+def predict_prologue(problem: Problem, m: int, tiling: Tiling) -> float:
+    """What a prologue adds to a shared pass. It is alike for every tile shape, so `predict` leaves it out."""
+    if not problem.has_prologue or tiling.config.token_source is not Source.SHARED_PASS:
+        return 0
+    return PROLOGUE_START + PROLOGUE_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
+
 
 def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     config, experts = tiling.config, live_experts(problem, m)
     tiles, blocks = tiling.down * tiling.across, ceil_div(problem.k_blocks, tiling.split)
-    rows = min(config.tokens, m / experts)
+    rows = min(config.tile_m, m / experts)
     busy = min(tiling.ctas, tiles * tiling.cluster)
     waves: float = tiling.waves
     if problem.experts and not fills_its_tiles(problem, m, tiling.cluster_tokens):
         waves = max(1, tiles / tiling.clusters + 0.4)  # an uncertain count evens out the last wave
     finish = _finish(problem, tiling, rows)
     work = waves * (blocks * _block(problem, m, tiling, rows, busy) + finish)
-    if config.token_origin is Origin.SHARED_PASS:
+    if config.token_source is Source.SHARED_PASS:
         work += CAST_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
     weight_bytes = experts * problem.n * problem.k * problem.weight_dtype.itemsize
     start = _start(tiling, busy)
-    if config.weight_origin is Origin.SHARED_PASS:
+    if config.weight_source is Source.SHARED_PASS:
         by_ctas = CAST_WEIGHT_BY_CTA * weight_bytes / BLOCK**2 / tiling.ctas
         start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
         weight_bytes /= problem.weight_dtype.itemsize
@@ -94,7 +112,7 @@ def _slowest(sharpness: float, *times: float) -> float:
 
 def _scatter(tiling: Tiling, busy: int) -> float:
     """Memory is fastest when every SM reads, and when few rows of the weight are open at once."""
-    open_rows = busy * tiling.config.features / tiling.split / (CARD_SMS * BLOCK)
+    open_rows = busy * tiling.config.tile_n / tiling.split / (CARD_SMS * BLOCK)
     too_few = IDLE_SMS * max(0, 1 - busy / CARD_SMS) if tiling.config.ctas_per_sm == 1 else HALF_SM
     return 1 + OPEN_ROWS * open_rows + too_few
 
@@ -102,21 +120,21 @@ def _scatter(tiling: Tiling, busy: int) -> float:
 def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> float:
     config, layout = tiling.config, layout_of(problem, tiling.config)
     # A warpgroup with no rows skips its turn, but the other must still stop to scale its product.
-    skips = rows <= 64 and not config.swapped and config.weight_origin is not Origin.IN_STAGE
-    tokens = 0.75 * config.tokens if skips else config.tokens
-    multiply = tokens * config.features / BLOCK**2 * (MULTIPLY_SWAPPED if config.swapped else MULTIPLY)
+    skips = rows <= 64 and not config.swap_ab and config.weight_source is not Source.IN_STAGE
+    tokens = 0.75 * config.tile_m if skips else config.tile_m
+    multiply = tokens * config.tile_n / BLOCK**2 * (MULTIPLY_SWAPPED if config.swap_ab else MULTIPLY)
     if not has_whole_rows(problem.recipe):
-        multiply += SCALE_SLOT * config.features / max(16, layout.weight_rows_per_slot)
+        multiply += SCALE_SLOT * config.tile_n / max(16, layout.weight_rows_per_scale)
     multiply *= 1 - POWER_REGAINED * max(0, 1 - busy / CARD_SMS)
 
-    token_bytes, weight_bytes, cast = min(config.tokens, m) * BLOCK, config.features * BLOCK, 0.0
-    if config.token_origin is Origin.IN_STAGE:
+    token_bytes, weight_bytes, cast = min(config.tile_m, m) * BLOCK, config.tile_n * BLOCK, 0.0
+    if config.token_source is Source.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
         group = CAST_TOKEN_GROUP + CAST_PROLOGUE * problem.has_prologue
         cast = group * math.ceil(rows / 8) / config.cast_warps**CAST_SCALING
-    if config.weight_origin is Origin.IN_STAGE:
+    if config.weight_source is Source.IN_STAGE:
         weight_bytes *= problem.weight_dtype.itemsize
-        multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swapped else CAST_WEIGHT_BLOCK
+        multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swap_ab else CAST_WEIGHT_BLOCK
 
     token_reads = token_bytes / (1 + (config.multicast == "tokens"))
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))
@@ -132,25 +150,25 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
 def _rows_past_the_edge(problem: Problem, m: int, tiling: Tiling) -> float:
     """That TMA fills with zeros, in one block of a wave. The shared pass has spare rows instead."""
     config = tiling.config
-    if config.token_origin is Origin.SHARED_PASS or problem.experts or (m <= config.tokens and not config.multicast):
+    if config.token_source is Source.SHARED_PASS or problem.experts or (m <= config.tile_m and not config.multicast):
         return 0
     return -m % tiling.cluster_tokens * tiling.across * tiling.split / tiling.waves
 
 
 def _finish(problem: Problem, tiling: Tiling, rows: float) -> float:
     config = tiling.config
-    if not config.swapped:
+    if not config.split_k:
         stores = BLOCK / (layout_of(problem, config).chunk_bytes or BLOCK)
-        return (STORE + STORE_NARROW * (stores - 1)) * config.tokens * config.features / BLOCK**2
+        return (STORE + STORE_NARROW * (stores - 1)) * config.tile_m * config.tile_n / BLOCK**2
     for_each_row = STORE_SWAPPED / tiling.split + ADD_SPLITS * (1 - 1 / tiling.split)
-    sums = (LAY_OUT * config.tokens + for_each_row * rows) * config.features / BLOCK**2
+    sums = (LAY_OUT * config.tile_m + for_each_row * rows) * config.tile_n / BLOCK**2
     return MEET + MEET_CTA * (tiling.split - 1) + sums
 
 
 def _start(tiling: Tiling, busy: int) -> float:
     config = tiling.config
-    casts = {Origin.FP8: 0, Origin.IN_STAGE: START_IN_STAGE, Origin.SHARED_PASS: START_SHARED_PASS}
-    time = START + casts[config.token_origin] + START_PAIR_TOKENS * (config.multicast == "tokens")
+    casts = {Source.FP8: 0, Source.IN_STAGE: START_IN_STAGE, Source.SHARED_PASS: START_SHARED_PASS}
+    time = START + casts[config.token_source] + START_PAIR_TOKENS * (config.multicast == "tokens")
     if tiling.cluster > 4 and tiling.clusters >= resident_clusters(tiling.cluster, CARD_SMS):
         time += START_CLUSTERS_CROWDED
     if config.ctas_per_sm == 1:

@@ -1,5 +1,6 @@
 """What is fixed when a GEMM is compiled. The token count is not."""
 
+import enum
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div
-from .._base.call import LinearCall
+from .._base.call import Gradient, LinearCall
 from .._base.contract import Op
 from .._base.recipe import DEFAULT, Recipe, has_plain_blocks, scales_along, weight_scale_rows
 from ..epilogues import bias
@@ -18,9 +19,17 @@ class TypedOp(NamedTuple):
     dtypes: tuple[torch.dtype | None, ...]  # of its operands; None for a number
 
 
+class Grouping(enum.Enum):
+    """Which dimension is cut into groups whose sizes are known only at run time. `Grouping` in `traits.cuh`."""
+
+    NONE = enum.auto()
+    M = enum.auto()  # each expert has a run of rows
+    K = enum.auto()  # a weight gradient sums over a run of tokens
+
+
 @dataclass(frozen=True)
 class Problem:
-    n: int
+    n: int  # of all weights together
     k: int
     x_dtype: torch.dtype = torch.bfloat16
     weight_dtype: torch.dtype = FP8
@@ -31,9 +40,12 @@ class Problem:
     masked: bool = False
     gathered: bool = False
     recipe: Recipe = DEFAULT
-    gradient: str = ""  # see `Training`
-    bias_dtype: torch.dtype | None = None  # of the bias gradient that a weight gradient also makes
-    fixed_rows: int = 0  # a weight gradient's. Its K is the token count, so it is compiled with a `k` of 0
+    x_transposed: bool = False  # it is stored as K x M
+    weight_transposed: bool = False  # it is stored as K x N
+    fixed_m: int = 0  # if the tokens lie along K. Such a problem is compiled with a `k` of 0
+    bias_gradient_dtype: torch.dtype | None = None  # if the sums of x's rows are an output too
+    joint_heights: tuple[int, ...] = ()  # of several weights
+    joint_biases: tuple[torch.dtype | None, ...] = ()  # their biases' dtypes
 
     @classmethod
     def of(cls, call: LinearCall) -> "Problem":
@@ -41,43 +53,64 @@ class Problem:
             TypedOp(op, tuple(operand.dtype if isinstance(operand, torch.Tensor) else None for operand in operands))
             for op, operands in call.chain.steps()
         )
-        n, k = call.weight.shape[-2:]
-        dense = cls(n, k, call.x.dtype, call.weight.dtype, call.out_dtype, ops, call.accumulate_into is not None)
-        dense = replace(dense, recipe=call.recipe, gradient=call.training.gradient)
-        if dense.is_weight_gradient:
-            return replace(dense, bias_dtype=call.training.bias_dtype, fixed_rows=call.rows)
-        if call.groups is None:
-            return dense
-        gathered = call.groups.sources is not None
-        return replace(dense, experts=len(call.weight), masked=call.groups.masked, gathered=gathered)
+        heights, k = tuple(weight.data.shape[-2] for weight in call.weights), call.weight.shape[-1]
+        dtypes = call.x.dtype, call.weight.dtype, call.out_dtype
+        dense = cls(sum(heights), k, *dtypes, ops, call.accumulates, recipe=call.recipe)
+        if call.training.gradient == Gradient.INPUT:
+            return replace(dense, weight_transposed=True)
+        if call.training.gradient == Gradient.WEIGHT:
+            bias_dtype, x_transposed = call.training.bias_dtype, call.x_scale is None
+            return replace(dense, x_transposed=x_transposed, fixed_m=call.rows, bias_gradient_dtype=bias_dtype)
+        if call.groups:
+            gathered = call.groups.sources is not None
+            return replace(dense, experts=len(call.weight), masked=call.groups.masked, gathered=gathered)
+        if len(heights) > 1:
+            biases = tuple(None if weight.bias is None else weight.bias.dtype for weight in call.weights)
+            return replace(dense, joint_heights=heights, joint_biases=biases)
+        return dense
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        if self.fixed_m:
+            return Grouping.K
+        return Grouping.M if self.experts else Grouping.NONE
 
     def with_tokens(self, count: int) -> tuple["Problem", int]:
-        """The problem, and its rows."""
-        return (replace(self, k=count), self.fixed_rows) if self.is_weight_gradient else (self, count)
+        """The problem, and its M."""
+        return (replace(self, k=count), self.fixed_m) if self.grouping is Grouping.K else (self, count)
 
     @cached_property
     def as_compiled(self) -> "Problem":
-        return replace(self, k=0) if self.is_weight_gradient else self
+        return replace(self, k=0) if self.grouping is Grouping.K else self
 
     @cached_property
-    def may_keep_columns(self) -> bool:
+    def may_copy_transposed(self) -> bool:
         """Whether it does is decided at launch, so training and inference share kernels, and bits."""
-        if self.gradient or self.experts or not has_plain_blocks(self.recipe):
-            return self.transposes_weight
+        if self.weight_transposed:
+            return True
+        if self.grouping is not Grouping.NONE or self.joint_heights or not has_plain_blocks(self.recipe):
+            return False
         floats = FP8 not in (self.x_dtype, self.weight_dtype, self.out_dtype)
         return floats and not self.accumulates and [op for op, _ in self.ops] in ([], [bias])
 
-    @property
-    def is_weight_gradient(self) -> bool:
-        return self.gradient == "weight"
+    @cached_property
+    def weight_scales_by_tma(self) -> bool:
+        """A transposed copy has a scale for each row and block, and they lie as the tokens' do."""
+        return self.grouping is Grouping.K
 
-    @property
-    def transposes_tokens(self) -> bool:
-        return self.is_weight_gradient and self.x_dtype != FP8
+    @cached_property
+    def heights(self) -> tuple[int, ...]:
+        """Of each weight; for a stack, of one expert's."""
+        return self.joint_heights or (self.n,)
 
-    @property
-    def transposes_weight(self) -> bool:
-        return self.gradient == "input"
+    @cached_property
+    def product_widths(self) -> tuple[int, ...]:
+        return (self.out_width,) if self.gated else self.heights
+
+    @cached_property
+    def operand_count(self) -> int:
+        """The ops' operands are followed by the joint weights' biases."""
+        return sum(len(dtypes) for _, dtypes in self.ops) + len(self.joint_biases)
 
     @cached_property
     def k_sums(self) -> int:
@@ -94,7 +127,7 @@ class Problem:
 
     @cached_property
     def weight_scale_rows(self) -> int:
-        return 1 if self.is_weight_gradient else weight_scale_rows(self.recipe)
+        return 1 if self.weight_scales_by_tma else weight_scale_rows(self.recipe)
 
     @cached_property
     def gated(self) -> bool:
@@ -110,8 +143,13 @@ class Problem:
 
     @cached_property
     def sums_rows(self) -> bool:
-        return any(op.term for op, _ in self.ops) or self.bias_dtype is not None
+        return any(op.term for op, _ in self.ops) or self.bias_gradient_dtype is not None
 
     @cached_property
     def out_width(self) -> int:
-        return self.n // (1 + self.gated)
+        return self.n // 2 if self.gated else self.n
+
+    @cached_property
+    def token_scale_blocks(self) -> int:
+        """For each token. The scales are followed by a sum over each block of K, if any is wanted."""
+        return self.k_scales + self.k_blocks if self.sums_rows else self.k_scales

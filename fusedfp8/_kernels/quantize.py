@@ -4,20 +4,20 @@ import math
 
 import torch
 
-from .._base.blocks import BLOCK, ceil_div, empty_columns, scale_block_stride
+from .._base.blocks import BLOCK, FP8, ceil_div, empty_transposed_copy, scale_block_stride
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import launch_once
-from .._jit.render import Source
-from .addressing import addressable, empty_values, row_stride
+from .._jit.render import Program
+from .addressing import addressable, empty_rows, row_stride
 from .arguments import Matrix
-from .config import SLICE_COLUMNS, STRIP_ROWS
+from .config import STRIP_ROWS, TRANSPOSED_STRIP_ROWS
 from .source import quantize_columns_source, quantize_source
 
 WARPS = 4
 
 
 def quantize(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    values, scale = empty_values(x, x.shape), empty_scales_for(x, recipe)
+    values, scale = empty_rows(x, x.shape, FP8), empty_scales_for(x, recipe)
     cast_tokens(x, values, scale, recipe)
     return values.contiguous(), scale
 
@@ -30,7 +30,7 @@ def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, reci
 
 
 def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    values = empty_values(weight, weight.shape)
+    values = empty_rows(weight, weight.shape, FP8)
     scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
     if has_whole_rows(recipe):
         cast_tokens(weight, values, scale, recipe)
@@ -42,15 +42,15 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
 
 
 def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    (tokens, width), (values, scale) = x.shape, empty_columns(x, *x.shape)
-    ctas = ceil_div(ceil_div(width, SLICE_COLUMNS) * ceil_div(tokens, BLOCK), WARPS)
+    (tokens, width), (values, scale) = x.shape, empty_transposed_copy(x, *x.shape)
+    ctas = ceil_div(ceil_div(width, TRANSPOSED_STRIP_ROWS) * ceil_div(tokens, BLOCK), WARPS)
     matrix = Matrix(rows=tokens, scale_block_stride=scale_block_stride(width))
     _launch(quantize_columns_source(x.dtype, width, recipe), x, values, scale, matrix, ctas)
     return values, scale
 
 
 def _launch(
-    source: Source, x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, ctas: int
+    source: Program, x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, ctas: int
 ) -> None:
     x = addressable(x)
     matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()

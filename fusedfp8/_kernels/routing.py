@@ -3,7 +3,7 @@
 import torch
 
 from .._base.blocks import ceil_div
-from .._base.call import Routing
+from .._base.moe_call import Routing
 from .._jit.driver import launch_once
 from . import arguments
 from .source import combine_source, sort_source

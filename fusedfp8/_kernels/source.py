@@ -2,36 +2,37 @@
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .._base.blocks import FP8
 from .._base.contract import Op
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows
-from .._jit.render import Source, render
-from .arguments import Arguments
-from .config import Config, Origin, layout_of
-from .problem import Problem
+from .._jit.render import Program, render
+from .arguments import Counters, gemm_arguments
+from .config import Config, Source, layout_of
+from .problem import Grouping, Problem
 
 CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
 
 
 class Operand(NamedTuple):
-    """See `operand.j2`."""
+    """See `cast/operand.j2`."""
 
     dtype: torch.dtype
-    source: Origin
-    width: int
+    source: Source
+    k: int  # 0 if it is known only at run time
     scale_rows: int
     prologue: str = "NoOps"
-    rows_per_slot: int = 1
+    rows_per_scale: int = 1
     tile_rows: int = 0
     multicast: bool = False
     read_once: bool = False
     gathered: bool = False
     transposed: bool = False
     rows: int = 0
+    scales_by_tma: bool = False
 
     @property
     def stored_type(self) -> str:
@@ -51,7 +52,7 @@ class OpOperand(NamedTuple):
 
 
 class ChainStep(NamedTuple):
-    """See `chain.j2`."""
+    """See `ops/chain.j2`."""
 
     op: Op
     operands: list[OpOperand]
@@ -77,83 +78,90 @@ def _chain(problem: Problem, stage: str) -> list[ChainStep]:
 
 
 def _name(problem: Problem, config: Config) -> str:
-    gradient = problem.gradient
-    sizes = {"m": problem.fixed_rows, "n": problem.n, "k": problem.k, "e": problem.experts}
-    parts = [f"{gradient}_gradient"] * bool(gradient) + [config.name]
-    return "_".join(["fusedfp8", *parts, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
+    parts = ["fusedfp8"]
+    if problem.weight_transposed:
+        parts.append("input_gradient")
+    if problem.grouping is Grouping.K:
+        parts.append("weight_gradient")
+    sizes = {"m": problem.fixed_m, "n": "_".join(map(str, problem.heights)), "k": problem.k, "e": problem.experts}
+    return "_".join([*parts, config.name, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
 
 
 @functools.lru_cache(1024)
-def gemm_source(problem: Problem, config: Config) -> Source:
+def gemm_source(problem: Problem, config: Config) -> Program:
     if problem.as_compiled != problem:
         return gemm_source(problem.as_compiled, config)
     layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
-    read_again = problem.gathered or whole_rows or problem.may_keep_columns
+    read_again = problem.gathered or whole_rows or problem.may_copy_transposed
     tokens = Operand(
         problem.x_dtype,
-        config.token_origin,
+        config.token_source,
         problem.k,
         scale_rows=1,
         prologue="TokenOps",
-        tile_rows=config.tokens,
+        tile_rows=config.tile_m,
         multicast=config.multicast == "tokens",
-        read_once=config.token_origin is Origin.SHARED_PASS and not read_again,
+        read_once=config.token_source is Source.SHARED_PASS and not read_again,
         gathered=problem.gathered,
-        transposed=problem.transposes_tokens,
-        rows=problem.fixed_rows,
+        transposed=problem.x_transposed,
+        rows=problem.fixed_m,
+        scales_by_tma=config.token_source is Source.SHARED_PASS or problem.grouping is Grouping.K,
     )
     weights = Operand(
         problem.weight_dtype,
-        config.weight_origin,
+        config.weight_source,
         problem.k,
         scale_rows=problem.weight_scale_rows,
-        rows_per_slot=layout.weight_rows_per_slot,
-        tile_rows=config.features,
+        rows_per_scale=layout.weight_rows_per_scale,
+        tile_rows=config.tile_n,
         multicast=config.multicast == "weights",
         read_once=not whole_rows,
-        transposed=problem.transposes_weight,
-        rows=problem.n,
+        transposed=problem.weight_transposed,
+        rows=problem.heights[0],
+        scales_by_tma=problem.weight_scales_by_tma,
     )
-    output: dict[str, Any] = {
-        "type": CUDA_TYPES[problem.out_dtype],
-        "bias_type": CUDA_TYPES[problem.bias_dtype or torch.float32],
-        "width": problem.out_width,
-        "accumulates": problem.accumulates,
-    }
+    arguments = gemm_arguments(len(problem.heights), len(problem.product_widths), problem.operand_count)
     return render(
         "gemm.cu.j2",
         _name(problem, config),
-        recipe=problem.recipe,
         problem=problem,
         config=config,
         layout=layout,
         tokens=tokens,
         weights=weights,
-        output=output,
+        types=CUDA_TYPES,
         prologue=_chain(problem, "prologue"),
         epilogue=_chain(problem, "epilogue"),
-        argument_bytes=ctypes.sizeof(Arguments),
+        argument_bytes=ctypes.sizeof(arguments),
+        counter_bytes=ctypes.sizeof(Counters),
     )
 
 
 @functools.lru_cache(1024)
-def quantize_source(dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT) -> Source:
-    operand = Operand(dtype, Origin.SHARED_PASS, width, scale_rows)
+def cast_apart_source(problem: Problem, threads: int) -> Program:
+    tokens = Operand(problem.x_dtype, Source.SHARED_PASS, problem.k, 1, "TokenOps")
+    values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe, "threads": threads}
+    return render("cast_apart.cu.j2", f"fusedfp8_cast_apart_k{problem.k}", **values)
+
+
+@functools.lru_cache(1024)
+def quantize_source(dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT) -> Program:
+    operand = Operand(dtype, Source.SHARED_PASS, width, scale_rows)
     return render("quantize.cu.j2", f"fusedfp8_quantize_{scale_rows}_rows_k{width}", operand=operand, recipe=recipe)
 
 
 @functools.lru_cache(1024)
-def quantize_columns_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Source:
-    operand = Operand(dtype, Origin.SHARED_PASS, 0, 1, transposed=True, rows=width)
+def quantize_columns_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Program:
+    operand = Operand(dtype, Source.SHARED_PASS, 0, 1, transposed=True, rows=width)
     return render("quantize.cu.j2", f"fusedfp8_quantize_columns_k{width}", operand=operand, recipe=recipe)
 
 
 @functools.lru_cache(1024)
-def sort_source(experts: int) -> Source:
+def sort_source(experts: int) -> Program:
     return render("routing.cu.j2", f"fusedfp8_sort_e{experts}", experts=experts)
 
 
 @functools.lru_cache(1024)
-def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> Source:
+def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> Program:
     types = {"type": CUDA_TYPES[dtype], "weight_type": CUDA_TYPES[weight_dtype]}
     return render("routing.cu.j2", f"fusedfp8_combine_n{width}", width=width, **types)

@@ -8,6 +8,8 @@ from .config import Config, tile_columns
 from .problem import Problem
 
 MOST_SPARE_BYTES = 32 << 20
+# By a cluster's size. A cluster lies within one group of SMs, so each group's leftovers are lost. These are an H100's.
+USABLE_SHARE = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
 
 
 class Tiling(NamedTuple):
@@ -35,10 +37,11 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
     cluster = 2 if config.multicast else split
     if cluster > sms:
         return None
-    cluster_tokens = config.tokens * (1 + (config.multicast == "weights"))
+    cluster_tokens = config.tile_m * (1 + (config.multicast == "weights"))
     cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
     down = _expected_tiles(problem, m, cluster_tokens) if problem.experts else ceil_div(m, cluster_tokens)
-    across, resident = ceil_div(problem.out_width, cluster_columns), resident_clusters(cluster, sms)
+    across = sum([ceil_div(width, cluster_columns) for width in problem.product_widths])
+    resident = resident_clusters(cluster, sms)
     waves = ceil_div(down * across, resident)
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
     clusters = resident if problem.experts else ceil_div(down * across, waves)
@@ -76,8 +79,4 @@ def _expected_tiles(problem: Problem, m: int, tile_rows: int) -> int:
 
 
 def resident_clusters(cluster: int, sms: int) -> int:
-    """A cluster lies within one group of SMs, so each group's leftovers are lost. The shares are an H100's."""
-    usable_share = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}[
-        cluster
-    ]
-    return max(1, round(sms * usable_share) // cluster)
+    return max(1, round(sms * USABLE_SHARE[cluster]) // cluster)

@@ -6,8 +6,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from .._base.call import dtype_between_gemms
-from .._base.recipe import Recipe
+from .._base.recipe import Recipe, dtype_between_gemms
 from .._torch.functional import linear_of_parts, recipe_for
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm

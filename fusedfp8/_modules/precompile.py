@@ -10,9 +10,9 @@ from torch import nn
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import Recipe, weight_scale_rows
 from .._jit.parallel import compile_all
-from .._jit.render import Source
+from .._jit.render import Program
 from .._kernels.choice import menu
-from .._kernels.problem import Problem
+from .._kernels.problem import Grouping, Problem
 from .._kernels.source import combine_source, gemm_source, quantize_source, sort_source
 from .._torch.functional import Ops, as_list, recipe_for
 from .recording import Recorder, call_on_meta, record_model
@@ -82,9 +82,9 @@ def precompile(
     return Precompiled(len(compiled), sum(compiled))
 
 
-def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Source]:
+def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
     yield from (gemm_source(problem, config) for config in menu(problem))
-    if problem.gradient:
+    if problem.weight_transposed or problem.grouping is Grouping.K:  # a gradient
         return
     # The casts that make an FP8 operand: `freeze` and `quantize`.
     floats, recipe = torch.bfloat16 if dtype == FP8 else dtype, problem.recipe
@@ -94,7 +94,7 @@ def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Source]:
         yield quantize_source(floats, problem.k, 1, recipe)
 
 
-def _routing_sources(problems: list[Problem]) -> Iterator[Source]:
+def _routing_sources(problems: list[Problem]) -> Iterator[Program]:
     """Only `moe` gathers, and its second GEMM follows its first."""
     for gate_up, down in itertools.pairwise(problems):
         if gate_up.gathered:

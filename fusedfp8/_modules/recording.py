@@ -9,15 +9,17 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._base.blocks import FLOAT_DTYPES, FP8
-from .._base.call import Groups, LinearCall, Result, Routing
+from .._base.call import Groups, LinearCall
 from .._base.chain import flatten, is_gated
 from .._base.contract import BoundOp, Kind
 from .._base.fp8_tensor import FP8Tensor
+from .._base.moe_call import Routing
+from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
-from .._jit.render import Source
+from .._jit.render import Program
 from .._kernels.problem import Problem
 from .._kernels.source import quantize_columns_source
-from .._torch import library
+from .._torch import library, schemas
 from .._torch.functional import as_list, linear_of_parts
 from .experts import FusedFP8Experts
 from .freezable import Freezable
@@ -34,7 +36,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.training = training
         self.problems: list[Problem] = []
-        self.casts: list[Source] = []
+        self.casts: list[Program] = []
 
     def record(self, run: Callable[[Tokens], Tokens], x: Tokens, autocast: torch.dtype | None = None) -> None:
         """Autocast does not work on meta, so its dtype is written into the problems afterwards."""
@@ -58,19 +60,19 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op in (torch.ops.fusedfp8.linear.default, torch.ops.fusedfp8.linear_into.default):
-            self._record(library.linear_call(*args))
+        if op in library.GEMMS:
+            self._record(library.GEMMS[op](*args))
         elif op is torch.ops.fusedfp8.moe.default:
-            call = library.moe_call(*args)
+            call = schemas.moe_call(*args)
             call.expert_rows(Routing(call.ids, call.ids.flatten(), call.ids), self._record)
         elif op is torch.ops.fusedfp8.quantize_columns.default:
             self.casts.append(quantize_columns_source(args[0].dtype, args[0].shape[1], recipe_of(args[1])))
         return result
 
-    def _record(self, call: LinearCall) -> Result:
+    def _record(self, call: LinearCall) -> Outputs:
         if call.weight.numel():
             self.problems.append(Problem.of(call))
-        return [call.x.new_empty(call.out_shape, dtype=call.out_dtype), call.x.new_empty(0)]
+        return empty_outputs(call)
 
 
 def _meta_tokens(shape: tuple[int, ...], dtype: torch.dtype, recipe: Recipe) -> Tokens:

@@ -40,7 +40,7 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe = DEFAULT) -> tuple[tor
 def quantize_columns(
     x: torch.Tensor, recipe: Recipe = DEFAULT, sums: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`x [M, K]`, cast along its tokens. See `empty_columns`."""
+    """`x [M, K]`, cast along its tokens. See `empty_transposed_copy`."""
     tokens, width = x.shape
     values, scale = cast(torch.nn.functional.pad(x.T, (0, -tokens % ROW_ALIGNMENT)), 1, recipe)
     if sums:

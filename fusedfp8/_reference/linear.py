@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, column_scales
-from .._base.call import Groups, LinearCall, Result
-from .._base.chain import Step
+from .._base.blocks import BLOCK, transposed_scales
+from .._base.call import Gradient, Groups, LinearCall, Weight
+from .._base.chain import Step, is_gated
 from .._base.contract import Kind
+from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, has_whole_rows
 from .cast import quantize, quantize_columns, quantize_weight
 
@@ -45,53 +46,69 @@ def block_product(
     return total * (x_scale * weight_scale.T) if has_whole_rows(recipe) else total
 
 
-def linear(call: LinearCall) -> Result:
-    gradient, keeps_columns, bias_dtype = call.training
+def apply_epilogue(
+    steps: Sequence[Step], products: Sequence[torch.Tensor], biases: Sequence[torch.Tensor | None]
+) -> list[torch.Tensor]:
+    """On each weight's product, unless a gated op takes two of them as its halves."""
+    biased = [product if bias is None else product + bias.float() for product, bias in zip(products, biases)]
+    if is_gated(steps) and len(biased) > 1:
+        biased = [torch.cat(biased, dim=1)]
+    return [apply_steps(steps, product)[0] for product in biased]
+
+
+def linear(call: LinearCall) -> Outputs:
+    outputs = empty_outputs(call)
     with torch.autocast(call.x.device.type, enabled=False):
-        if gradient == "weight":
-            return _weight_gradient(call)
-        result = _rounded(call)
-        if keeps_columns:
-            result += quantize_columns(call.x.reshape(call.rows, call.x.shape[-1]), call.recipe, bias_dtype is not None)
-        return result
+        if outputs.transposed_values is not None and outputs.transposed_scale is not None:
+            x = call.x.reshape(call.rows, call.x.shape[-1])
+            values, scale = quantize_columns(x, call.recipe, call.training.bias_dtype is not None)
+            outputs.transposed_values.copy_(values)
+            outputs.transposed_scale.copy_(scale)
+        if call.training.gradient == Gradient.WEIGHT:
+            call = _with_shaped_scales(call)
+        if outputs.bias_gradient is not None and call.x_scale is not None:
+            outputs.bias_gradient.copy_(call.x_scale[:, call.x_scale.shape[1] // 2 :].sum(1))
+        _store_products(call, outputs)
+    return outputs
 
 
-def _weight_gradient(call: LinearCall) -> Result:
-    dy, scale, bias_dtype = call.x, call.x_scale, call.training.bias_dtype
+def _with_shaped_scales(call: LinearCall) -> LinearCall:
+    """A weight gradient's operands, as FP8 with a row of scales for each row."""
+    dy, scale = call.x, call.x_scale
     if scale is None:
-        dy, scale = quantize_columns(dy.T, call.recipe, bias_dtype is not None)
+        dy, scale = quantize_columns(dy.T, call.recipe, call.training.bias_dtype is not None)
     assert call.weight_scale is not None
-    scale, of_x = column_scales(scale, len(dy)), column_scales(call.weight_scale, len(call.weight))
-    result = _rounded(call._replace(x=dy, x_scale=scale, weight_scale=of_x))
-    return [*result, scale[:, scale.shape[1] // 2 :].sum(1).to(bias_dtype)] if bias_dtype else result
+    x = Weight(call.weight, transposed_scales(call.weight_scale, len(call.weight)))
+    return call._replace(x=dy, x_scale=transposed_scales(scale, len(dy)), weights=[x])
 
 
-def _rounded(call: LinearCall) -> Result:
-    out, written = _of_experts(call, call.groups) if call.groups else (_unrounded(call), None)
-    out, target = out.reshape(call.out_shape), call.target
-    if target is None and call.out_dtype == FP8:
-        return list(quantize(out.bfloat16(), call.recipe))
-    if target is None:
-        return [
-            out.to(call.out_dtype, memory_format=torch.contiguous_format, copy=True)
-        ]  # not a view, which could not be changed in place
-    out = out.to(target.dtype) if call.accumulate_into is None else target + out
-    return [target.copy_(out if written is None else out.where(written.view(*out.shape[:-1], 1), target))]
+def _store_products(call: LinearCall, outputs: Outputs) -> None:
+    products, written = _of_experts(call, call.groups) if call.groups else (_unrounded(call), None)
+    for product, out in zip(products, outputs.products):
+        product = product.reshape(out.shape)
+        if outputs.scale is not None:
+            product, scale = quantize(product.bfloat16(), call.recipe)
+            outputs.scale.copy_(scale)
+        elif call.accumulates:
+            product = out + product
+        if call.targets and written is not None:
+            product = product.to(out.dtype).where(written.view(*out.shape[:-1], 1), out)
+        out.copy_(product)
 
 
-def _of_experts(call: LinearCall, groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output's rows, and which of them belong to an expert."""
-    out = call.x.new_zeros(call.rows, call.out_shape[-1], dtype=torch.float32)
+def _of_experts(call: LinearCall, groups: Groups) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """The product, and which of its rows belong to an expert."""
+    out = call.x.new_zeros(call.rows, call.product_widths[0], dtype=torch.float32)
     written = out.new_zeros(call.rows, dtype=torch.bool)
     for expert, rows in enumerate(_runs(call, groups) if out.numel() else ()):
         if rows.start < rows.stop:
-            out[rows], written[rows] = _unrounded(_one_expert(call, groups, expert, rows)), True
-    return out, written
+            out[rows], written[rows] = _unrounded(_one_expert(call, groups, expert, rows))[0], True
+    return [out], written
 
 
 def _runs(call: LinearCall, groups: Groups) -> Iterator[slice]:
     """Bounds are clamped as the kernels clamp them."""
-    limit, end = call.out_shape[-2], 0
+    limit, end = call.row_shape[-1], 0
     for expert, bound in enumerate(groups.bounds.clamp(0, limit).tolist()):
         begin = expert * limit if groups.masked else end
         end = begin + bound if groups.masked else max(begin, bound)
@@ -108,15 +125,14 @@ def _one_expert(call: LinearCall, groups: Groups, expert: int, rows: slice) -> L
     return LinearCall(
         call.x.flatten(0, -2)[source_rows],
         None if call.x_scale is None else call.x_scale.flatten(0, -2)[source_rows],
-        call.weight[expert],
-        None if call.weight_scale is None else call.weight_scale[expert],
+        [Weight(call.weight[expert], None if call.weight_scale is None else call.weight_scale[expert])],
         call.chain.with_tensors(operand),
         call.out_dtype,
-        recipe=call.recipe,
+        call.recipe,
     )
 
 
-def _unrounded(call: LinearCall) -> torch.Tensor:
+def _unrounded(call: LinearCall) -> list[torch.Tensor]:
     rows = math.prod(call.x.shape[:-1])
     x, factor = call.x.reshape(rows, call.x.shape[-1]), None
     if call.x_scale is None:
@@ -124,8 +140,9 @@ def _unrounded(call: LinearCall) -> torch.Tensor:
         x, x_scale = quantize(x, call.recipe)
     else:
         x_scale = call.x_scale.reshape(rows, call.x_scale.shape[-1])
-    weight = (
-        quantize_weight(call.weight, call.recipe) if call.weight_scale is None else (call.weight, call.weight_scale)
-    )
-    product = block_product(x, x_scale, *weight, call.recipe)
-    return apply_steps(call.chain.steps("epilogue"), product if factor is None else product * factor)[0]
+    products = []
+    for data, scale, _ in call.weights:
+        weight = quantize_weight(data, call.recipe) if scale is None else (data, scale)
+        product = block_product(x, x_scale, *weight, call.recipe)
+        products.append(product if factor is None else product * factor)
+    return apply_epilogue(call.chain.steps("epilogue"), products, [weight.bias for weight in call.weights])

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall, MoECall
+from .._base.call import LinearCall
 from .._base.chain import flatten
+from .._base.moe_call import MoECall
+from .._base.outputs import DeclaredOutputs, Outputs
 from .._base.recipe import has_plain_blocks
 from ..epilogues import bias
-from . import library
-from .gradients import Buffer, Product
-from .op_gradients import Chained, with_anchor
+from . import library, schemas
+from .gradients import NO_BUFFER, Buffer, Product
+from .op_gradients import Chained, differentiable_inputs, with_anchor
 from .refusal import WithoutBackward
 
 BIAS_ALONE = flatten((), [bias(torch.empty(0, device="meta"))]).text
@@ -21,52 +23,79 @@ BIAS_ALONE = flatten((), [bias(torch.empty(0, device="meta"))]).text
 
 def is_plain(call: LinearCall) -> bool:
     """What `nn.Linear` could be asked."""
-    return call.x_scale is None and call.out_dtype != FP8 and call.chain.text in ("", BIAS_ALONE)
+    takes_floats = call.x_scale is None and call.out_dtype != FP8
+    return takes_floats and len(call.weights) == 1 and call.chain.text in ("", BIAS_ALONE)
 
 
-def linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
-    """`anchor` is an FP8 x's, and `into` takes the weight's gradient."""
-    if torch.compiler.is_compiling():
-        return _traced_linear(*library.inputs_of(call), call.out_dtype, anchor, into)  # type: ignore[no-any-return]
-    return _linear(call, anchor, into)
+def linear(
+    call: LinearCall, anchor: Tensor | None, into: Tensor | None, is_direct: bool
+) -> tuple[Outputs, Tensor | None]:
+    """The outputs, and an FP8 product's anchor. `anchor` is an FP8 x's, and `into` takes the weight's gradient."""
+    if not torch.compiler.is_compiling():
+        tensors = _linear(call, anchor, into, is_direct)
+    elif len(call.weights) == 1:
+        tensors = _traced_linear(*schemas.inputs_of(call), call.out_dtype, anchor, into, *schemas.options_of(call))
+    else:
+        tensors = _traced_joint_linear(*schemas.JOINT_LINEAR.write(call), anchor)
+    if call.out_dtype != FP8:
+        return Outputs(tensors), None
+    return DeclaredOutputs.of(call).unflatten(tensors), tensors[-1]
 
 
 def moe(call: MoECall) -> Tensor:
-    return _traced_moe(*library.layer_of(call))  # type: ignore[no-any-return]
+    return _traced_moe(*schemas.moe_arguments(call))  # type: ignore[no-any-return]
 
 
-def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
-    source, operands = call.x if call.x_scale is None else anchor, call.chain.tensors
-    weight, scales = call.weight, (call.x_scale, call.weight_scale)
+def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None, is_direct: bool = False) -> Sequence[Tensor]:
+    """The flattened outputs, followed by an FP8 product's anchor."""
     if what := _why_no_backward(call):
-        return WithoutBackward.apply(what, lambda: with_anchor(call), source, weight, *scales, *operands)  # type: ignore[no-any-return]
-    buffer = Buffer()
+        return WithoutBackward.apply(what, lambda: with_anchor(call), anchor, *call.inputs())  # type: ignore[no-any-return]
+    weight, buffer = call.weight, NO_BUFFER
     if into is not None:
         weight = weight.view_as(weight)  # autograd tells whether it will run a view's node, but not a leaf's
         buffer = Buffer(into, weight.grad_fn)
     if is_plain(call):
-        return (Product.apply(call.x, weight, operands[0] if operands else None, call, buffer, True),)
-    return Chained.apply(call, buffer, source, weight, *operands)  # type: ignore[no-any-return]
+        bias = call.chain.tensors[0] if call.chain.tensors else None
+        apply = Product.apply_directly if is_direct else Product.apply
+        return (apply(call.x, weight, bias, (call, buffer, True, is_direct)),)
+    source = call.x if call.x_scale is None else anchor
+    return Chained.apply(call, buffer, source, weight, *differentiable_inputs(call)[2:])  # type: ignore[no-any-return]
 
 
 def _why_no_backward(call: LinearCall) -> str | None:
     if call.groups:
         return "experts"
-    if any(scale is not None and scale.requires_grad for scale in (call.x_scale, call.weight_scale)):
+    if call.x_scale is not None and call.x_scale.requires_grad:
         return "an FP8Tensor's scale"
-    if call.weight_scale is not None and call.weight.requires_grad:
-        return "an FP8 weight with requires_grad=True"
+    for data, scale, _ in call.weights:
+        if scale is not None and scale.requires_grad:
+            return "an FP8Tensor's scale"
+        if scale is not None and data.requires_grad:
+            return "an FP8 weight with requires_grad=True"
     return None if has_plain_blocks(call.recipe) else repr(call.recipe)
 
 
-def _moe(*arguments: Any) -> Tensor:
-    call = library.moe_call(*arguments)
-    return WithoutBackward.apply("experts", lambda: [library.moe(call)], *call.tensors())[0]  # type: ignore[no-any-return]
+def _open_linear(*arguments: Any) -> list[Tensor]:
+    out_dtype, anchor, into, *options = arguments[schemas.INPUT_COUNT :]
+    return list(_linear(schemas.call_of(arguments[: schemas.INPUT_COUNT], out_dtype, *options), anchor, into))
+
+
+def _open_joint_linear(*arguments: Any) -> list[Tensor]:
+    return list(_linear(schemas.JOINT_LINEAR.read(*arguments[:-1]), arguments[-1], None))
+
+
+def _open_moe(*arguments: Any) -> Tensor:
+    call = schemas.moe_call(*arguments)
+    return WithoutBackward.apply("experts", lambda: [library.moe(call)], *call.inputs())[0]  # type: ignore[no-any-return]
 
 
 # Dynamo cannot trace a backward pass that calls autograd. It takes these ops whole, and AOTAutograd then opens them.
 _traced_linear = library.define_composite(
-    f"differentiable_linear({library.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into) -> Tensor[]",
-    lambda *arguments: list(_linear(library.linear_call(*arguments[:-2]), *arguments[-2:])),
+    f"differentiable_linear({schemas.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into, {schemas.OPTIONS})"
+    " -> Tensor[]",
+    _open_linear,
 )
-_traced_moe = library.define_composite(f"differentiable_moe({library.LAYER}) -> Tensor", _moe)
+_traced_joint_linear = library.define_composite(
+    f"differentiable_joint_linear({schemas.JOINT_LINEAR.parameters}, Tensor? anchor) -> Tensor[]", _open_joint_linear
+)
+_traced_moe = library.define_composite(f"differentiable_moe({schemas.MOE}) -> Tensor", _open_moe)

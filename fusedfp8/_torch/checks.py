@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from .._base.blocks import BLOCK, FLOAT_DTYPES, FP8
-from .._base.call import Groups, LinearCall, MoECall
+from .._base.call import MAX_WEIGHTS, Groups, LinearCall
 from .._base.chain import MAX_OPERANDS, Step, is_gated
 from .._base.contract import Kind
+from .._base.moe_call import MoECall
 from .._base.recipe import Recipe, block_in_words, has_plain_blocks, token_scale_shape, weight_scale_shape
 
 # Row and column indices are 32-bit, with room to round up to a tile. Offsets into memory are 64-bit.
@@ -55,13 +56,15 @@ def check_linear(call: LinearCall) -> None:
         raise ValueError("x must be [..., K], not a scalar")
     if call.groups:
         _check_groups(call, call.groups)
+    elif len(call.weights) > 1:
+        _check_several_weights(call, epilogue)
     elif weight.ndim != 2:
         raise ValueError(f"weight must be [N, K], not {list(weight.shape)}")
     blocks = f"{block_in_words(recipe, 1)} blocks, as `quantize` gives"
     _check_input("x", x, call.x_scale, token_scale_shape(x.shape, recipe), blocks, x)
     _check_weight("weight", weight, call.weight_scale, x, recipe)
 
-    n, k = weight.shape[-2:]
+    n, k = sum([each.data.shape[-2] for each in call.weights]), weight.shape[-1]
     if is_gated(prologue) and x.shape[-1] != 2 * k:
         raise ValueError(
             f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}"
@@ -119,12 +122,50 @@ def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
     if buffer.shape != weight.shape or buffer.device != weight.device:
         wanted, found = (f"{list(each.shape)} on {each.device}" for each in (weight, buffer))
         raise ValueError(f"weight_grad_into must be like the weight, {wanted}, not {found}")
-    _check_writable("weight_grad_into", buffer)
+    check_writable("weight_grad_into", buffer)
 
 
-def _check_writable(name: str, tensor: torch.Tensor) -> None:
+def check_writable(name: str, tensor: torch.Tensor) -> None:
     if any([stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride())]) and tensor.numel() > 0:
         raise ValueError(f"{name} must have memory for each element, so it cannot be an expanded tensor")
+
+
+def _check_several_weights(call: LinearCall, epilogue: Sequence[Step]) -> None:
+    first, count = call.weight, len(call.weights)
+    if count > MAX_WEIGHTS:
+        raise ValueError(f"weight may list at most {MAX_WEIGHTS} weights, not {count}")
+    for index, (data, scale, bias) in enumerate(call.weights):
+        name = f"weight[{index}]"
+        if data.ndim != 2 or data.shape[0] == 0:
+            raise ValueError(f"{name} must be [N, K] with at least one row, not {list(data.shape)}")
+        if data.shape[1] != first.shape[1]:
+            raise ValueError(f"{name} must have weight[0]'s K, {first.shape[1]}, not {data.shape[1]}")
+        if data.dtype != first.dtype:
+            raise TypeError(f"{name} must have weight[0]'s dtype, {first.dtype}, not {data.dtype}")
+        _check_weight(name, data, scale, call.x, call.recipe)
+        if bias is not None:
+            check_float(f"bias[{index}]", bias)
+            _check_device(f"bias[{index}]", bias, call.x)
+            dtype = next(each.bias.dtype for each in call.weights if each.bias is not None)
+            if bias.dtype != dtype:
+                raise TypeError(f"bias[{index}] must have the other biases' dtype, {dtype}, not {bias.dtype}")
+            if bias.shape != data.shape[:1]:
+                raise ValueError(f"bias[{index}] must be [{data.shape[0]}], as {name} has, not {list(bias.shape)}")
+
+    if is_gated(epilogue):
+        if count != 2 or call.weights[1].data.shape != first.shape:
+            shapes = [list(each.data.shape) for each in call.weights]
+            raise ValueError(f"weight must be [gate, up], of one shape, for a gated epilogue, not {shapes}")
+        return
+    if call.out_dtype == FP8 or call.accumulates:
+        raise ValueError("an FP8 out_dtype and accumulate_into need a single product, not one for each weight")
+    for op, _ in epilogue:
+        for parameter in op.parameters:
+            if parameter.kind not in (Kind.Scalar, Kind.PerRow):
+                raise ValueError(
+                    f"epilogue runs on each weight's product, so {op.name}'s {parameter.name} cannot be "
+                    f"{parameter.kind.name}: only Scalar and PerRow operands suit them all"
+                )
 
 
 def _check_stack(name: str, weight: torch.Tensor) -> None:
@@ -148,6 +189,9 @@ def _check_groups(call: LinearCall, groups: Groups) -> None:
     _check_integers(name, groups.bounds, x)
     if groups.bounds.shape != (experts,):
         raise ValueError(f"{name} must be [{experts}], one for each expert, not {list(groups.bounds.shape)}")
+    sources = groups.sources
+    if sources is not None and (sources.dtype, sources.ndim, sources.device) != (torch.int32, 1, x.device):
+        raise ValueError("sources must be an int32 vector on x's device")
 
 
 def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor, recipe: Recipe) -> None:
@@ -208,18 +252,27 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int,
 
 
 def _check_output(call: LinearCall) -> None:
-    target, name = call.target, "out" if call.accumulate_into is None else "accumulate_into"
-    if target is None:
+    if not call.targets:
         if call.out_dtype not in (*FLOAT_DTYPES, FP8):
             raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")
         if call.out_dtype == FP8 and not has_plain_blocks(call.recipe):
             raise ValueError(f"out_dtype can be FP8 only with 1x128 blocks, not with {call.recipe}")
         return
-    _check_device(name, target, call.x)
-    if name == "accumulate_into" and target.dtype != torch.float32:
-        raise TypeError(f"accumulate_into must be FP32, not {target.dtype}")
-    if target.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"out must be BF16, FP16 or FP32, not {target.dtype}")
-    if target.shape != call.out_shape:
-        raise ValueError(f"{name} must have the output's shape, {list(call.out_shape)}, not {list(target.shape)}")
-    _check_writable(name, target)
+    name, widths = target_name(call), call.product_widths
+    if len(call.targets) != len(widths):
+        raise ValueError(f"{name} must have a tensor for each of the {len(widths)} outputs, not {len(call.targets)}")
+    for target, width in zip(call.targets, widths):
+        _check_device(name, target, call.x)
+        if call.accumulates and target.dtype != torch.float32:
+            raise TypeError(f"accumulate_into must be FP32, not {target.dtype}")
+        if target.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"out must be BF16, FP16 or FP32, not {target.dtype}")
+        if target.dtype != call.out_dtype:
+            raise TypeError(f"out's tensors must have one dtype, not {call.out_dtype} and {target.dtype}")
+        if target.shape != (shape := (*call.row_shape, width)):
+            raise ValueError(f"{name} must have the output's shape, {list(shape)}, not {list(target.shape)}")
+        check_writable(name, target)
+
+
+def target_name(call: LinearCall) -> str:
+    return "accumulate_into" if call.accumulates else "out"

@@ -1,34 +1,30 @@
-"""Sends a call to the kernels or to the reference, and remembers the decision."""
+"""Sends a call to the kernels or to the reference."""
 
 import functools
-import threading
+import itertools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import torch
 
-from .._base import settings
-from .._base.call import LinearCall, MoECall, Result, Runner
-from .._base.recipe import DEFAULT, Recipe
-from .._kernels import linear as kernel_linear
+from .._base.call import LinearCall
+from .._base.moe_call import MoECall
+from .._base.outputs import Outputs
+from .._base.recipe import Recipe
 from .._kernels import quantize as kernel_cast
 from .._kernels import routing as kernel_routing
-from .._kernels.addressing import may_overlap
+from .._kernels.addressing import may_overlap, share_elements
+from .._kernels.cast_apart import launcher_for
 from .._reference import cast as reference_cast
 from .._reference import linear as reference_linear
 from .._reference import routing as reference_routing
-from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
+from .checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
+from .signature import signature_of
 
 HOPPER = (9, 0)
-MAX_REMEMBERED = 4096
 
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.runners: dict[Hashable, Runner] = {}
-
-
-_per_thread = _PerThread()
+# A launcher changes no state of its own, so threads share it, and an interrupt cannot leave it half set.
+_launchers: dict[Hashable, Callable[[LinearCall], Outputs]] = {}
 
 
 @functools.cache
@@ -42,42 +38,36 @@ def is_hopper(device: torch.device) -> bool:
     return False
 
 
-def linear(call: LinearCall, tensors: Sequence[torch.Tensor | None] = ()) -> Result:
-    """`tensors` are the call's, if the caller has listed them already."""
-    # Calls with one key pass the same checks and need the same launch, so a warm call repeats neither.
-    layouts = [
-        t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16) for t in tensors or call.tensors()
-    ]
-    groups = call.groups and (call.groups.masked, call.groups.expected_rows, call.groups.tail_is_read)
-    recipe = call.recipe is DEFAULT or call.recipe  # a dataclass is slow to hash
-    key = (settings.current, call.chain.text, call.out_dtype, groups, recipe, call.training, *layouts)
-    runners = _per_thread.runners
-    runner = runners.get(key)
-    if runner is None:
+def linear(call: LinearCall) -> Outputs:
+    signature = signature_of(call)
+    launcher = _launchers.get(signature)
+    if launcher is None:
         check_linear(call)
-        has_products = call.x.numel() > 0 and call.weight.numel() > 0
-        runner = kernel_linear.prepare(call) if has_products and is_hopper(call.x.device) else reference_linear.linear
-        if len(runners) >= MAX_REMEMBERED:
-            del runners[next(iter(runners))]
-        runners[key] = runner
-    return runner(call)
+        if not (call.x.numel() and call.weight.numel() and is_hopper(call.x.device)):
+            return reference_linear.linear(call)
+        launcher = _launchers[signature] = launcher_for(call)
+    return launcher(call)
 
 
-def linear_into(call: LinearCall) -> Result:
-    """For a call with a target."""
-    target = call.target
-    assert target is not None
+def linear_into(call: LinearCall) -> Outputs:
+    """For a call with targets."""
     if call.training.gradient:
         # A compiled forward pass saves the gradient's buffer, which other passes add to. `.data` hides that change.
-        return linear(call.with_target(target.data))
-    # A kernel writes some tiles while it still reads for others. One of these tensors is the target itself.
-    if sum(each is not None and may_overlap(each, target) for each in call.tensors()) > 1:
+        return linear(call._replace(targets=[target.data for target in call.targets]))
+    for target in call.targets:
+        check_writable(target_name(call), target)
+    if any(share_elements(*pair) for pair in itertools.combinations(call.targets, 2)):
+        raise ValueError("out's tensors must not overlap each other")
+
+    # A kernel writes some tiles while it still reads for others.
+    inputs = [each for each in call.inputs() if each is not None]
+    if any(may_overlap(each, target) for each in inputs for target in call.targets):
         check_linear(call)
-        out, *rest = linear(call.with_target(target.clone()))
-        return [target.copy_(out), *rest]
-    result = linear(call)
-    torch.autograd.graph.increment_version(target)  # a backward pass that saved the old values must fail
-    return result
+        outputs = linear(call._replace(targets=[target.clone() for target in call.targets]))
+        return outputs._replace(products=[target.copy_(each) for target, each in zip(call.targets, outputs.products)])
+    outputs = linear(call)
+    torch.autograd.graph.increment_version(call.targets)  # a backward pass that saved the old values must fail
+    return outputs
 
 
 def moe(call: MoECall) -> torch.Tensor:

@@ -2,9 +2,10 @@
 
 import torch
 
-from .._base.call import Groups, MoECall
+from .._base.call import Groups
 from .._base.chain import flatten
 from .._base.fp8_tensor import FP8Tensor
+from .._base.moe_call import MoECall
 from .._base.recipe import Recipe
 from ..epilogues import swiglu
 from . import autograd, library
@@ -74,15 +75,9 @@ def masked_linear(
     require_tensor("counts", counts)
     if expected_m is not None and (not isinstance(expected_m, (int, torch.SymInt)) or expected_m < 1):
         raise ValueError(f"expected_m must be a positive int or None, not {expected_m!r}")
-    if out is not None:
-        require_tensor("out", out)
-        if accumulate_into is not None:
-            raise ValueError("out and accumulate_into cannot both be given")
-        if out_dtype not in (None, out.dtype):
-            raise TypeError(f"out_dtype must be out's, {out.dtype}, or None, not {out_dtype}")
-    groups = Groups(counts, True, expected_m or 0, out)
+    groups = Groups(counts, True, expected_m or 0)
     arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
-    return linear_of_parts(x, *arguments, groups, recipe_for(recipe, weight, x))
+    return linear_of_parts(x, *arguments, groups, recipe_for(recipe, weight, x), out=out)
 
 
 def moe(
@@ -125,4 +120,4 @@ def moe_of_parts(
         require_tensor(name, value)
     chain = flatten((), as_list("activation", activation))
     call = MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, chain, default_out_dtype(x), recipe)
-    return autograd.moe(call) if needs_gradient(call.tensors()) else library.moe(call)
+    return autograd.moe(call) if needs_gradient(call.inputs()) else library.moe(call)

@@ -1,21 +1,22 @@
 """The public functions."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from .._base.blocks import FP8
-from .._base.call import Groups, LinearCall
+from .._base.call import INFERENCE, Groups, LinearCall, Weight
 from .._base.chain import NO_OPS, Chain, flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, check_recipe, key_of
 from ..epilogues import bias as add_bias
 from . import autograd, library
-from .checks import check_gradient_buffer
+from .checks import check_gradient_buffer, target_name
 
 Ops = BoundOp | Sequence[BoundOp]
+Operand = torch.Tensor | FP8Tensor
 
 
 def quantize(x: torch.Tensor, recipe: Recipe | None = None) -> FP8Tensor:
@@ -36,8 +37,8 @@ def quantize_weight(w: torch.Tensor, recipe: Recipe | None = None) -> FP8Tensor:
 
 def linear(
     x: torch.Tensor | FP8Tensor,
-    weight: torch.Tensor | FP8Tensor,
-    bias: torch.Tensor | None = None,
+    weight: Operand | Sequence[Operand],
+    bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
     *,
     prologue: Ops = (),
     epilogue: Ops = (),
@@ -45,13 +46,16 @@ def linear(
     out_dtype: torch.dtype | None = None,
     accumulate_into: torch.Tensor | None = None,
     weight_grad_into: torch.Tensor | None = None,
-) -> torch.Tensor | FP8Tensor:
+    out: torch.Tensor | Sequence[torch.Tensor] | None = None,
+) -> Any:
     """`epilogue(prologue(x) @ weight.T + bias)` in FP8, in one launch. It is differentiable.
 
     Args:
         x: `[..., K]` in BF16, FP16 or FP32, which the kernel casts; or an `FP8Tensor` from `quantize`.
         weight: `[N, K]` in a float dtype, which the kernel casts; or an `FP8Tensor` from `quantize_weight`.
-        bias: `[N]`.
+            A list of up to four, of one K and one dtype, shares the cast and the launch, and gives a tuple.
+            With a gated epilogue the list is `[gate, up]`, and gives one tensor.
+        bias: `[N]`; for a list of weights, a list with a bias or None for each.
         prologue: ops on `x`, applied in FP32 before its cast.
         epilogue: ops on the product, applied in FP32 after the bias.
         recipe: by default that of an `FP8Tensor` among the operands, the weight first; or else `Recipe()`.
@@ -60,13 +64,80 @@ def linear(
         accumulate_into: an FP32 tensor of the output's shape. The result is added to it, and it is returned.
         weight_grad_into: an FP32 tensor of the weight's shape. The backward pass adds the weight's gradient to it,
             and not to `weight.grad`.
+        out: a float tensor of the output's shape to write into and return; or a list, with one for each output.
     """
-    arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
-    return linear_of_parts(x, *arguments, None, recipe_for(recipe, weight, x), weight_grad_into)
+    return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, accumulate_into, weight_grad_into, out)
+
+
+def linear_in_model(
+    x: Operand,
+    weight: Operand | Sequence[Operand],
+    bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
+    *,
+    prologue: Ops = (),
+    epilogue: Ops = (),
+    recipe: Recipe | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """`linear` for a fused model: the prologue and the cast get a launch of their own when that is faster."""
+    return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, may_cast_apart=True)
+
+
+def _linear(
+    x: Operand,
+    weight: Operand | Sequence[Operand],
+    bias: Any,
+    prologue: Ops,
+    epilogue: Ops,
+    recipe: Recipe | None,
+    out_dtype: torch.dtype | None,
+    into: torch.Tensor | None = None,
+    weight_grad_into: torch.Tensor | None = None,
+    out: Any = None,
+    may_cast_apart: bool = False,
+) -> Any:
+    if not isinstance(weight, (list, tuple)):
+        weights = [Weight(*parts("weight", weight))]
+        call = make_call(x, weights, chain_of(bias, prologue, epilogue), out_dtype, recipe_for(recipe, weight, x))
+        call = with_targets(call, out_dtype, out, into)
+        return run(call._replace(may_cast_apart=True) if may_cast_apart else call, x, weight_grad_into)[0]
+
+    weights, lone_bias = _listed_weights(weight, bias, recipe), None
+    if len(weights) == 1:
+        weights, lone_bias = [weights[0]._replace(bias=None)], weights[0].bias
+    elif weight_grad_into is not None:
+        raise ValueError("weight_grad_into goes with a single weight, not with a list")
+    call = make_call(x, weights, chain_of(lone_bias, prologue, epilogue), out_dtype, recipe_for(recipe, *weight, x))
+    call = with_targets(call, out_dtype, out, into)._replace(may_cast_apart=may_cast_apart)
+    results = run(call, x, weight_grad_into)
+    return results[0] if any([entry.op.gated for entry in as_list("epilogue", epilogue)]) else tuple(results)
+
+
+def _listed_weights(weights: Sequence[Operand], biases: object, recipe: Recipe | None) -> list[Weight]:
+    if not weights:
+        raise ValueError("weight must list at least one weight")
+    if biases is None:
+        biases = [None] * len(weights)
+    if not isinstance(biases, (list, tuple)) or len(biases) != len(weights):
+        raise TypeError(f"bias must be None, or a list with a bias or None for each of the {len(weights)} weights")
+    listed = []
+    for index, (weight, bias) in enumerate(zip(weights, biases)):
+        if bias is not None:
+            require_tensor(f"bias[{index}]", bias)
+        listed.append(Weight(*parts(f"weight[{index}]", weight), bias))
+        if (listed[-1].scale is None) != (listed[0].scale is None):
+            raise TypeError(f"weight[{index}] must be like weight[0]: all are FP8Tensors, or none is")
+        if (
+            recipe is None
+            and isinstance(weight, FP8Tensor)
+            and key_of(weight.recipe) != key_of(recipe_for(None, *weights))
+        ):
+            raise ValueError(f"weight[{index}] must have weight[0]'s recipe, not {weight.recipe}")
+    return listed
 
 
 def linear_of_parts(
-    tokens: torch.Tensor | FP8Tensor,
+    tokens: Operand,
     weight: torch.Tensor,
     weight_scale: torch.Tensor | None,
     bias: torch.Tensor | None = None,
@@ -78,54 +149,90 @@ def linear_of_parts(
     recipe: Recipe = DEFAULT,
     weight_grad_into: torch.Tensor | None = None,
     name: str = "x",
-) -> torch.Tensor | FP8Tensor:
+    out: torch.Tensor | None = None,
+) -> Operand:
     """`linear` for the modules, which hold a weight and its scale apart and should not pay to wrap them each time."""
-    if isinstance(tokens, torch.Tensor):
-        x, x_scale, anchor = tokens, None, None
-    else:
-        (x, x_scale), anchor = parts(name, tokens), tokens._anchor
-    if bias is not None:
-        require_tensor("bias", bias)
+    chain = chain_of(bias, prologue, epilogue)
+    call = make_call(tokens, [Weight(weight, weight_scale)], chain, out_dtype, recipe, groups, name)
+    if out is not None or into is not None:
+        call = with_targets(call, out_dtype, out, into)
+    return run(call, tokens, weight_grad_into)[0]
+
+
+def chain_of(bias: torch.Tensor | None, prologue: Ops, epilogue: Ops) -> Chain:
+    if bias is not None and not isinstance(bias, torch.Tensor):
+        raise TypeError(f"bias must be a tensor, not {type(bias).__name__}")
     if prologue == () and epilogue == ():  # the usual call, spared a tenth of its host time
-        chain = NO_OPS if bias is None else Chain(autograd.BIAS_ALONE, [bias], [])
-    else:
-        first = [] if bias is None else [BoundOp(add_bias, [bias])]
-        chain = flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
-    if into is not None:
-        require_tensor("accumulate_into", into)
-        if out_dtype not in (None, torch.float32):
-            raise TypeError(f"out_dtype must be FP32 or None with accumulate_into, not {out_dtype}")
+        return NO_OPS if bias is None else Chain(autograd.BIAS_ALONE, [bias], [])
+    first = [] if bias is None else [BoundOp(add_bias, [bias])]
+    return flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
+
+
+def make_call(
+    tokens: Operand,
+    weights: Sequence[Weight],
+    chain: Chain,
+    out_dtype: torch.dtype | None,
+    recipe: Recipe,
+    groups: Groups | None = None,
+    name: str = "x",
+) -> LinearCall:
+    x, x_scale = parts(name, tokens)
     if out_dtype is None:
         out_dtype = default_out_dtype(x)
     elif not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, not {type(out_dtype).__name__}")
+    return LinearCall(x, x_scale, weights, chain, out_dtype, recipe, (), False, groups, INFERENCE, False)
 
+
+def with_targets(call: LinearCall, out_dtype: torch.dtype | None, out: Any, into: torch.Tensor | None) -> LinearCall:
+    """`out_dtype` is the one that the caller gave."""
+    if into is not None:
+        require_tensor("accumulate_into", into)
+        if out is not None:
+            raise ValueError("out and accumulate_into cannot both be given")
+        if out_dtype not in (None, torch.float32):
+            raise TypeError(f"out_dtype must be FP32 or None with accumulate_into, not {out_dtype}")
+        return call._replace(out_dtype=into.dtype, targets=[into], accumulates=True)
+    if out is None:
+        return call
+    targets = list(out) if isinstance(out, (list, tuple)) and len(out) > 0 else [out]
+    for target in targets:
+        require_tensor("out", target)
+    if len(targets) > len(call.weights):
+        raise ValueError(f"out must have a tensor for each output, not {len(targets)}")
+    if out_dtype not in (None, targets[0].dtype):
+        raise TypeError(f"out_dtype must be out's, {targets[0].dtype}, or None, not {out_dtype}")
+    return call._replace(out_dtype=targets[0].dtype, targets=targets)
+
+
+def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None) -> Sequence[Operand]:
+    """The call's products, by whichever way its tensors need."""
     if weight_grad_into is not None:
-        check_gradient_buffer(weight_grad_into, weight)
+        check_gradient_buffer(weight_grad_into, call.weight)
+    inputs = call.inputs()
+    is_direct = library.nothing_is_watching(inputs)
+    if not is_direct and any([hasattr(each, "device_mesh") for each in inputs]):
+        return [_on_shards(call, weight_grad_into)]
 
-    call = LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, into, groups, recipe)
-    if hasattr(weight, "device_mesh") or hasattr(x, "device_mesh"):
-        return _on_shards(call, weight_grad_into)
-    target = call.target if groups else into
-    if not needs_gradient((x, x_scale, anchor, weight, weight_scale, target, *chain.tensors)):
-        result: Sequence[torch.Tensor] = library.linear(call)
-    elif target is None:
-        result = autograd.linear(call, anchor, weight_grad_into)
+    anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor
+    if not needs_gradient([*inputs, anchor, *call.targets]):
+        outputs, out_anchor = library.linear(call, is_direct), None
+    elif call.targets:
+        raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
-        name = "out" if into is None else "accumulate_into"
-        raise RuntimeError(f"{name} has no gradient: detach the inputs, or use torch.no_grad()")
-    if target is not None or out_dtype != FP8:
-        return result[0]
-    out = FP8Tensor(result[0], result[1], recipe)
-    out._anchor = result[2] if len(result) > 2 else None
-    return out
+        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, is_direct)
+    if outputs.scale is None:
+        return outputs.products
+    out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)
+    out._anchor = out_anchor
+    return [out]
 
 
 def _on_shards(call: LinearCall, weight_grad_into: torch.Tensor | None) -> torch.Tensor:
     from . import sharded  # DTensor takes a while to import
 
-    extras = call.x_scale, call.accumulate_into, call.groups, weight_grad_into
-    if not autograd.is_plain(call) or any([each is not None for each in extras]):
+    if not autograd.is_plain(call) or call.targets or call.groups is not None or weight_grad_into is not None:
         raise ValueError("with DTensors, only x, weight, bias, recipe and a float out_dtype are supported")
 
     def run(x: torch.Tensor, w: torch.Tensor, scale: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
@@ -160,7 +267,7 @@ def default_out_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.bfloat16 if x.dtype == FP8 else x.dtype
 
 
-def parts(name: str, value: torch.Tensor | FP8Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+def parts(name: str, value: object) -> tuple[torch.Tensor, torch.Tensor | None]:
     if isinstance(value, torch.Tensor):
         return value, None
     if isinstance(value, FP8Tensor):

@@ -1,12 +1,13 @@
 """A plain layer's training step: three launches, and no cast kernel."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.call import LinearCall, Training
+from .._base.call import Gradient, LinearCall, Training, Weight
 from .._base.chain import NO_OPS
 from .._base.recipe import key_of
 from . import library
@@ -34,59 +35,74 @@ class Buffer(NamedTuple):
         return self.node is None or torch._C._will_engine_execute_node(self.node)
 
 
-class Product(torch.autograd.Function):
-    """A call with a float x, a float output and no op but a bias. The tensors are the call's.
+NO_BUFFER = Buffer()
 
-    It saves x's columns in FP8, and the weight itself: a cast copy would undo FSDP's sharding.
+
+class Product(torch.autograd.Function):
+    """A call with one weight, a float x, a float output and no op but a bias. The tensors are the call's.
+
+    It saves x's transposed copy in FP8, and the weight itself: a cast copy would undo FSDP's sharding.
     Unless it `multiplies`, the output holds nothing, and only its gradients are right.
     """
 
+    @classmethod
+    def apply_directly(cls, *arguments: Any) -> Any:
+        """`apply` less its search for functorch's wrappers, for when `nothing_is_watching`."""
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        call: LinearCall,
-        into: Buffer,
-        multiplies: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[LinearCall, Buffer, bool, bool]
     ) -> Tensor:
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        if multiplies:
-            out, *columns = library.linear(
-                call._replace(training=Training(keeps_columns=True)) if wants_weight else call
-            )
+        call, into, multiplies, is_direct = how
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        transposed: Sequence[Tensor | None] = ()
+        if not multiplies:
+            out = x.new_empty((), dtype=call.out_dtype).expand(*call.row_shape, len(weight))
+            if wants_weight:
+                transposed = library.quantize_columns(x, key_of(call.recipe))
+        elif wants_weight:
+            outputs = library.linear(call._replace(training=Training(copies_transposed=True)), is_direct)
+            out, transposed = outputs.products[0], (outputs.transposed_values, outputs.transposed_scale)
         else:
-            out = x.new_empty((), dtype=call.out_dtype).expand(call.out_shape)
-            columns = library.quantize_columns(x, key_of(call.recipe)) if wants_weight else []
-        if wants_x or wants_weight:
-            save(ctx, *((call.weight, call.weight_scale) if wants_x else (None, None)), *columns)
+            out = library.linear(call, is_direct).products[0]
+        if wants_x:
+            save(ctx, call.weight, call.weight_scale, *transposed)
+        elif wants_weight:
+            save(ctx, None, None, *transposed)
         # Other layers, and other steps, change `into` before this backward pass runs. So it is not a saved tensor.
-        ctx.into, ctx.recipe, ctx.x_shape = into, call.recipe, x.shape
-        ctx.dtypes = x.dtype, weight.dtype, bias.dtype if bias is not None and wants_bias else None
+        ctx.layer = (
+            into,
+            call.recipe,
+            x.shape,
+            x.dtype,
+            weight.dtype,
+            bias.dtype if bias is not None and wants_bias else None,
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        weight, weight_scale, *x_columns = saved(ctx) or (None, None)
-        if not ctx.into.is_wanted():
-            x_columns = []
-        x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        weight, weight_scale, *x_transposed = saved(ctx) or (None, None)
+        into, recipe, x_shape, x_dtype, weight_dtype, bias_dtype = ctx.layer
+        wants_weight = bool(x_transposed) and into.is_wanted()
         dy = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
-        dx, dy_columns = None, [dy.T, None]
+        dx, dy_values, dy_scale = None, dy.T, None
         if weight is not None:
-            training = Training("input", True, bias_dtype) if x_columns else Training("input")
-            transposed = weight.T, None if weight_scale is None else weight_scale.T
-            dx, *kept = library.linear(
-                LinearCall(dy, None, *transposed, NO_OPS, x_dtype, None, None, ctx.recipe, training)
-            )
-            dx, dy_columns = dx.view(ctx.x_shape), [*kept] or dy_columns
-        if not x_columns:
-            return dx, None, dy.sum(0, dtype=torch.float32).to(bias_dtype) if bias_dtype else None, None, None, None
+            training = Training(Gradient.INPUT, wants_weight, bias_dtype if wants_weight else None)
+            weights = [Weight(weight.T, None if weight_scale is None else weight_scale.T)]
+            outputs = library.linear(LinearCall(dy, None, weights, NO_OPS, x_dtype, recipe, training=training))
+            dx = outputs.products[0].view(x_shape)
+            if outputs.transposed_values is not None:
+                dy_values, dy_scale = outputs.transposed_values, outputs.transposed_scale
+        if not wants_weight:
+            return dx, None, dy.sum(0, dtype=torch.float32).to(bias_dtype) if bias_dtype else None, None
 
-        training = Training("weight", False, bias_dtype)
-        into = ctx.into.tensor
-        call = LinearCall._make([*dy_columns, *x_columns, NO_OPS, weight_dtype, into, None, ctx.recipe, training])
-        result = library.linear(call)
-        return dx, result[0] if into is None else None, result[1] if bias_dtype else None, None, None, None
+        training = Training(Gradient.WEIGHT, False, bias_dtype)
+        call = LinearCall(dy_values, dy_scale, [Weight(*x_transposed)], NO_OPS, weight_dtype, recipe, training=training)
+        if into.tensor is None:
+            outputs = library.linear(call)
+            return dx, outputs.products[0], outputs.bias_gradient, None
+        outputs = library.linear(call._replace(out_dtype=torch.float32, targets=[into.tensor], accumulates=True))
+        return dx, None, outputs.bias_gradient, None

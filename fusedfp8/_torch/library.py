@@ -1,18 +1,19 @@
 """Registers the torch ops, so that torch.compile and CUDA graphs see each launch as one node."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 
-from .._base.blocks import FP8, empty_columns
-from .._base.call import Groups, LinearCall, MoECall, Result, Runner, Training
-from .._base.chain import Chain
-from .._base.recipe import Recipe, empty_scales_for, key_of, recipe_of, weight_scale_shape
-from . import dispatch
+from .._base.blocks import FP8, empty_transposed_copy
+from .._base.call import LinearCall
+from .._base.moe_call import MoECall
+from .._base.outputs import DeclaredOutputs, Outputs, empty_outputs
+from .._base.recipe import Recipe, empty_scales_for, recipe_of, weight_scale_shape
+from . import dispatch, schemas
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight
 
 _library = torch.library.Library("fusedfp8", "DEF")
@@ -50,14 +51,9 @@ def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
         return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def _fake_linear(call: LinearCall) -> Result:
+def _fake_linear(call: LinearCall) -> Outputs:
     check_linear(call)
-    out, (_, keeps_columns, bias_dtype) = call.x.new_empty(call.out_shape, dtype=call.out_dtype), call.training
-    if keeps_columns:
-        return [out, *empty_columns(out, call.rows, call.x.shape[-1], bias_dtype is not None)]
-    if bias_dtype:
-        return [out, out.new_empty(call.rows, dtype=bias_dtype)]
-    return [out, empty_scales_for(out, call.recipe)] if call.out_dtype == FP8 else [out]
+    return empty_outputs(call)
 
 
 def _fake_moe(call: MoECall) -> Tensor:
@@ -76,55 +72,33 @@ def _fake_quantize_weight(weight: Tensor, recipe: Recipe) -> tuple[Tensor, Tenso
     return weight.new_empty(weight.shape, dtype=FP8), scale
 
 
-# An op takes no object, so a call is flattened on its way in and put together again inside.
-_CHAIN = "str chain, Tensor[] tensors, float[] numbers"
-_GROUPING = "Tensor? bounds, bool masked, SymInt expected_rows"
-_TRAINING = "str gradient, bool keeps_columns, ScalarType? bias_dtype"
-INPUTS = (
-    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, {_GROUPING}, str recipe, {_TRAINING}"
-)
-LAYER = (
-    "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights, "
-    f"{_CHAIN}, ScalarType out_dtype, str recipe"
-)
-
-
-def inputs_of(call: LinearCall) -> tuple[Any, ...]:
-    groups = call.groups
-    grouping = (None, False, 0) if groups is None else (groups.bounds, groups.masked, groups.expected_rows)
-    operands = call.x, call.x_scale, call.weight, call.weight_scale
-    return *operands, *call.chain, *grouping, key_of(call.recipe), *call.training
-
-
-def layer_of(call: MoECall) -> tuple[Any, ...]:
-    return *call[:7], *call.activation, call.out_dtype, key_of(call.recipe)
-
-
-def linear_call(*arguments: Any) -> LinearCall:
-    """From the arguments of `linear` or of `linear_into`."""
-    x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, recipe, *rest = arguments
-    training, output = Training(*rest[:3]), rest[3:]
-    target, adds = output if len(output) == 2 else (None, False)
-    groups = None if bounds is None else Groups(bounds, masked, expected_rows, None if adds else target)
-    chain, out_dtype = Chain(text, tensors, numbers), output[0] if target is None else target.dtype
-    into = target if adds else None
-    return LinearCall(x, x_scale, weight, weight_scale, chain, out_dtype, into, groups, recipe_of(recipe), training)
-
-
-def moe_call(*arguments: Any) -> MoECall:
-    *layer, text, tensors, numbers, out_dtype, recipe = arguments
-    return MoECall._make([*layer, Chain(text, tensors, numbers), out_dtype, recipe_of(recipe)])
-
-
 def _define_through(schema: str, adapt: Callable[..., Any], run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """`adapt(function, *arguments)` calls either implementation."""
     return define(schema, functools.partial(adapt, run), functools.partial(adapt, fake))
 
 
-def _into(run: Runner, *arguments: Any) -> Tensor:
+def _into(run: Callable[[LinearCall], Outputs], read: Callable[..., LinearCall], *arguments: Any) -> Tensor:
     """An op that changes a tensor cannot return it, nor a list. So this is the bias gradient, or empty."""
-    out, *rest = run(linear_call(*arguments))
-    return rest[0] if rest else out.new_empty(0)
+    outputs = run(read(*arguments))
+    return outputs.products[0].new_empty(0) if outputs.bias_gradient is None else outputs.bias_gradient
+
+
+def _define_linear(schema: schemas.Schema) -> Any:
+    return _define_through(
+        f"{schema.name}({schema.parameters}) -> Tensor[]",
+        lambda run, *arguments: run(schema.read(*arguments)).flatten(),
+        dispatch.linear,
+        _fake_linear,
+    )
+
+
+def _define_linear_into(schema: schemas.Schema) -> Any:
+    return _define_through(
+        f"{schema.name}({schema.parameters}) -> Tensor",
+        lambda run, *arguments: _into(run, schema.read, *arguments),
+        dispatch.linear_into,
+        _fake_linear,
+    )
 
 
 def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -132,41 +106,50 @@ def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -
     return _define_through(schema, lambda cast, x, recipe: cast(x, recipe_of(recipe)), run, fake)
 
 
-_linear = _define_through(
-    f"linear({INPUTS}, ScalarType out_dtype) -> Tensor[]",
-    lambda run, *arguments: run(linear_call(*arguments)),
-    dispatch.linear,
-    _fake_linear,
-)
-_linear_into = _define_through(
-    f"linear_into({INPUTS}, Tensor(a!) into, bool adds) -> Tensor", _into, dispatch.linear_into, _fake_linear
-)
+_linear, _joint_linear = _define_linear(schemas.LINEAR), _define_linear(schemas.JOINT_LINEAR)
+_linear_into = _define_linear_into(schemas.LINEAR_INTO)
+_joint_linear_into = _define_linear_into(schemas.JOINT_LINEAR_INTO)
 _moe = _define_through(
-    f"moe({LAYER}) -> Tensor", lambda run, *arguments: run(moe_call(*arguments)), dispatch.moe, _fake_moe
+    f"moe({schemas.MOE}) -> Tensor", lambda run, *arguments: run(schemas.moe_call(*arguments)), dispatch.moe, _fake_moe
 )
-PRODUCTS = _linear, _linear_into, _moe
+# Each GEMM op, and what makes its call from its arguments.
+GEMMS: dict[Any, Callable[..., LinearCall]] = {
+    _linear: schemas.LINEAR.read,
+    _linear_into: schemas.LINEAR_INTO.read,
+    _joint_linear: schemas.JOINT_LINEAR.read,
+    _joint_linear_into: schemas.JOINT_LINEAR_INTO.read,
+}
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
-quantize_columns = _define_cast("quantize_columns", dispatch.quantize_columns, lambda x, _: empty_columns(x, *x.shape))
+quantize_columns = _define_cast(
+    "quantize_columns", dispatch.quantize_columns, lambda x, _: empty_transposed_copy(x, *x.shape)
+)
 
 
-def linear(call: LinearCall) -> Result:
-    if (target := call.target) is not None:
-        return [target, _linear_into(*inputs_of(call), target, call.accumulate_into is not None)]
-    if call.x.is_cuda and _nothing_is_watching(tensors := call.tensors()):
-        return dispatch.linear(call, tensors)
-    return _linear(*inputs_of(call), call.out_dtype)  # type: ignore[no-any-return]
+def linear(call: LinearCall, is_direct: bool | None = None) -> Outputs:
+    """`is_direct` is what `nothing_is_watching` says of the call's inputs, if the caller has asked already."""
+    is_joint = len(call.weights) > 1
+    if call.targets:
+        if is_joint:
+            _joint_linear_into(*schemas.JOINT_LINEAR_INTO.write(call))
+            return Outputs(call.targets)
+        extra = _linear_into(*schemas.LINEAR_INTO.write(call))
+        return DeclaredOutputs.of(call).unflatten([*call.targets, extra])
+    if call.x.is_cuda and (nothing_is_watching(call.inputs()) if is_direct is None else is_direct):
+        return dispatch.linear(call)
+    tensors = _joint_linear(*schemas.JOINT_LINEAR.write(call)) if is_joint else _linear(*schemas.LINEAR.write(call))
+    return DeclaredOutputs.of(call).unflatten(tensors)
 
 
 def moe(call: MoECall) -> Tensor:
-    return _moe(*layer_of(call))  # type: ignore[no-any-return]
+    return _moe(*schemas.moe_arguments(call))  # type: ignore[no-any-return]
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _nothing_is_watching(tensors: list[Tensor | None]) -> bool:
+def nothing_is_watching(tensors: Sequence[Tensor | None]) -> bool:
     """Whether the dispatcher would only hand the call on. That trip takes a third of a small call's host time."""
     if torch.compiler.is_compiling() or in_forward_mode():
         return False

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall, Result
+from .._base.call import LinearCall, Weight
 from .._base.chain import NO_OPS, Chain
 from .._base.contract import Op
 from .._base.fp8_tensor import FP8Tensor
-from .._reference.linear import apply_steps
+from .._reference.linear import apply_epilogue, apply_steps
 from . import library
 from .gradients import Buffer, Product, save, saved
 from .refusal import refuse_second_derivatives
@@ -30,60 +30,76 @@ _contiguous_copy = library.define(
 )
 
 
-def with_anchor(call: LinearCall) -> Result:
-    """The call's result. An FP8 one is followed by its `FP8Tensor._anchor`."""
-    result = library.linear(call)
+def with_anchor(call: LinearCall) -> list[Tensor]:
+    """The call's flattened outputs. An FP8 product's `FP8Tensor._anchor` follows them."""
+    tensors = library.linear(call).flatten()
     if call.out_dtype == FP8:
-        result.append(call.x.new_empty((), dtype=torch.bfloat16).expand(call.out_shape))
-    return result
+        tensors.append(call.x.new_empty((), dtype=torch.bfloat16).expand(tensors[0].shape))
+    return tensors
+
+
+def differentiable_inputs(call: LinearCall) -> list[Tensor | None]:
+    """x, the weights, their biases, and the ops' tensors."""
+    weights = call.weights
+    return [call.x, *(each.data for each in weights), *(each.bias for each in weights), *call.chain.tensors]
 
 
 class Chained(torch.autograd.Function):
-    """`source` is the call's x, or its anchor if it is FP8."""
+    """It takes the call's `differentiable_inputs`, with an FP8 x's anchor in the place of x."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: LinearCall, into: Buffer, source: Tensor | None, weight: Tensor, *operands: Tensor
-    ) -> tuple[Tensor, ...]:
-        result = with_anchor(call)
-        ctx.mark_non_differentiable(*result[:-1])
+    def forward(ctx: Any, call: LinearCall, into: Buffer, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        tensors = with_anchor(call)
+        if call.out_dtype == FP8:
+            ctx.mark_non_differentiable(*tensors[:-1])
         ctx.set_materialize_grads(False)
         x_scale = call.x_scale
         if x_scale is not None and isinstance(x_scale.stride(-1), torch.SymInt):
             x_scale = _contiguous_copy(x_scale)
-        save(ctx, call.x, x_scale, call.weight, call.weight_scale, *operands)
+        save(ctx, x_scale, *(weight.scale for weight in call.weights), *differentiable_inputs(call))
         ctx.into, ctx.recipe, ctx.text, ctx.numbers = into, call.recipe, call.chain.text, call.chain.numbers
-        return tuple(result)
+        ctx.weights, ctx.products = len(call.weights), len(call.product_widths)
+        return tuple(tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        x, x_scale, weight, weight_scale, *operands = saved(ctx)
+        count, (x_scale, *rest) = ctx.weights, saved(ctx)
+        scales, inputs = rest[:count], rest[count:]
         needs = list(ctx.needs_input_grad[2:])
         needs[1] &= ctx.into.is_wanted()
-        if (dy := gradients[-1]) is None or not any(needs):
+        dys = {index: dy for index, dy in enumerate(gradients[-ctx.products :]) if dy is not None}
+        if not dys or not any(needs):
             return (None,) * len(ctx.needs_input_grad)
         if x_scale is not None:
-            x = FP8Tensor(x, x_scale).dequantize().bfloat16()
-        leaves = [each.detach().requires_grad_(need) for each, need in zip((x, weight, *operands), needs)]
-        chain = Chain(ctx.text, leaves[2:], ctx.numbers)
-        call = LinearCall(leaves[0], None, leaves[1], weight_scale, chain, dy.dtype, recipe=ctx.recipe)
+            inputs[0] = FP8Tensor(inputs[0], x_scale).dequantize().bfloat16()
+        leaves = [each if each is None else each.detach().requires_grad_(need) for each, need in zip(inputs, needs)]
+        x, operands = leaves[0], leaves[1 + 2 * count :]
+        weights = [Weight(*each) for each in zip(leaves[1:], scales, leaves[1 + count :])]
+        call = LinearCall(x, None, weights, Chain(ctx.text, operands, ctx.numbers), x.dtype, ctx.recipe)
         with torch.enable_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            y = _unfused(call, Buffer(ctx.into.tensor))
-        wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        found = iter(torch.autograd.grad(y, wanted, dy.reshape(y.shape).float(), allow_unused=True))
+            ys = _unfused(call, Buffer(ctx.into.tensor))
+        followed = [index for index in dys if ys[index].requires_grad]
+        if not followed:
+            return (None,) * len(ctx.needs_input_grad)
+        wanted = [leaf for leaf, need in zip(leaves, needs) if need]
+        seeds = [dys[index].reshape(ys[index].shape).float() for index in followed]
+        found = iter(torch.autograd.grad([ys[index] for index in followed], wanted, seeds, allow_unused=True))
         return None, None, *(next(found) if need else None for need in needs)
 
 
-def _unfused(call: LinearCall, into: Buffer) -> Tensor:
+def _unfused(call: LinearCall, into: Buffer) -> list[Tensor]:
     # FP16 has too little range for what lies between the ops.
     between = torch.bfloat16 if call.x.dtype == torch.bfloat16 else torch.float32
     x, factor = apply_steps(call.chain.steps("prologue"), call.x.reshape(call.rows, call.x.shape[-1]).float())
-    epilogue = call.chain.steps("epilogue")
-    plain = call._replace(x=x.to(between), chain=NO_OPS, out_dtype=between)
+    x, epilogue = x.to(between), call.chain.steps("epilogue")
     multiplies = factor is not None or not all(_only_adds(step.op) for step in epilogue)
-    product = Product.apply(plain.x, plain.weight, None, plain, into, multiplies).float()
-    return apply_steps(epilogue, product if factor is None else product * factor)[0]
+    products = []
+    for data, scale, _ in call.weights:
+        plain = LinearCall(x, None, [Weight(data, scale)], NO_OPS, between, call.recipe)
+        product = Product.apply(x, data, None, (plain, into, multiplies, False)).float()
+        products.append(product if factor is None else product * factor)
+    return apply_epilogue(epilogue, products, [weight.bias for weight in call.weights])
 
 
 @functools.cache

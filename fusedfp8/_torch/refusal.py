@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
+from .._base.blocks import FP8
 from . import library
 
 
@@ -29,7 +30,7 @@ def refuse_second_derivatives() -> None:
 
 
 class WithoutBackward(torch.autograd.Function):
-    """`run` uses `tensors`. Its last result is the one that autograd follows."""
+    """`run` uses `tensors`. Autograd follows its last result, or all of them if there is no FP8 among them."""
 
     @staticmethod
     def forward(
@@ -37,7 +38,8 @@ class WithoutBackward(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.what, ctx.inputs = what, [None if each is None else (each.shape, each.dtype) for each in tensors]
         result = tuple(run())
-        ctx.mark_non_differentiable(*result[:-1])
+        if result[0].dtype == FP8:
+            ctx.mark_non_differentiable(*result[:-1])
         return result
 
     @staticmethod
@@ -65,12 +67,12 @@ def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return run()
     what, tensors = "a graph that was traced without gradients", _tensors(arguments)
-    if op is torch.ops.fusedfp8.linear.default:
+    if op in (torch.ops.fusedfp8.linear.default, torch.ops.fusedfp8.joint_linear.default):
         return list(WithoutBackward.apply(what, run, *tensors))
     if op is torch.ops.fusedfp8.moe.default:
         return WithoutBackward.apply(what, lambda: [run()], *tensors)[0]
     raise RuntimeError("accumulate_into and out have no gradient: detach the inputs, or use torch.no_grad()")
 
 
-for _op in library.PRODUCTS:
+for _op in (*library.GEMMS, torch.ops.fusedfp8.moe.default):
     library.define_autograd(_op, functools.partial(_guard, _op))

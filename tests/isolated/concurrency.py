@@ -12,7 +12,7 @@ from workloads import WORKLOADS, differing
 import fusedfp8
 from fusedfp8 import linear
 from fusedfp8._jit.driver import Launcher
-from fusedfp8._jit.render import Source
+from fusedfp8._jit.render import Program
 
 pytestmark = pytest.mark.gpu
 
@@ -57,7 +57,7 @@ def test_it_finishes_while_another_stream_holds_sms(build):
     expected = [run() for run in runs]
     flags, stop = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.ones(1, dtype=torch.int32, device="cuda")
     pointer = ctypes.c_void_p(flags.data_ptr())
-    hog = Launcher(Source("hog", HOG), 0, [pointer], grid=(20, 1), threads=1, shared_bytes=200 << 10)
+    hog = Launcher(Program("hog", HOG), 0, [pointer], grid=(20, 1), threads=1, shared_bytes=200 << 10)
     other, ours = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(ours):
         # Allocating, or loading a kernel, can wait for the whole card.

@@ -1,0 +1,67 @@
+"""A loaded kernel, and its launch for one token count. Neither holds an address, and neither changes once made."""
+
+from typing import NamedTuple
+
+from .._base.blocks import FP8, ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
+from .._jit import driver
+from .config import Config, Source, layout_of
+from .plan import make_plan
+from .problem import Problem
+from .source import gemm_source
+from .tiling import Tiling, spare_rows
+
+WORKSPACE_ALIGNMENT = 128
+
+
+class WeightWorkspace(NamedTuple):
+    """The shared pass's room for the weights."""
+
+    offsets: list[tuple[int, int]]  # of each one's values and of its scales
+    size: int
+
+
+def _value_bytes(rows: int, k: int) -> int:
+    return round_up(rows * round_up(k, ROW_ALIGNMENT), WORKSPACE_ALIGNMENT)
+
+
+def _weight_workspace(problem: Problem, config: Config) -> WeightWorkspace:
+    offsets, size, stacked = [], 0, max(1, problem.experts)
+    for height in problem.heights if config.weight_source is Source.SHARED_PASS else ():
+        scale_offset = size + _value_bytes(stacked * height, problem.k)
+        offsets.append((size, scale_offset))
+        # A weight that is FP8 already, and is only transposed, keeps its own scales.
+        scales = 0 if problem.weight_dtype == FP8 else ceil_div(height, problem.weight_scale_rows) * problem.k_scales
+        size = scale_offset + round_up(4 * stacked * scales, WORKSPACE_ALIGNMENT)
+    return WeightWorkspace(offsets, size)
+
+
+class Kernel:
+    def __init__(self, problem: Problem, config: Config, device: int) -> None:
+        """The device must be current."""
+        self.problem, self.config = problem, config
+        self.layout = layout_of(problem, config)
+        self.threads = 32 * config.warps
+        self.weight_workspace = _weight_workspace(problem, config)
+        self.handle = driver.load(gemm_source(problem, config), device, self.layout.shared_bytes)
+
+
+class Launch:
+    """The workspace holds the weights, then the tokens' values, then their scales."""
+
+    __slots__ = "grid", "kernel", "m", "plan", "problem", "spare_rows", "token_value_bytes", "workspace_bytes"
+
+    def __init__(
+        self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, limited: bool, copies_transposed: bool
+    ) -> None:
+        """`problem` is the kernel's, with the K of this launch."""
+        self.kernel, self.problem, self.m = kernel, problem, m
+        ctas = tiling.cluster, tiling.clusters
+        self.grid = driver.Grid(ctas, kernel.threads, kernel.layout.shared_bytes, tiling.cluster > 1)
+        self.plan = bytes(make_plan(problem, m, tiling, limited=limited, copies_transposed=copies_transposed))
+        self.spare_rows = self.token_value_bytes = 0
+        self.workspace_bytes = kernel.weight_workspace.size
+        if kernel.config.token_source is Source.SHARED_PASS:
+            self.spare_rows = spare_rows(problem, m, tiling)
+            rows = m + self.spare_rows
+            self.token_value_bytes = _value_bytes(rows, problem.k)
+            self.workspace_bytes += self.token_value_bytes + 4 * problem.token_scale_blocks * scale_block_stride(rows)

@@ -1,0 +1,159 @@
+"""From a checked call to its launch."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import torch
+
+from .._base import settings
+from .._base.blocks import FP8, ROW_ALIGNMENT, scale_block_stride
+from .._base.call import LinearCall
+from .._base.contract import Kind
+from .._base.outputs import DeclaredOutputs, Outputs
+from .._jit import driver
+from . import counters
+from .addressing import empty_rows, locate_rows, locate_scales
+from .arguments import ExpertRows, Integers, Matrix, OpOperand, TrainingOutputs
+from .choice import chooser
+from .launch import Kernel, Launch
+from .operands import Rows, op_operand, op_operands, operand_kinds, product_argument, tokens_argument, weight_argument
+from .problem import Grouping, Problem
+from .tiling import tile
+
+REMEMBERED_COUNTS = 512
+NO_COUNTERS, NO_EXPERTS, NO_TRAINING = bytes(ctypes.c_void_p()), bytes(ExpertRows()), bytes(TrainingOutputs())
+PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
+
+
+@functools.cache
+def sm_count(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+class Launcher:
+    """Runs every call that has this one's signature, whatever its token count, strides and addresses.
+
+    A call only adds finished values to caches, and builds its arguments afresh. So threads can share a launcher,
+    and an interrupt at any line leaves the next call right.
+    """
+
+    def __init__(self, call: LinearCall) -> None:
+        self.device, self.problem = call.x.get_device(), Problem.of(call).as_compiled
+        self.tokens_along_k = self.problem.grouping is Grouping.K
+        self.declared = DeclaredOutputs.of(call)
+        self.copies_transposed = call.training.copies_transposed
+        assert self.problem.may_copy_transposed or not self.copies_transposed
+        self.operand_kinds = operand_kinds(call.chain)
+
+        limit, batch_invariant = settings.current
+        card = sm_count(self.device)
+        self.sms = min(card, limit or card)
+        self.limited = self.sms < card
+        self.choose = chooser(self.problem, self.sms, batch_invariant)
+        self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
+        self.launch_for = functools.lru_cache(REMEMBERED_COUNTS)(self._launch_for)
+
+    def _launch_for(self, tokens: int, expected: int) -> Launch:
+        problem, m = self.problem.with_tokens(tokens)
+        if 0 < expected < m:
+            tokens = likely_m = expected
+        else:
+            likely_m = m
+        config, split = self.choose(tokens)
+        tiling = tile(problem, likely_m, config, min(split, problem.k_sums), self.sms)
+        assert tiling is not None
+        return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
+
+    def __call__(self, call: LinearCall) -> Outputs:
+        if not driver.is_current(self.device):
+            return driver.on_device(self.device, self, call)
+        x, groups, problem = call.x, call.groups, self.problem
+        row_shape = call.row_shape
+        tokens = x.shape[-1] if self.tokens_along_k else math.prod(row_shape)
+        if groups and not tokens:  # a gather of no rows
+            return self.declared.allocate(call, row_shape)
+        launch = self.launch_for(tokens, groups.expected_rows * problem.experts if groups else 0)
+        stream = driver.current_stream(self.device)
+
+        # These are freed on return. The allocator reuses their memory only for later work on this stream.
+        held: list[torch.Tensor] = []
+        workspace, pass_counters = 0, NO_COUNTERS
+        if launch.workspace_bytes:
+            held.append(x.new_empty(launch.workspace_bytes, dtype=torch.uint8))
+            workspace = held[0].data_ptr()
+            pass_counters = bytes(ctypes.c_void_p(counters.counters_for(self.device, stream)))
+
+        x_rows = locate_rows(x.T if problem.x_transposed else x, held)
+        parts: list[Any] = self._inputs(call, launch, x_rows, workspace, held)
+        outputs = self.declared.allocate(call, row_shape)
+        scale_address = 0 if outputs.scale is None else outputs.scale.data_ptr()
+        detours = []
+        for index, product in enumerate(outputs.products):
+            rows = locate_rows(product, held) if call.targets else _locate_new_rows(product, held)
+            if rows[0] != product.data_ptr():
+                detours.append((product, held[-1]))
+            parts.append(product_argument(launch, index, rows, scale_address))
+        parts += launch.plan, pass_counters
+        parts.append(_expert_rows(call, held) if groups else NO_EXPERTS)
+        parts.append(_training_outputs(call, launch, x_rows, outputs) if any(call.training) else NO_TRAINING)
+        if self.operand_kinds:
+            parts += op_operands(self.operand_kinds, call.chain, held)
+        if problem.joint_biases:
+            parts += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, held) for _, _, b in call.weights]
+        parts.append(PADDING)
+
+        driver.launch(launch.kernel.handle, launch.grid, stream, ctypes.byref(ctypes.c_char_p(b"".join(parts))))
+        for product, written in detours:
+            product.copy_(written)
+        return outputs
+
+    def _inputs(
+        self, call: LinearCall, launch: Launch, x_rows: Rows, workspace: int, held: list[torch.Tensor]
+    ) -> list[bytes]:
+        kernel, groups = launch.kernel, call.groups
+        sources = 0
+        if groups and groups.sources is not None:
+            held.append(groups.sources.contiguous())
+            sources = held[-1].data_ptr()
+        x_scales = None if call.x_scale is None else self._scales(call.x_scale, call.x, held)
+        parts = [tokens_argument(launch, x_rows, x_scales, sources, workspace + kernel.weight_workspace.size)]
+
+        weight_workspace = workspace if kernel.weight_workspace.size else 0
+        for index, (data, scale, _) in enumerate(call.weights):
+            rows = locate_rows(data.T if self.problem.weight_transposed else data, held)
+            scales = None if scale is None else self._scales(scale, data, held)
+            parts.append(weight_argument(kernel, index, launch.problem.k, rows, scales, weight_workspace))
+        return parts
+
+    def _scales(self, scale: torch.Tensor, data: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int, int]:
+        if self.tokens_along_k:  # those of a transposed copy are flat
+            held.append(scale.contiguous())
+            return held[-1].data_ptr(), 1, scale_block_stride(len(data))
+        return locate_scales(scale, held)
+
+
+def _locate_new_rows(product: torch.Tensor, held: list[torch.Tensor]) -> Rows:
+    """As `locate_rows`, for a tensor that is contiguous and holds nothing worth copying."""
+    width = product.shape[-1]
+    if width % ROW_ALIGNMENT == 0 or product.dtype != FP8:
+        return product.data_ptr(), width
+    return locate_rows(empty_rows(product, product.shape, FP8), held)
+
+
+def _expert_rows(call: LinearCall, held: list[torch.Tensor]) -> ExpertRows:
+    groups = call.groups
+    assert groups is not None
+    held.append(groups.bounds.contiguous())
+    return ExpertRows(Integers.of(held[-1]), groups.tail_is_read and not groups.masked and not call.targets)
+
+
+def _training_outputs(call: LinearCall, launch: Launch, x_rows: Rows, outputs: Outputs) -> TrainingOutputs:
+    copy, values, scale = Matrix(), outputs.transposed_values, outputs.transposed_scale
+    if values is not None and scale is not None:
+        width, padded_tokens = values.shape
+        addresses = x_rows[0], values.data_ptr(), scale.data_ptr()
+        copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), launch.m)
+    bias_gradient = 0 if outputs.bias_gradient is None else outputs.bias_gradient.data_ptr()
+    return TrainingOutputs(copy, bias_gradient, call.training.bias_dtype is not None)

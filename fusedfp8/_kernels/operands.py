@@ -1,0 +1,122 @@
+"""A launch's operands, as the bytes of its arguments: where their floats, values and scales lie, and how TMA sees them.
+
+Each is a pure function of addresses and strides, and torch's allocator hands the same ones out again and again.
+"""
+
+import functools
+
+import torch
+
+from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
+from .._base.chain import Chain
+from .._base.contract import Kind
+from .._base.recipe import has_whole_rows, scales_along
+from .._jit.tensor_map import NO_MAP, matrix_map
+from .addressing import locate_rows, matrix_strides
+from .arguments import Input, Matrix, OpOperand, Product
+from .config import Source, scale_box
+from .launch import Kernel, Launch
+
+Rows = tuple[int, int]  # an address, and the stride between rows
+Scales = tuple[int, int, int]  # an address, and the strides between rows and between blocks
+REMEMBERED = 4096
+STORE_ROWS = 16  # of one TMA store
+
+
+def _scale_map(matrix: Matrix, blocks: int, rows: int, box: int) -> bytes:
+    return matrix_map(matrix.scales, 4, (blocks, rows), matrix.scale_block_stride, (1, box), swizzled=False)
+
+
+def _scales_suit_tma(scales: Scales, rows: int) -> bool:
+    """Whether they lie as `empty_token_scales` lays them."""
+    address, row_stride, block_stride = scales
+    aligned = address % ROW_ALIGNMENT == 0 and 4 * block_stride % ROW_ALIGNMENT == 0
+    return aligned and block_stride >= rows and (row_stride == 1 or rows == 1)
+
+
+@functools.lru_cache(REMEMBERED)
+def tokens_argument(launch: Launch, rows: Rows, scales: Scales | None, sources: int, workspace: int) -> bytes:
+    problem, config, m = launch.problem, launch.kernel.config, launch.m
+    address, stride = rows
+    # TMA is slow to fill rows past the end with zeros, and nothing needs them.
+    stage_rows = config.tile_m if config.multicast == "tokens" else min(config.tile_m, m)
+    box = (stage_rows // 2 if config.multicast == "tokens" else stage_rows, BLOCK)
+
+    if config.token_source is Source.IN_STAGE:
+        halves, item_bytes = 2 if problem.gated_input else 1, problem.x_dtype.itemsize
+        floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, box, swizzled=False)
+        matrix = Matrix(address, 0, 0, stride, 0, 0, 0, m)
+        return b"".join((floats_map, NO_MAP, Input(matrix, halves * stage_rows * BLOCK * item_bytes)))
+
+    mapped_rows = m + launch.spare_rows
+    if scales is None:
+        scales = workspace + launch.token_value_bytes, 1, scale_block_stride(mapped_rows)
+        values, value_stride = workspace, round_up(problem.k, ROW_ALIGNMENT)
+    else:
+        values, value_stride = rows
+    matrix = Matrix(address, values, scales[0], stride, value_stride, scales[1], scales[2], m, sources)
+    values_map = matrix_map(values, 1, (mapped_rows, problem.k), value_stride, box, swizzled=True)
+
+    planes = int(not has_whole_rows(problem.recipe)) + int(problem.sums_rows)  # of scales and of sums, in a stage
+    if not (planes and _scales_suit_tma(scales, mapped_rows)):
+        return b"".join((values_map, NO_MAP, Input(matrix, stage_rows * BLOCK)))
+    scales_box = scale_box(problem, config)
+    scale_map = _scale_map(matrix, problem.token_scale_blocks, mapped_rows, scales_box)
+    return b"".join((values_map, scale_map, Input(matrix, stage_rows * BLOCK + planes * 4 * scales_box, True)))
+
+
+@functools.lru_cache(REMEMBERED)
+def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scales | None, workspace: int) -> bytes:
+    """`workspace` is the start of all the weights' room."""
+    problem, config, height = kernel.problem, kernel.config, kernel.problem.heights[index]
+    values, value_stride = rows
+    k_scales = scales_along(problem.recipe, k)
+    if config.weight_source is Source.SHARED_PASS:
+        value_offset, scale_offset = kernel.weight_workspace.offsets[index]
+        values, value_stride = workspace + value_offset, round_up(k, ROW_ALIGNMENT)
+        scales = scales or (workspace + scale_offset, k_scales, 1)
+    scale_address, *scale_strides = scales or (0, 0, 0)
+    matrix = Matrix(rows[0], values, scale_address, rows[1], value_stride, *scale_strides, height)
+
+    in_halves = config.multicast == "weights" or problem.gated
+    box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
+    dtype = problem.weight_dtype if config.weight_source is Source.IN_STAGE else FP8
+    shape = (max(1, problem.experts) * height, k)
+    values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, swizzled=dtype == FP8)
+    scale_map = _scale_map(matrix, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP
+    return b"".join((values_map, scale_map, Input(matrix)))
+
+
+@functools.lru_cache(REMEMBERED)
+def product_argument(launch: Launch, index: int, rows: Rows, scales: int) -> bytes:
+    (address, stride), m, problem = rows, launch.m, launch.problem
+    product = Product(Matrix(address, address, scales, stride, stride, 0, scale_block_stride(m), m))
+    chunk_bytes, item_bytes = launch.kernel.layout.chunk_bytes, problem.out_dtype.itemsize
+    if not chunk_bytes:
+        return NO_MAP + bytes(product)
+    shape, box = (m, problem.product_widths[index]), (STORE_ROWS, chunk_bytes // item_bytes)
+    return matrix_map(address, item_bytes, shape, stride, box, swizzled=True) + bytes(product)
+
+
+def operand_kinds(chain: Chain) -> list[Kind | None]:
+    """For each of the ops' operands; None for a number."""
+    operands = (each for op, values in chain.steps() for each in zip(op.parameters, values))
+    return [parameter.kind if isinstance(value, torch.Tensor) else None for parameter, value in operands]
+
+
+def op_operand(kind: Kind, tensor: torch.Tensor, held: list[torch.Tensor]) -> OpOperand:
+    if kind is Kind.PerColumn or kind is Kind.PerElement:
+        address, stride = locate_rows(tensor, held)
+        return OpOperand(address, stride if kind is Kind.PerElement or tensor.ndim == 2 else 0)
+    if kind is Kind.Scalar:
+        return OpOperand(tensor.data_ptr())
+    if matrix_strides(tensor.unsqueeze(-1)) is None:
+        held.append(tensor := tensor.contiguous())
+    return OpOperand(tensor.data_ptr(), tensor.view(-1).stride(0))
+
+
+def op_operands(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]) -> list[OpOperand]:
+    if not chain.numbers:
+        return [op_operand(kind, tensor, held) for kind, tensor in zip(kinds, chain.tensors) if kind]
+    tensors, numbers = iter(chain.tensors), iter(chain.numbers)
+    return [op_operand(kind, next(tensors), held) if kind else OpOperand(0, 0, next(numbers)) for kind in kinds]

@@ -1,0 +1,108 @@
+// products = epilogue(cast(prologue(tokens)) @ cast(weights).T), in one persistent, warp-specialized kernel.
+//
+//   role          warps      job                                                         file
+//   math warps    0 to 7     wgmma and promotion                                         mainloop.cuh
+//                            the epilogue and the store                                  *_epilogue.cuh, split_k.cuh
+//                            cast the weights' blocks, and tokens that would be late     pass_cast.cuh, stage_cast.cuh
+//   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
+//   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
+//
+//   mbarrier           signalled by                            awaited by    meaning
+//   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
+//                      copies; cast warps, if they write it
+//   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
+//   floats_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
+//   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
+//   partials_written   the cluster's math warps                math warps    every CTA's partial sums may be read
+//   partials_read      the cluster's math warps                math warps    this CTA's may be overwritten
+//
+//   named barrier      who meets                               meaning
+//   0                  the CTA                                 the mbarriers, and then the expert table, are set up
+//   CONSUMER           math warps                              a ticket is drawn, or read; staged sums are whole, or read
+//   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
+//   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
+//
+// The cluster's barrier is used once, so that no CTA signals another's mbarriers before they are set up. Counters in
+// global memory tell the loader what the shared pass has cast: shared_pass.cuh.
+#pragma once
+#include "gemm/loader.cuh"
+#include "gemm/mainloop.cuh"
+#include "gemm/pass_cast.cuh"
+#include "gemm/register_epilogue.cuh"
+#include "gemm/staged_epilogue.cuh"
+
+template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
+    using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
+    Mainloop<G, Consumers> mainloop = {context, consumers};
+    Epilogue epilogue = {context, consumers};
+    Scheduler<G> scheduler = {context};
+
+    // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
+    if (G::HAS_EXPERTS && !scheduler.has_tile()) depart(context, warp);
+    for (; scheduler.has_tile(); scheduler.advance()) {
+        help_shared_pass(context, consumers, scheduler.is_first());
+        if (scheduler.is_last()) depart(context, warp);
+        const Tile<G> tile = scheduler.tile();
+        if (mainloop.can_skip(tile)) {
+            mainloop.skip(tile);
+            continue;
+        }
+        prefetch_epilogue(context, consumers, tile);
+        Accumulator<G, Consumers> sums = {};
+        mainloop.run(tile, sums);
+        epilogue.run(tile, sums, scheduler.is_first());
+    }
+    epilogue.drain();
+}
+
+template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
+    const int cast_warp = warp - G::LOADER_WARP - 1;
+    if constexpr (G::HAS_SHARED_PASS) run_shared_pass(context);
+    if constexpr (G::CASTS_TOKENS_IN_STAGE) cast_tokens_in_stages(context, cast_warp);
+    depart(context, warp);
+    if constexpr (G::HAS_EXPERTS) {
+        if (context.args.expert_rows.clears_unused_rows) clear_unused_rows(context, cast_warp);
+    }
+}
+
+// All that may overlap the previous kernel, which can still be writing any input. So it only prefetches into L2.
+template <class G> DEVICE void start_up(Context<G> context, int warp) {
+    using Tokens = typename G::Tokens;
+    constexpr bool KNOWS_FIRST_STRIPS = !Tokens::TRANSPOSED && !G::WHOLE_ROWS && !G::HAS_EXPERTS;
+    const u32 split = context.args.plan.split.value;
+    const bool is_clustered = G::PAIRED || (G::SPLIT_K && split > 1);
+
+    context.shared.init_barriers(warp, split);
+    __syncthreads();
+    if (is_clustered) cluster_arrive();
+    if (warp == G::LOADER_WARP) {
+        Loader<G>::prefetch(context);
+    } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
+        prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
+    }
+    if (is_clustered) cluster_wait();
+}
+
+template <class G> DEVICE void run_gemm(Context<G> context) {
+    const int warp = warp_index();
+    start_up(context, warp);
+    wait_for_previous_kernel();
+    if (context.args.plan.next_may_start == NextKernel::AT_START) let_next_kernel_start();
+    if constexpr (G::HAS_EXPERTS) {
+        if (warp == G::LOADER_WARP) schedule_experts(context);
+        __syncthreads();
+    }
+
+    if (warp < G::MATH_WARPS) {
+        if constexpr (G::MATH_REGISTERS > 0) grow_registers<G::MATH_REGISTERS>();
+        run_math_warp(context, typename G::Consumers{warp}, warp);
+    } else {
+        if constexpr (G::MATH_REGISTERS > 0) shrink_registers<G::PRODUCER_REGISTERS>();
+        if (warp == G::LOADER_WARP) Loader<G>{context}.run();
+        else run_cast_warp(context, warp);
+    }
+
+    if constexpr (FOR_RACECHECK) {  // only this tells it that a CTA has outlived its neighbours' reads
+        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;");
+    }
+}

@@ -1,0 +1,174 @@
+// The loader warp fills the pipeline. One lane drives TMA; the whole warp polls the shared pass and fetches the scales
+// that TMA cannot address.
+#pragma once
+#include "gemm/shared_pass.cuh"
+
+template <class G> struct Loader {
+    using Tokens = typename G::Tokens;
+    using Weights = typename G::Weights;
+
+    // A tile's weights arrive as two boxes when a pair loads half each, or when its gate and up rows lie apart.
+    static constexpr int WEIGHT_BOXES = Weights::MULTICAST || G::Epilogue::GATED ? 2 : 1;
+    static constexpr int WEIGHT_BOX_ROWS = G::TILE_N / WEIGHT_BOXES;
+    static constexpr int WEIGHT_SCALE_BYTES = Weights::SCALES_BY_TMA ? G::WEIGHT_SCALES * sizeof(float) : 0;
+
+    // Ordinary copies are slow beside wgmma, so the weights' scales are fetched for this many k-blocks at once.
+    static constexpr bool COPIES_SCALES = !G::WHOLE_ROWS && !Weights::SCALES_BY_TMA;
+    static constexpr int SCALE_BATCH = G::WEIGHT_SCALE_STAGES - G::STAGES + 1;
+
+    const Context<G> context;
+    const typename G::Arguments& args = context.args;
+    SharedStorage<G>& shared = context.shared;
+    const Pipeline<G> pipeline = {shared};
+    CastProgress<G, Tokens> token_progress = {{context}};
+    CastProgress<G, Weights> weight_progress = {{context}};
+    const int rank = cluster_rank();
+    PipelineState<G> state;
+
+    // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
+    DEVICE static void prefetch(Context<G> context) {
+        const auto& args = context.args;
+        if (lane_index() == 0) {
+            UNROLL for (int i = 0; i < G::WEIGHTS; ++i) prefetch_map(args.weights[i].map);
+            prefetch_map(args.tokens.map);
+            if (args.tokens.scales_by_tma) prefetch_map(args.tokens.scale_map);
+            if (Weights::SCALES_BY_TMA) prefetch_map(args.weights[0].scale_map);
+        }
+        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;  // which experts are live is not known yet
+
+        const Tile<G> tile = Scheduler<G>{context}.tile();
+        if constexpr (Weights::SOURCE == Source::FP8) {
+            // Even lanes take the tile's first row of scales, and odd ones its last.
+            const int k_block = min(tile.first_k_block + lane_index() / 2 * 2, tile.end_k_block - 1);
+            const WeightRow at = tile.weight_row(lane_index() % 2 * (G::TILE_N - 1));
+            prefetch_line(Weights::scale_at(args.weights[at.weight].matrix, at.row, k_block));
+        }
+        const int end = min(tile.end_k_block, tile.first_k_block + args.plan.prefetch_blocks);
+        if (!elect_one()) return;
+        NO_UNROLL for (int k_block = tile.first_k_block; k_block < end; ++k_block) {
+            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box) {
+                const WeightRow at = tile.weight_row(box * WEIGHT_BOX_ROWS);
+                if (!Weights::MULTICAST || box == cluster_rank())
+                    tma_prefetch(args.weights[at.weight].map, k_block * BLOCK, at.row);
+            }
+        }
+    }
+
+    DEVICE void load_weights(const Tile<G>& tile, int k_block) const {
+        Barrier& full = shared.full[state.stage];
+        if constexpr (Weights::SCALES_BY_TMA) {
+            float* scales = shared.weight_scales[state.weight_scale_stage()];
+            tma_load<false>(scales, args.weights[0].scale_map, tile.column, k_block, full);
+        }
+        UNROLL for (int box = 0; box < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++box) {
+            const int first = (Weights::MULTICAST ? rank : box) * WEIGHT_BOX_ROWS;
+            const WeightRow at = tile.weight_row(first);
+            const TensorMap& map = args.weights[at.weight].map;
+            const int row = tile.expert * G::height(0) + at.row;
+            u8* to = shared.weights[state.stage] + first * BLOCK;
+            if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, k_block * BLOCK, row, full);
+            else tma_load<Weights::MULTICAST>(to, map, k_block * BLOCK, row, full);
+        }
+    }
+
+    // Makes the loader's one arrival on the stage. Bytes may land before they are announced.
+    DEVICE void load_tokens(const Tile<G>& tile, int k_block) const {
+        const Input& tokens = args.tokens;
+        const int stage = state.stage;
+        u8* to = shared.tokens[stage];
+        Barrier& full = shared.full[stage];
+        if constexpr (G::CASTS_TOKENS_IN_STAGE) {
+            Barrier& landed = shared.floats_landed[stage];
+            landed.arrive_and_expect(tokens.stage_bytes);
+            UNROLL for (int i = 0; i < G::TOKEN_INPUTS; ++i) {
+                const int column = i * Tokens::K + k_block * BLOCK;
+                tma_load<false>(to + i * Tokens::TILE_BYTES, tokens.map, column, tile.token, landed);
+            }
+            full.arrive_and_expect(G::WEIGHT_STAGE_BYTES);
+        } else {
+            full.arrive_and_expect(G::WEIGHT_STAGE_BYTES + WEIGHT_SCALE_BYTES + tokens.stage_bytes);
+            const int first = Tokens::MULTICAST ? rank * G::TILE_M / 2 : 0;
+            tma_load<Tokens::MULTICAST>(to + first * BLOCK, tokens.map, k_block * BLOCK, tile.token + first, full);
+
+            const int token = tile.token - tile.first_scale();
+            if (!G::WHOLE_ROWS && (Tokens::SCALES_BY_TMA || tokens.scales_by_tma))
+                tma_load<false>(shared.token_scales[stage], tokens.scale_map, token, Tokens::scale_index(k_block), full);
+            if (G::SUMS_ROWS) {
+                const int after_scales = Tokens::scales_in(context.k_blocks());
+                tma_load<false>(shared.row_sums[stage], tokens.scale_map, token, after_scales + k_block, full);
+            }
+        }
+    }
+
+    // Four bytes at a time, from any layout: the weights' scales for `count` k-blocks, and the tokens' for the first
+    // if their owner laid them out against TMA.
+    DEVICE void copy_scales(const Tile<G>& tile, int k_block, int count, bool of_tokens) const {
+        if constexpr (!G::CASTS_WEIGHTS_IN_STAGE) {
+            NO_UNROLL for (u32 i = lane_index(); i < count * G::WEIGHT_SCALES; i += 32) {
+                const int ahead = i / G::WEIGHT_SCALES;
+                const int scale = i % G::WEIGHT_SCALES;
+                const WeightRow at = tile.weight_row(scale * Weights::ROWS_PER_SCALE);
+                const Matrix weight = Weights::of_expert(args.weights[at.weight].matrix, tile.expert);
+                float* to = shared.weight_scales[state.weight_scale_stage(ahead)] + scale;
+                copy_float(to, Weights::scale_at(weight, at.row, k_block + ahead));
+            }
+        }
+        if (of_tokens) {
+            float* to = shared.token_scales[state.stage] + tile.first_scale();
+            NO_UNROLL for (int i = lane_index(); i < G::TILE_M; i += 32)
+                copy_float(to + i, Tokens::scale_at(args.tokens.matrix, tile.token + i, k_block));
+        }
+        if (of_tokens || lane_index() < count * G::WEIGHT_SCALES) shared.full[state.stage].hold_for_copies();
+        __syncwarp();  // every hold, before the arrival that could end the phase
+    }
+
+    // Weights wait for the tokens' cast too. Sent ahead, they would queue before its accesses and delay everything.
+    DEVICE void load_tile(const Tile<G>& tile) {
+        const bool copies_token_scales = COPIES_SCALES && Tokens::SOURCE == Source::FP8 && !args.tokens.scales_by_tma;
+        token_progress.start_tile(tile.padded_token);
+        weight_progress.start_tile(padded_weight_row(context, tile));
+
+        int k_block = tile.first_k_block;
+        NO_UNROLL while (k_block < tile.end_k_block) {
+            // A batch ends where its scales do, or where the cast has got to.
+            int end = tile.end_k_block;
+            if (COPIES_SCALES) end = min(end, k_block + (copies_token_scales ? 1 : SCALE_BATCH));
+            end = weight_progress.wait_for(k_block, end);
+            end = token_progress.wait_for(k_block, end);
+            pipeline.producer_acquire(state);
+            if (COPIES_SCALES) copy_scales(tile, k_block, end - k_block, copies_token_scales);
+
+            // The whole warp loops, so that TMA's operands stay in uniform registers. A lone lane is too slow for
+            // narrow tiles.
+            NO_UNROLL for (int next = k_block; next < end; ++next) {
+                pipeline.producer_acquire(state);
+                if (elect_one()) {
+                    load_tokens(tile, next);
+                    load_weights(tile, next);
+                }
+                state.advance();
+            }
+            k_block = end;
+        }
+
+        if constexpr (G::WHOLE_ROWS) {
+            // Such scales are needed only once, so they follow the tile in a stage of their own.
+            pipeline.producer_acquire(state);
+            copy_scales(tile, 0, 1, true);
+            if (elect_one()) shared.full[state.stage].arrive();
+            state.advance();
+        }
+    }
+
+    DEVICE void run() {
+        for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) load_tile(scheduler.tile());
+        if (args.plan.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
+        depart(context, G::LOADER_WARP);
+        if constexpr (G::PAIRED) {  // a CTA must outlive its partner's signals to its barriers
+            NO_UNROLL for (int i = 0; i < G::STAGES; ++i) {
+                pipeline.producer_acquire(state);
+                state.advance();
+            }
+        }
+    }
+};

@@ -1,0 +1,117 @@
+// Which tiles a persistent CTA computes. Every role walks the same list by itself.
+#pragma once
+#include "gemm/pipeline.cuh"
+#include "ops/operands.cuh"
+
+// A row of one of a launch's weights; in a stack, it counts from its expert's first.
+struct WeightRow { int weight, row; };
+
+template <class G> struct Tile {
+    int token, column;               // its corner in its product
+    int first_k_block, end_k_block;  // this CTA's share of K
+    int token_end, expert;           // where its expert's rows end
+    int padded_token;                // its first row in the shared pass's numbering
+    int product;
+
+    DEVICE int tokens() const { return min(G::TILE_M, token_end - token); }
+    DEVICE int product_width() const { return G::width(product); }
+    // Where its first token's scale lies among a stage's.
+    DEVICE int first_scale() const { return G::SCALES_START_EARLY ? token % 4 : 0; }
+    // Ops are run on rows past the end too, with the last row's operands.
+    DEVICE Row row(int index) const { return {min(index, token_end - 1), expert}; }
+
+    // What row `index` of a stage's weights holds. A gated tile's second half is its up rows.
+    DEVICE WeightRow weight_row(int index) const {
+        const int half = index / G::TILE_COLUMNS;
+        const int row = column + index % G::TILE_COLUMNS;
+        if (G::HALVES_IN_ONE_WEIGHT) return {0, row + half * G::width(0)};
+        return {G::Epilogue::GATED ? half : product, row};
+    }
+};
+
+// A cluster takes one tile and splits its K, or, as a pair, takes two neighbours that share an operand.
+// Clusters sweep a raster group of tokens across all columns before the next. A wave of tiles then reads little
+// memory, and needs the tokens in the order in which the shared pass casts them.
+template <class G> struct Scheduler {
+    static constexpr int CLUSTERS_ACROSS = G::clusters_before(G::PRODUCTS);
+    const Context<G> context;
+    u32 index = cluster_index();
+
+    DEVICE const Raster& tiles() const {
+        if constexpr (G::HAS_EXPERTS) return context.shared.experts.tiles;
+        else return context.args.plan.tiles;
+    }
+
+    DEVICE bool has_tile() const { return index < tiles().count; }
+    DEVICE bool is_first() const { return index < cluster_count(); }
+    DEVICE bool is_last() const { return index + cluster_count() >= tiles().count; }
+    DEVICE void advance() { index += cluster_count(); }
+
+    // The second tile of a pair may lie past an edge. It is loaded like any other, and never stored.
+    DEVICE Tile<G> tile() const {
+        const Raster::Position position = tiles().locate(index, CLUSTERS_ACROSS);
+        Tile<G> tile;
+        tile.padded_token = position.row * G::CLUSTER_TOKENS;
+        const Rows rows = rows_from(context, tile.padded_token);
+        tile.token = rows.first;
+        tile.token_end = rows.end;
+        tile.expert = rows.expert;
+
+        tile.product = 0;
+        tile.column = position.column * G::CLUSTER_COLUMNS;
+        UNROLL for (int product = 1; product < G::PRODUCTS; ++product) {
+            if (position.column >= G::clusters_before(product)) {
+                tile.product = product;
+                tile.column = (position.column - G::clusters_before(product)) * G::CLUSTER_COLUMNS;
+            }
+        }
+
+        if (G::Weights::MULTICAST) tile.token += cluster_rank() * G::TILE_M;
+        if (G::Tokens::MULTICAST) tile.column += cluster_rank() * G::TILE_COLUMNS;
+        tile.first_k_block = G::SPLIT_K ? k_blocks_before(cluster_rank()) : 0;
+        tile.end_k_block = G::SPLIT_K ? k_blocks_before(cluster_rank() + 1) : context.k_blocks();
+        return tile;
+    }
+
+    DEVICE int k_blocks_before(u32 rank) const {
+        const u32 promotions = context.k_blocks() / G::PROMOTION_BLOCKS;
+        return promotions * rank / context.args.plan.split * G::PROMOTION_BLOCKS;
+    }
+
+    // The real rows from a padded row on.
+    DEVICE static Rows rows_from(Context<G> context, int padded_row) {
+        if constexpr (G::HAS_EXPERTS) {
+            const int rows_per_expert = context.args.plan.rows_per_expert;
+            return context.shared.experts.template rows_from<G::CLUSTER_TOKENS>(padded_row, rows_per_expert);
+        } else {
+            return {padded_row, context.args.tokens.matrix.rows, 0};
+        }
+    }
+};
+
+// By one warp, once the previous kernel has written the bounds.
+template <class G> DEVICE void schedule_experts(Context<G> context) {
+    const Plan& plan = context.args.plan;
+    auto& table = context.shared.experts;
+    const int limit = G::MASKED ? plan.rows_per_expert : context.args.tokens.matrix.rows;
+    table.template count<G::CLUSTER_TOKENS>(context.args.expert_rows.bounds, limit);
+    __syncwarp();  // the last lane's totals, before the others read them
+
+    // Three lanes cut a raster each, so that their divisions run side by side.
+    Raster planned = plan.tiles;
+    Raster* cut = &table.tiles;
+    int rows = table.tile_rows.total();
+    int columns = Scheduler<G>::CLUSTERS_ACROSS;
+    if (lane_index() == 1) {
+        planned = plan.token_pass.units;
+        cut = &table.token_units;
+        rows *= G::CLUSTER_TOKENS / G::Tokens::UNIT_ROWS;
+    }
+    if (lane_index() == 2) {
+        planned = plan.weight_pass.units;
+        cut = &table.weight_units;
+        rows = table.live_experts.total() * (G::padded_rows_before(1) / G::Weights::UNIT_ROWS);
+    }
+    if (lane_index() > 0) columns = G::Tokens::scales_in(context.k_blocks());
+    if (lane_index() < 3) *cut = planned.over(rows, columns);
+}

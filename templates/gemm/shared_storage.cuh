@@ -1,0 +1,74 @@
+// A CTA's shared memory. `layout_of` in `_kernels/config.py` sizes it.
+#pragma once
+#include "experts/table.cuh"
+#include "gemm/traits.cuh"
+
+template <class G> struct SharedStorage {
+    // TMA writes to 128-byte boundaries.
+    static constexpr int TOKEN_SCALES = ceil_div(G::TILE_M + (G::SCALES_START_EARLY ? 4 : 0), 32) * 32;
+    static constexpr int WEIGHT_SCALE_ALIGNMENT = G::Weights::SCALES_BY_TMA ? 32 : G::WEIGHT_SCALES > 2 ? 4 : 1;
+    static constexpr int WEIGHT_SCALES = ceil_div(G::WEIGHT_SCALES, WEIGHT_SCALE_ALIGNMENT) * WEIGHT_SCALE_ALIGNMENT;
+    static constexpr int UNUSED_ROW_SUMS = G::Weights::SCALES_BY_TMA ? 32 : 4;  // only keeps what follows aligned
+    static constexpr int WARPGROUPS = G::MATH_WARPS / WARPGROUP_WARPS;
+    struct NoExperts {};
+
+    // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
+    u8 weights[G::STAGES][G::WEIGHT_STAGE_BYTES];
+    u8 tokens[G::STAGES][G::TOKEN_STAGE_BYTES];
+    u8 output[G::OUTPUT_BYTES];
+    float token_scales[G::STAGES][TOKEN_SCALES];
+    float row_sums[G::SUMS_ROWS ? G::STAGES : 1][G::SUMS_ROWS ? TOKEN_SCALES : UNUSED_ROW_SUMS];
+    // These have more stages of their own, so that the loader can fetch them for many k-blocks at once.
+    float weight_scales[G::WEIGHT_SCALE_STAGES][WEIGHT_SCALES];
+    Magnitude warp_amax[G::MATH_WARPS];
+
+    // `gemm/kernel.cuh` says who signals and who awaits each.
+    Barrier full[G::STAGES], empty[G::STAGES], floats_landed[G::STAGES];
+    Barrier weights_cast[G::CASTS_WEIGHTS_IN_STAGE ? G::STAGES : 1];
+    Barrier partials_written, partials_read;
+    Barrier for_racecheck[WARPGROUPS];
+
+    int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
+    float discarded;                              // the target of copies that are made only to fill L1
+    Conditional<G::HAS_EXPERTS, ExpertTable<G::EXPERTS, G::MASKED>, NoExperts> experts;
+
+    // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
+    DEVICE void init_barriers(int warp, int split) {
+        if (!elect_one()) return;
+        constexpr int MATH_ARRIVALS = G::MATH_WARPS * ARRIVALS_PER_WARP;
+        constexpr int CAST_ARRIVALS = G::CASTS_TOKENS_IN_STAGE ? G::CAST_WARPS * ARRIVALS_PER_WARP : 0;
+        if (warp == 0) token_ticket = 0;
+        NO_UNROLL for (int stage = warp; stage < G::STAGES; stage += G::WARPS) {
+            full[stage].init(1 + CAST_ARRIVALS);
+            empty[stage].init(G::PAIRED ? 2 * MATH_ARRIVALS : MATH_ARRIVALS);
+            if (G::CASTS_TOKENS_IN_STAGE) floats_landed[stage].init(1);
+            if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
+        }
+        if (G::SPLIT_K && warp == G::WARPS - 1) {
+            partials_written.init(MATH_ARRIVALS * split);
+            partials_read.init(MATH_ARRIVALS * split);
+        }
+        if (FOR_RACECHECK && warp < WARPGROUPS) for_racecheck[warp].init(32 * WARPGROUP_WARPS);
+        fence_barrier_init();  // before another CTA of the cluster can signal them
+        fence_async_shared();  // and before TMA can
+    }
+};
+
+// What every role of one GEMM works from.
+template <class G> struct Context {
+    const typename G::Arguments& args;
+    SharedStorage<G>& shared;
+
+    DEVICE int k_blocks() const {
+        return G::Tokens::k_blocks(G::GROUPING == Grouping::K ? args.plan.k : G::Tokens::K);
+    }
+
+    DEVICE bool copies_transposed() const { return G::MAY_COPY_TRANSPOSED && args.training.transposed_copy.values; }
+
+    // The warpgroup of a math warp.
+    DEVICE Warpgroup warpgroup_of(int warp) const {
+        const int index = warp / WARPGROUP_WARPS;
+        Magnitude* warp_amax = shared.warp_amax + index * WARPGROUP_WARPS;
+        return {FIRST_WARPGROUP_BARRIER + index, warp % WARPGROUP_WARPS, warp_amax, shared.for_racecheck + index};
+    }
+};

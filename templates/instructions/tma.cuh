@@ -1,0 +1,56 @@
+// TMA, and other asynchronous copies.
+#pragma once
+#include "instructions/barriers.cuh"
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void tma_prefetch(const TensorMap& map, int column, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
+// With TO_PAIR, one read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
+// It names no eviction policy. With one, even the normal one, data that many SMs read arrives at half the rate.
+template <bool TO_PAIR>
+DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrier& landed) {
+    if constexpr (TO_PAIR)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+}
+
+// For data that no other SM wants, and that should not push anything out of L2.
+DEVICE void tma_load_once(void* to, const TensorMap& map, int column, int row, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)),
+                   "l"(eviction_policy(true)) : "memory");
+}
+
+DEVICE void tma_store(const TensorMap& map, int column, int row, const void* from) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns when all but this thread's PENDING latest commits have left shared memory.
+template <int PENDING>
+DEVICE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+DEVICE void copy_float(float* to, const float* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Where byte `offset` of a tile lies once TMA's swizzle for rows of ROW_BYTES has permuted its 16-byte pieces.
+template <int ROW_BYTES> DEVICE int swizzled(int offset) {
+    const int row_bits = (offset >> 7) & (ROW_BYTES / 16 - 1);
+    return offset ^ (row_bits << 4);
+}

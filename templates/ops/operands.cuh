@@ -1,0 +1,43 @@
+// Loads the operands of prologues and epilogues, so that an op's body sees plain floats.
+#pragma once
+#include "arguments.cuh"
+#include "instructions/vector.cuh"
+
+struct Row { int index, expert; };
+
+// Where a vector of values lies. Ahead of a gated op, `half` is 0 for the gate and 1 for the up half.
+struct Position {
+    Row row;
+    Column column;
+    int half;
+};
+
+// Indexes like a Vector, for an operand that is the same along a row.
+struct Constant {
+    float value;
+    DEVICE float operator[](int) const { return value; }
+};
+
+DEVICE Constant load_number(const OpOperand& operand) { return {operand.number}; }
+
+template <class T> DEVICE Constant load_per_row(const OpOperand& operand, Row row) {
+    return {load_one(advance((const T*)operand.data, row.index, operand.row_stride))};
+}
+
+template <class T, int COUNT, int WIDTH>
+DEVICE Vector<T, COUNT> load_per_column(const OpOperand& operand, Position at) {
+    const T* row = advance((const T*)operand.data, at.row.expert, operand.row_stride);
+    return load_vector<COUNT, is_aligned(WIDTH)>(row + at.half * WIDTH, at.column, WIDTH);
+}
+
+template <class T, int COUNT, int WIDTH>
+DEVICE Vector<T, COUNT> load_per_element(const OpOperand& operand, Position at) {
+    const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride);
+    return load_vector<COUNT, is_aligned(WIDTH)>(row + at.half * WIDTH, at.column, WIDTH);
+}
+
+template <class T, int COUNT, int WIDTH> DEVICE void prefetch_per_element(const OpOperand& operand, Position at) {
+    const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride);
+    UNROLL for (int i = 0; i < COUNT; i += 128 / sizeof(T))
+        if (at.column + i < WIDTH) prefetch_line(at.column.in(row) + at.half * WIDTH + i);
+}
