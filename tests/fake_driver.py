@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from cuda.bindings import driver as cuda
+from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
 from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands
@@ -85,7 +86,12 @@ class FakeDriver:
 
 
 def forget_arguments():
-    for cached in (operands.tokens_argument, operands.weight_argument, operands.product_argument):
+    for cached in (
+        operands.tokens_argument,
+        operands.weight_argument,
+        operands.product_argument,
+        tensor_map.matrix_map,
+    ):
         cached.cache_clear()
 
 
@@ -122,7 +128,9 @@ def installed():
         mock.patch.object(launcher, "sm_count", lambda _: SMS),
         mock.patch.object(cast_apart, "sm_count", lambda _: SMS),
         mock.patch.object(torch.Tensor, "data_ptr", noted_data_ptr),
-        mock.patch.multiple(dispatch, is_hopper=lambda _: True, _launchers={}),
+        mock.patch.object(dispatch, "is_hopper", lambda _: True),
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        no_launchers(),
     ):
         try:
             yield fake

@@ -10,12 +10,18 @@ from fusedfp8._kernels import choice, launcher
 from fusedfp8._kernels.config import legal_configs, splits_of
 from fusedfp8._kernels.problem import Grouping
 from fusedfp8._kernels.source import gemm_source
-from fusedfp8._torch import dispatch
+from fusedfp8._torch import dispatch, shortcut
+
+
+@contextlib.contextmanager
+def no_launchers():
+    with mock.patch.object(dispatch, "_launchers", {}), mock.patch.object(shortcut, "_layers", {}):
+        yield
 
 
 @contextlib.contextmanager
 def _choosing(chooser):
-    with mock.patch.object(launcher, "chooser", chooser), mock.patch.object(dispatch, "_launchers", {}):
+    with mock.patch.object(launcher, "chooser", chooser), no_launchers():
         yield
 
 

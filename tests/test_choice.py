@@ -1,7 +1,5 @@
 """What must hold of any choice of kernel, however the cost model ranks them."""
 
-import math
-
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,10 +7,11 @@ from oracle import FP8
 
 from fusedfp8 import epilogues, prologues
 from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
-from fusedfp8._kernels.choice import choose, menu
-from fusedfp8._kernels.config import Source, layout_of, legal_configs
-from fusedfp8._kernels.counters import TOKEN_COUNTERS, WEIGHT_COUNTERS
-from fusedfp8._kernels.plan import STRIP_ROWS, make_plan
+from fusedfp8._kernels.arguments import PASS_COUNTERS
+from fusedfp8._kernels.choice import cheapest, choose, menu
+from fusedfp8._kernels.config import Source, layout_of, legal_configs, unit_rows
+from fusedfp8._kernels.cost import predict
+from fusedfp8._kernels.plan import make_plan
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._torch.checks import MAX_ROWS, MAX_WIDTH
 
@@ -68,19 +67,35 @@ def test_the_choice_is_on_the_menu_covers_the_output_and_fits_the_card(problem, 
 
 @seeded
 @given(problems(), calls)
-def test_a_plan_has_whole_tiles_in_each_band_and_enough_counters(problem, calls):
+def test_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(problem, calls):
     for tokens, sms in calls:
         m = min(tokens, MAX_ELEMENTS // max(problem.n, problem.k))
         tiling = choose(problem, m, sms)
         plan, config = make_plan(problem, m, tiling), tiling.config
-        for origin, each, rows, tile_rows, counters in (
-            (config.token_source, plan.token_pass, m, tiling.cluster_tokens, TOKEN_COUNTERS),
-            (config.weight_source, plan.weight_pass, problem.n, tiling.cluster_columns, WEIGHT_COUNTERS),
+        for source, each, rows, scale_rows, tile_rows, counters in (
+            (config.token_source, plan.token_pass, m, 1, tiling.cluster_tokens, PASS_COUNTERS["tokens"]),
+            (
+                config.weight_source,
+                plan.weight_pass,
+                problem.n,
+                BLOCK,
+                tiling.cluster_columns,
+                PASS_COUNTERS["weights"],
+            ),
         ):
-            assert all(0 <= value < 2**31 for value in each)
-            if origin is Source.SHARED_PASS:
-                assert each.band_rows % math.lcm(STRIP_ROWS, tile_rows) == 0 and each.batch >= 1
-                assert ceil_div(rows, each.band_rows) * ceil_div(problem.k_blocks, 1 << each.counter_shift) <= counters
+            assert min(each.counter_shift, each.first_help, each.later_help, each.prefetch) >= 0
+            if source is Source.SHARED_PASS:
+                unit = unit_rows(problem, scale_rows)
+                group_rows = each.units.group_rows.value * unit
+                assert each.units.count == ceil_div(rows, unit) * problem.k_blocks < 2**31
+                assert group_rows % tile_rows == 0 and each.batch >= 1
+                assert ceil_div(rows, group_rows) * ceil_div(problem.k_blocks, 1 << each.counter_shift) <= counters
+
+
+def test_the_table_of_choices_loses_little_to_asking_the_cost_model():
+    for problem in (Problem(4096, 7168), Problem(1280, 8192), Problem(7168, 2048, x_dtype=FP8)):
+        for m in (*range(1, 1025, 7), *range(1025, 70000, 997)):
+            assert predict(problem, m, choose(problem, m, 132)) <= 1.03 * cheapest(problem, m, 132, False)[1]
 
 
 def test_the_next_kernel_may_not_start_early_under_an_sm_limit():

@@ -8,6 +8,7 @@ from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source, nvrtc_version
+from fusedfp8._kernels.cast_apart import cast_program
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem, TypedOp
@@ -21,6 +22,8 @@ PROBLEMS = {
     "fp8_tokens": Problem(4096, 7168, x_dtype=FP8),
     "mlp_gate_up": Problem(2 * 14336, 4096, out_dtype=FP8, ops=NORM_AND_GATE),
     "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
+    "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
+    "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
     "moe_gate_up": Problem(4096, 7168, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=32, gathered=True),
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
     "masked": Problem(4096, 7168, experts=4, masked=True),
@@ -64,6 +67,11 @@ def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):
 @pytest.mark.parametrize(("dtype", "k"), [(BF16, 7168), (torch.float32, 523)])
 def test_a_cast_has_no_spill(dtype, k, scale_rows):
     assert_compiles_cleanly(quantize_source(dtype, k, scale_rows))
+
+
+def test_a_cast_apart_has_no_spill():
+    for k in (576, 4096, 28672):
+        assert_compiles_cleanly(cast_program(Problem(4096, k, ops=NORM_AND_GATE[:1])))
 
 
 def test_the_routing_kernels_have_no_spill():

@@ -11,6 +11,7 @@ import torch
 
 from fusedfp8 import Recipe
 from fusedfp8._jit.compiler import compile_source
+from fusedfp8._jit.render import Program
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.problem import Problem
 from fusedfp8._kernels.source import gemm_source
@@ -43,11 +44,15 @@ RULES = {
 }
 
 
-@functools.cache
-def instructions(kernel):
+def program_of(kernel):
     problem, name = KERNELS[kernel]
     (config,) = [each for each in legal_configs(problem) if each.name == name]
-    ptx = compile_source(gemm_source(problem, config)).ptx.decode()
+    return gemm_source(problem, config)
+
+
+@functools.cache
+def instructions(kernel):
+    ptx = compile_source(program_of(kernel)).ptx.decode()
     return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|cvt|bar)\.[\w.:]+", ptx))
 
 
@@ -60,6 +65,10 @@ def test_a_fence_orders(rule):
     assert between and all(re.search(fence, each) for each in between)
 
 
-@pytest.mark.parametrize("tool", FORMS)
-def test_a_sanitizer_s_forms_still_fit_the_templates(tool):
-    assert [ours for file, ours, _ in FORMS[tool] if ours not in render._files()[file]] == []
+@pytest.mark.parametrize(
+    ("macro", "form"), [("FOR_RACECHECK", "arrive.release.cluster"), ("FOR_SYNCCHECK", "wait_all")]
+)
+def test_a_sanitizer_s_macro_selects_its_forms(macro, form):
+    program = program_of("pair")
+    with_macro = Program(program.name, f"#define {macro} true\n{program.text}")
+    assert form in compile_source(with_macro).ptx.decode() and form not in instructions("pair")

@@ -3,9 +3,10 @@
 import oracle
 import pytest
 import torch
-from forcing import on_every_kernel, one_of_each_family
+from forcing import forced, on_every_kernel, one_of_each_family, problem_of
 
 import fusedfp8
+from fusedfp8._kernels.config import Config, Source
 
 pytestmark = pytest.mark.gpu
 
@@ -64,3 +65,19 @@ def test_bits_repeat_with_alternating_inputs():
 
     for config, split, differing in on_every_kernel(run, one_of_each_family):
         assert differing == 0, f"{config.name}, split {split}"
+
+
+def test_k_can_be_split_whichever_operand_is_a():
+    x, w = oracle.tokens(300, 1232, "cuda"), oracle.cast_weights(oracle.weights(520, 1232, "cuda"))
+    norm = fusedfp8.prologues.rms_norm(torch.rand(1232, device="cuda"))
+
+    def run():
+        return fusedfp8.linear(x, w, prologue=norm)
+
+    problem = problem_of(run)
+    for split in (1, 3):
+        results = []
+        for m, swap_ab in ((64, True), (128, False)):
+            with forced(problem, Config(m, 128, Source.SHARED_PASS, Source.FP8, swap_ab, split_k=True), split):
+                results.append(run())
+        oracle.assert_same_bits(*results)

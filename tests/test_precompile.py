@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from forcing import no_launchers
 from oracle import FP8
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -39,7 +40,7 @@ def assert_needs_no_compile(run):
     """Every kernel that a GPU could pick for the calls in `run` is in the cache."""
     with (
         mock.patch.object(dispatch, "check_linear", wraps=dispatch.check_linear) as checked,
-        mock.patch.object(dispatch, "_launchers", {}),
+        no_launchers(),
     ):
         run()
     assert checked.called

@@ -42,6 +42,13 @@ def gated(m, device):
     return Workload(x, lambda: [linear(x, w, **ops).dequantize()])
 
 
+def joint(m, device, frozen=True, recipe=None):
+    x, ws = oracle.tokens(m, K, device), [oracle.weights(n, K, device) for n in (N, 72, 264)]
+    ws = [quantize_weight(w, recipe) for w in ws] if frozen else ws
+    biases = [torch.randn(N, device=device), None, torch.randn(264, device=device)]
+    return Workload(x, lambda: list(linear(x, ws, biases, recipe=recipe)))
+
+
 def training(m, device, gradient, wanted=slice(3)):
     x, w, dy = oracle.tokens(m, K, device), oracle.weights(N, K, device), oracle.tokens(m, N, device)
 
@@ -87,6 +94,8 @@ WORKLOADS = {
     "float": lambda *given: dense(*given, frozen=False),
     "fp8_tokens": fp8_tokens,
     "gated": gated,
+    "joint": joint,
+    "joint_float": lambda *given: joint(*given, frozen=False),
     "whole_rows": lambda *given: dense(*given, frozen=False, recipe=WHOLE_ROWS),
     "wide_blocks": lambda *given: dense(*given, frozen=False, recipe=WIDE),
     "input_gradient": lambda *given: training(*given, "input"),

@@ -8,6 +8,7 @@ from torch import nn
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from .._modules.linear import FusedFP8Linear
+from .._modules.precompile import precompile
 from .._torch.functional import linear, quantize_weight
 from ..epilogues import gelu, relu, silu
 from . import baselines
@@ -15,6 +16,7 @@ from .baselines import CastTokens
 from .timing import Contender, Method, Row, copies_for, host_microseconds, race
 
 STANDARD_WEIGHTS = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+NEW_COUNTS = 3000
 STANDARD_TOKENS = (1, 16, 64, 128, 512, 4096)
 
 
@@ -80,4 +82,15 @@ def host_cost(m: int, n: int, k: int, method: Method) -> Row:
         with torch.set_grad_enabled(gradients):
             times |= host_microseconds({name: functools.partial(layer, x) for name, layer in layers.items()})
         ratios[f"frozen / nn.Linear, {case}"] = times[f"frozen, {case}"] / times[f"nn.Linear, {case}"]
+
+    layer = FusedFP8Linear(k, n, False, device="cuda", dtype=torch.bfloat16).freeze()
+    precompile(layer, progress=False)
+    many = random_bf16(NEW_COUNTS, k)
+    for power in range(NEW_COUNTS.bit_length()):  # loads the kernels
+        layer(many[: 2**power])
+    # Each count is met once.
+    new, warm = [many[:count] for count in torch.randperm(NEW_COUNTS).add(1).tolist()], many[:m]
+    runs = {"a warm token count": lambda: layer(warm), "a new one": lambda: layer(new.pop())}
+    times |= host_microseconds(runs)
+    ratios["new / warm"] = times["a new one"] / times["a warm token count"]
     return Row(m, (n, k), times, ratios)

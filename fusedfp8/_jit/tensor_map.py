@@ -1,6 +1,7 @@
 """TMA's descriptions of matrices."""
 
 import ctypes
+import functools
 import struct
 
 from cuda.bindings import driver as cuda
@@ -21,6 +22,7 @@ _EVERY_ELEMENT = struct.pack("2I", 1, 1)
 _Room = ctypes.c_char * (MAP_BYTES + ALIGNMENT)
 
 
+@functools.lru_cache(4096)
 def matrix_map(
     address: int, item_bytes: int, shape: tuple[int, int], row_stride: int, box: tuple[int, int], swizzled: bool
 ) -> bytes:

@@ -1,4 +1,4 @@
-"""A loaded kernel, and its launch for one token count. Neither holds an address, and neither changes once made."""
+"""A loaded kernel, and its launch for a few neighbouring token counts. Neither holds an address, and neither changes once made."""
 
 from typing import NamedTuple
 
@@ -48,20 +48,19 @@ class Kernel:
 class Launch:
     """The workspace holds the weights, then the tokens' values, then their scales."""
 
-    __slots__ = "grid", "kernel", "m", "plan", "problem", "spare_rows", "token_value_bytes", "workspace_bytes"
+    __slots__ = "grid", "kernel", "plan", "problem", "token_rows", "token_value_bytes", "workspace_bytes"
 
     def __init__(
         self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, limited: bool, copies_transposed: bool
     ) -> None:
-        """`problem` is the kernel's, with the K of this launch."""
-        self.kernel, self.problem, self.m = kernel, problem, m
+        """`problem` is the kernel's, with the K of this launch. `m` is the most rows that it serves."""
+        self.kernel, self.problem = kernel, problem
         ctas = tiling.cluster, tiling.clusters
         self.grid = driver.Grid(ctas, kernel.threads, kernel.layout.shared_bytes, tiling.cluster > 1)
         self.plan = bytes(make_plan(problem, m, tiling, limited=limited, copies_transposed=copies_transposed))
-        self.spare_rows = self.token_value_bytes = 0
+        self.token_rows = self.token_value_bytes = 0
         self.workspace_bytes = kernel.weight_workspace.size
         if kernel.config.token_source is Source.SHARED_PASS:
-            self.spare_rows = spare_rows(problem, m, tiling)
-            rows = m + self.spare_rows
+            self.token_rows = rows = m + spare_rows(problem, m, tiling)
             self.token_value_bytes = _value_bytes(rows, problem.k)
             self.workspace_bytes += self.token_value_bytes + 4 * problem.token_scale_blocks * scale_block_stride(rows)

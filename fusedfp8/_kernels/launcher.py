@@ -3,27 +3,31 @@
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._base import settings
-from .._base.blocks import FP8, ROW_ALIGNMENT, scale_block_stride
+from .._base.blocks import FP8, ROW_ALIGNMENT, round_up, scale_block_stride
 from .._base.call import LinearCall
 from .._base.contract import Kind
 from .._base.outputs import DeclaredOutputs, Outputs
+from .._base.recipe import has_whole_rows
 from .._jit import driver
 from . import counters
 from .addressing import empty_rows, locate_rows, locate_scales
 from .arguments import ExpertRows, Integers, Matrix, OpOperand, TrainingOutputs
 from .choice import chooser
+from .config import STRIP_ROWS, Config
 from .launch import Kernel, Launch
 from .operands import Rows, op_operand, op_operands, operand_kinds, product_argument, tokens_argument, weight_argument
 from .problem import Grouping, Problem
 from .tiling import tile
 
-REMEMBERED_COUNTS = 512
-NO_COUNTERS, NO_EXPERTS, NO_TRAINING = bytes(ctypes.c_void_p()), bytes(ExpertRows()), bytes(TrainingOutputs())
+REMEMBERED_LAUNCHES = 1024
+NO_WORKSPACE = 0, bytes(ctypes.c_void_p())
+NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingOutputs())
 PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
 
 
@@ -53,16 +57,21 @@ class Launcher:
         self.limited = self.sms < card
         self.choose = chooser(self.problem, self.sms, batch_invariant)
         self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
-        self.launch_for = functools.lru_cache(REMEMBERED_COUNTS)(self._launch_for)
+        self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
+        # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
+        self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
 
-    def _launch_for(self, tokens: int, expected: int) -> Launch:
+    def launch_for(self, tokens: int, expected: int = 0) -> Launch:
+        """`expected` is how many of an expert GEMM's rows are likely to be real."""
+        likely = expected if 0 < expected < tokens else tokens
+        config, split = self.choose(likely)
+        if self.rounds_counts:
+            tokens = likely = round_up(tokens, min(STRIP_ROWS, config.tile_m))
+        return self.planned(config, split, tokens, likely)
+
+    def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
         problem, m = self.problem.with_tokens(tokens)
-        if 0 < expected < m:
-            tokens = likely_m = expected
-        else:
-            likely_m = m
-        config, split = self.choose(tokens)
-        tiling = tile(problem, likely_m, config, min(split, problem.k_sums), self.sms)
+        tiling = tile(problem, m if self.tokens_along_k else likely, config, min(split, problem.k_sums), self.sms)
         assert tiling is not None
         return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
 
@@ -71,22 +80,18 @@ class Launcher:
             return driver.on_device(self.device, self, call)
         x, groups, problem = call.x, call.groups, self.problem
         row_shape = call.row_shape
-        tokens = x.shape[-1] if self.tokens_along_k else math.prod(row_shape)
-        if groups and not tokens:  # a gather of no rows
+        m = math.prod(row_shape)
+        if m == 0:  # a gather of no rows
             return self.declared.allocate(call, row_shape)
-        launch = self.launch_for(tokens, groups.expected_rows * problem.experts if groups else 0)
+        expected = groups.expected_rows * problem.experts if groups else 0
+        launch = self.launch_for(x.shape[-1] if self.tokens_along_k else m, expected)
         stream = driver.current_stream(self.device)
 
-        # These are freed on return. The allocator reuses their memory only for later work on this stream.
         held: list[torch.Tensor] = []
-        workspace, pass_counters = 0, NO_COUNTERS
-        if launch.workspace_bytes:
-            held.append(x.new_empty(launch.workspace_bytes, dtype=torch.uint8))
-            workspace = held[0].data_ptr()
-            pass_counters = bytes(ctypes.c_void_p(counters.counters_for(self.device, stream)))
+        workspace, pass_counters = reserve(launch, x, stream, held) if launch.workspace_bytes else NO_WORKSPACE
 
         x_rows = locate_rows(x.T if problem.x_transposed else x, held)
-        parts: list[Any] = self._inputs(call, launch, x_rows, workspace, held)
+        parts: list[Any] = self._inputs(call, launch, m, x_rows, workspace, held)
         outputs = self.declared.allocate(call, row_shape)
         scale_address = 0 if outputs.scale is None else outputs.scale.data_ptr()
         detours = []
@@ -94,23 +99,23 @@ class Launcher:
             rows = locate_rows(product, held) if call.targets else _locate_new_rows(product, held)
             if rows[0] != product.data_ptr():
                 detours.append((product, held[-1]))
-            parts.append(product_argument(launch, index, rows, scale_address))
+            parts.append(product_argument(launch, m, index, rows, scale_address))
         parts += launch.plan, pass_counters
         parts.append(_expert_rows(call, held) if groups else NO_EXPERTS)
-        parts.append(_training_outputs(call, launch, x_rows, outputs) if any(call.training) else NO_TRAINING)
+        parts.append(_training_outputs(call, m, x_rows, outputs) if any(call.training) else NO_TRAINING)
         if self.operand_kinds:
             parts += op_operands(self.operand_kinds, call.chain, held)
         if problem.joint_biases:
             parts += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, held) for _, _, b in call.weights]
         parts.append(PADDING)
 
-        driver.launch(launch.kernel.handle, launch.grid, stream, ctypes.byref(ctypes.c_char_p(b"".join(parts))))
+        driver.launch(launch.kernel.handle, launch.grid, stream, one_struct(parts))
         for product, written in detours:
             product.copy_(written)
         return outputs
 
     def _inputs(
-        self, call: LinearCall, launch: Launch, x_rows: Rows, workspace: int, held: list[torch.Tensor]
+        self, call: LinearCall, launch: Launch, m: int, x_rows: Rows, workspace: int, held: list[torch.Tensor]
     ) -> list[bytes]:
         kernel, groups = launch.kernel, call.groups
         sources = 0
@@ -118,7 +123,7 @@ class Launcher:
             held.append(groups.sources.contiguous())
             sources = held[-1].data_ptr()
         x_scales = None if call.x_scale is None else self._scales(call.x_scale, call.x, held)
-        parts = [tokens_argument(launch, x_rows, x_scales, sources, workspace + kernel.weight_workspace.size)]
+        parts = [tokens_argument(launch, m, x_rows, x_scales, sources, workspace + kernel.weight_workspace.size)]
 
         weight_workspace = workspace if kernel.weight_workspace.size else 0
         for index, (data, scale, _) in enumerate(call.weights):
@@ -132,6 +137,20 @@ class Launcher:
             held.append(scale.contiguous())
             return held[-1].data_ptr(), 1, scale_block_stride(len(data))
         return locate_scales(scale, held)
+
+
+def reserve(launch: Launch, x: torch.Tensor, stream: int, held: list[torch.Tensor]) -> tuple[int, bytes]:
+    """The workspace's address, and the counters' argument.
+
+    `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
+    """
+    held.append(x.new_empty(launch.workspace_bytes, dtype=torch.uint8))
+    return held[-1].data_ptr(), bytes(ctypes.c_void_p(counters.counters_for(x.get_device(), stream)))
+
+
+def one_struct(parts: Sequence[Any]) -> Any:
+    """A kernel's parameters, when it has only one."""
+    return ctypes.byref(ctypes.c_char_p(b"".join(parts)))
 
 
 def _locate_new_rows(product: torch.Tensor, held: list[torch.Tensor]) -> Rows:
@@ -149,11 +168,11 @@ def _expert_rows(call: LinearCall, held: list[torch.Tensor]) -> ExpertRows:
     return ExpertRows(Integers.of(held[-1]), groups.tail_is_read and not groups.masked and not call.targets)
 
 
-def _training_outputs(call: LinearCall, launch: Launch, x_rows: Rows, outputs: Outputs) -> TrainingOutputs:
+def _training_outputs(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs) -> TrainingOutputs:
     copy, values, scale = Matrix(), outputs.transposed_values, outputs.transposed_scale
     if values is not None and scale is not None:
         width, padded_tokens = values.shape
         addresses = x_rows[0], values.data_ptr(), scale.data_ptr()
-        copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), launch.m)
+        copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), m)
     bias_gradient = 0 if outputs.bias_gradient is None else outputs.bias_gradient.data_ptr()
     return TrainingOutputs(copy, bias_gradient, call.training.bias_dtype is not None)

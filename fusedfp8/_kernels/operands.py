@@ -20,11 +20,12 @@ from .launch import Kernel, Launch
 Rows = tuple[int, int]  # an address, and the stride between rows
 Scales = tuple[int, int, int]  # an address, and the strides between rows and between blocks
 REMEMBERED = 4096
+PLAIN, SWIZZLED = False, True
 STORE_ROWS = 16  # of one TMA store
 
 
 def _scale_map(matrix: Matrix, blocks: int, rows: int, box: int) -> bytes:
-    return matrix_map(matrix.scales, 4, (blocks, rows), matrix.scale_block_stride, (1, box), swizzled=False)
+    return matrix_map(matrix.scales, 4, (blocks, rows), matrix.scale_block_stride, (1, box), PLAIN)
 
 
 def _scales_suit_tma(scales: Scales, rows: int) -> bool:
@@ -35,8 +36,8 @@ def _scales_suit_tma(scales: Scales, rows: int) -> bool:
 
 
 @functools.lru_cache(REMEMBERED)
-def tokens_argument(launch: Launch, rows: Rows, scales: Scales | None, sources: int, workspace: int) -> bytes:
-    problem, config, m = launch.problem, launch.kernel.config, launch.m
+def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, sources: int, workspace: int) -> bytes:
+    problem, config = launch.problem, launch.kernel.config
     address, stride = rows
     # TMA is slow to fill rows past the end with zeros, and nothing needs them.
     stage_rows = config.tile_m if config.multicast == "tokens" else min(config.tile_m, m)
@@ -44,25 +45,25 @@ def tokens_argument(launch: Launch, rows: Rows, scales: Scales | None, sources: 
 
     if config.token_source is Source.IN_STAGE:
         halves, item_bytes = 2 if problem.gated_input else 1, problem.x_dtype.itemsize
-        floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, box, swizzled=False)
+        floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, box, PLAIN)
         matrix = Matrix(address, 0, 0, stride, 0, 0, 0, m)
         return b"".join((floats_map, NO_MAP, Input(matrix, halves * stage_rows * BLOCK * item_bytes)))
 
-    mapped_rows = m + launch.spare_rows
+    mapped_rows = launch.token_rows or m
     if scales is None:
         scales = workspace + launch.token_value_bytes, 1, scale_block_stride(mapped_rows)
         values, value_stride = workspace, round_up(problem.k, ROW_ALIGNMENT)
     else:
         values, value_stride = rows
     matrix = Matrix(address, values, scales[0], stride, value_stride, scales[1], scales[2], m, sources)
-    values_map = matrix_map(values, 1, (mapped_rows, problem.k), value_stride, box, swizzled=True)
+    values_map = matrix_map(values, 1, (mapped_rows, problem.k), value_stride, box, SWIZZLED)
 
     planes = int(not has_whole_rows(problem.recipe)) + int(problem.sums_rows)  # of scales and of sums, in a stage
     if not (planes and _scales_suit_tma(scales, mapped_rows)):
         return b"".join((values_map, NO_MAP, Input(matrix, stage_rows * BLOCK)))
     scales_box = scale_box(problem, config)
     scale_map = _scale_map(matrix, problem.token_scale_blocks, mapped_rows, scales_box)
-    return b"".join((values_map, scale_map, Input(matrix, stage_rows * BLOCK + planes * 4 * scales_box, True)))
+    return b"".join((values_map, scale_map, Input(matrix, stage_rows * BLOCK + planes * 4 * scales_box, SWIZZLED)))
 
 
 @functools.lru_cache(REMEMBERED)
@@ -82,20 +83,20 @@ def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scal
     box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
     dtype = problem.weight_dtype if config.weight_source is Source.IN_STAGE else FP8
     shape = (max(1, problem.experts) * height, k)
-    values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, swizzled=dtype == FP8)
+    values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, SWIZZLED if dtype == FP8 else PLAIN)
     scale_map = _scale_map(matrix, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP
     return b"".join((values_map, scale_map, Input(matrix)))
 
 
 @functools.lru_cache(REMEMBERED)
-def product_argument(launch: Launch, index: int, rows: Rows, scales: int) -> bytes:
-    (address, stride), m, problem = rows, launch.m, launch.problem
+def product_argument(launch: Launch, m: int, index: int, rows: Rows, scales: int) -> bytes:
+    (address, stride), problem = rows, launch.problem
     product = Product(Matrix(address, address, scales, stride, stride, 0, scale_block_stride(m), m))
     chunk_bytes, item_bytes = launch.kernel.layout.chunk_bytes, problem.out_dtype.itemsize
     if not chunk_bytes:
         return NO_MAP + bytes(product)
     shape, box = (m, problem.product_widths[index]), (STORE_ROWS, chunk_bytes // item_bytes)
-    return matrix_map(address, item_bytes, shape, stride, box, swizzled=True) + bytes(product)
+    return matrix_map(address, item_bytes, shape, stride, box, SWIZZLED) + bytes(product)
 
 
 def operand_kinds(chain: Chain) -> list[Kind | None]:

@@ -27,12 +27,10 @@ def is_plain(call: LinearCall) -> bool:
     return takes_floats and len(call.weights) == 1 and call.chain.text in ("", BIAS_ALONE)
 
 
-def linear(
-    call: LinearCall, anchor: Tensor | None, into: Tensor | None, is_direct: bool
-) -> tuple[Outputs, Tensor | None]:
+def linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> tuple[Outputs, Tensor | None]:
     """The outputs, and an FP8 product's anchor. `anchor` is an FP8 x's, and `into` takes the weight's gradient."""
     if not torch.compiler.is_compiling():
-        tensors = _linear(call, anchor, into, is_direct)
+        tensors = _linear(call, anchor, into)
     elif len(call.weights) == 1:
         tensors = _traced_linear(*schemas.inputs_of(call), call.out_dtype, anchor, into, *schemas.options_of(call))
     else:
@@ -46,7 +44,7 @@ def moe(call: MoECall) -> Tensor:
     return _traced_moe(*schemas.moe_arguments(call))  # type: ignore[no-any-return]
 
 
-def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None, is_direct: bool = False) -> Sequence[Tensor]:
+def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
     """The flattened outputs, followed by an FP8 product's anchor."""
     if what := _why_no_backward(call):
         return WithoutBackward.apply(what, lambda: with_anchor(call), anchor, *call.inputs())  # type: ignore[no-any-return]
@@ -56,8 +54,7 @@ def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None, is_dir
         buffer = Buffer(into, weight.grad_fn)
     if is_plain(call):
         bias = call.chain.tensors[0] if call.chain.tensors else None
-        apply = Product.apply_directly if is_direct else Product.apply
-        return (apply(call.x, weight, bias, (call, buffer, True, is_direct)),)
+        return (Product.apply(call.x, weight, bias, (call, buffer, True)),)
     source = call.x if call.x_scale is None else anchor
     return Chained.apply(call, buffer, source, weight, *differentiable_inputs(call)[2:])  # type: ignore[no-any-return]
 

@@ -38,15 +38,20 @@ def is_hopper(device: torch.device) -> bool:
     return False
 
 
-def linear(call: LinearCall) -> Outputs:
+def launcher_of(call: LinearCall) -> Callable[[LinearCall], Outputs]:
+    """The call is checked, unless one with its signature has been."""
     signature = signature_of(call)
     launcher = _launchers.get(signature)
     if launcher is None:
         check_linear(call)
         if not (call.x.numel() and call.weight.numel() and is_hopper(call.x.device)):
-            return reference_linear.linear(call)
+            return reference_linear.linear
         launcher = _launchers[signature] = launcher_for(call)
-    return launcher(call)
+    return launcher
+
+
+def linear(call: LinearCall) -> Outputs:
+    return launcher_of(call)(call)
 
 
 def linear_into(call: LinearCall) -> Outputs:

@@ -12,7 +12,7 @@ from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, check_recipe, key_of
 from ..epilogues import bias as add_bias
-from . import autograd, library
+from . import autograd, library, shortcut
 from .checks import check_gradient_buffer, target_name
 
 Ops = BoundOp | Sequence[BoundOp]
@@ -66,6 +66,9 @@ def linear(
             and not to `weight.grad`.
         out: a float tensor of the output's shape to write into and return; or a list, with one for each output.
     """
+    if not isinstance(weight, (list, tuple)):
+        arguments = *parts("weight", weight), cast(Any, bias), prologue, epilogue, out_dtype, accumulate_into, None
+        return linear_of_parts(x, *arguments, recipe_for(recipe, weight, x), weight_grad_into, "x", out)
     return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, accumulate_into, weight_grad_into, out)
 
 
@@ -149,9 +152,14 @@ def linear_of_parts(
     recipe: Recipe = DEFAULT,
     weight_grad_into: torch.Tensor | None = None,
     name: str = "x",
-    out: torch.Tensor | None = None,
+    out: Any = None,
 ) -> Operand:
     """`linear` for the modules, which hold a weight and its scale apart and should not pay to wrap them each time."""
+    has_options = out_dtype is not None or into is not None or out is not None or weight_grad_into is not None
+    if prologue == () and epilogue == () and groups is None and not has_options:
+        result = shortcut.linear(tokens, weight, weight_scale, bias, recipe)
+        if result is not None:
+            return result
     chain = chain_of(bias, prologue, epilogue)
     call = make_call(tokens, [Weight(weight, weight_scale)], chain, out_dtype, recipe, groups, name)
     if out is not None or into is not None:
@@ -162,7 +170,7 @@ def linear_of_parts(
 def chain_of(bias: torch.Tensor | None, prologue: Ops, epilogue: Ops) -> Chain:
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias must be a tensor, not {type(bias).__name__}")
-    if prologue == () and epilogue == ():  # the usual call, spared a tenth of its host time
+    if prologue == () and epilogue == ():
         return NO_OPS if bias is None else Chain(autograd.BIAS_ALONE, [bias], [])
     first = [] if bias is None else [BoundOp(add_bias, [bias])]
     return flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
@@ -210,18 +218,16 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
     """The call's products, by whichever way its tensors need."""
     if weight_grad_into is not None:
         check_gradient_buffer(weight_grad_into, call.weight)
-    inputs = call.inputs()
-    is_direct = library.nothing_is_watching(inputs)
-    if not is_direct and any([hasattr(each, "device_mesh") for each in inputs]):
+    if hasattr(call.weights[0].data, "device_mesh") or hasattr(call.x, "device_mesh"):
         return [_on_shards(call, weight_grad_into)]
 
     anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor
-    if not needs_gradient([*inputs, anchor, *call.targets]):
-        outputs, out_anchor = library.linear(call, is_direct), None
+    if not needs_gradient([*call.inputs(), anchor, *call.targets]):
+        outputs, out_anchor = library.linear(call), None
     elif call.targets:
         raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
-        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, is_direct)
+        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into)
     if outputs.scale is None:
         return outputs.products
     out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)

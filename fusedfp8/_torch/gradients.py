@@ -45,16 +45,11 @@ class Product(torch.autograd.Function):
     Unless it `multiplies`, the output holds nothing, and only its gradients are right.
     """
 
-    @classmethod
-    def apply_directly(cls, *arguments: Any) -> Any:
-        """`apply` less its search for functorch's wrappers, for when `nothing_is_watching`."""
-        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
-
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[LinearCall, Buffer, bool, bool]
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[LinearCall, Buffer, bool]
     ) -> Tensor:
-        call, into, multiplies, is_direct = how
+        call, into, multiplies = how
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         transposed: Sequence[Tensor | None] = ()
         if not multiplies:
@@ -62,10 +57,10 @@ class Product(torch.autograd.Function):
             if wants_weight:
                 transposed = library.quantize_columns(x, key_of(call.recipe))
         elif wants_weight:
-            outputs = library.linear(call._replace(training=Training(copies_transposed=True)), is_direct)
+            outputs = library.linear(call._replace(training=Training(copies_transposed=True)))
             out, transposed = outputs.products[0], (outputs.transposed_values, outputs.transposed_scale)
         else:
-            out = library.linear(call, is_direct).products[0]
+            out = library.linear(call).products[0]
         if wants_x:
             save(ctx, call.weight, call.weight_scale, *transposed)
         elif wants_weight:

@@ -126,8 +126,7 @@ quantize_columns = _define_cast(
 )
 
 
-def linear(call: LinearCall, is_direct: bool | None = None) -> Outputs:
-    """`is_direct` is what `nothing_is_watching` says of the call's inputs, if the caller has asked already."""
+def linear(call: LinearCall) -> Outputs:
     is_joint = len(call.weights) > 1
     if call.targets:
         if is_joint:
@@ -135,7 +134,7 @@ def linear(call: LinearCall, is_direct: bool | None = None) -> Outputs:
             return Outputs(call.targets)
         extra = _linear_into(*schemas.LINEAR_INTO.write(call))
         return DeclaredOutputs.of(call).unflatten([*call.targets, extra])
-    if call.x.is_cuda and (nothing_is_watching(call.inputs()) if is_direct is None else is_direct):
+    if call.x.is_cuda and nothing_is_watching(call.inputs()):
         return dispatch.linear(call)
     tensors = _joint_linear(*schemas.JOINT_LINEAR.write(call)) if is_joint else _linear(*schemas.LINEAR.write(call))
     return DeclaredOutputs.of(call).unflatten(tensors)

@@ -97,7 +97,7 @@ def _unfused(call: LinearCall, into: Buffer) -> list[Tensor]:
     products = []
     for data, scale, _ in call.weights:
         plain = LinearCall(x, None, [Weight(data, scale)], NO_OPS, between, call.recipe)
-        product = Product.apply(x, data, None, (plain, into, multiplies, False)).float()
+        product = Product.apply(x, data, None, (plain, into, multiplies)).float()
         products.append(product if factor is None else product * factor)
     return apply_epilogue(epilogue, products, [weight.bias for weight in call.weights])
 

@@ -1,22 +1,25 @@
 """Other streams, threads, graphs and kernels, at the same time as ours or just before it."""
 
+import contextlib
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
 import torch
+from cuda.bindings import driver as cuda
 from forcing import on_every_kernel, one_of_each_family
 from workloads import WORKLOADS, differing
 
 import fusedfp8
 from fusedfp8 import linear
-from fusedfp8._jit.driver import Launcher
+from fusedfp8._jit import driver
 from fusedfp8._jit.render import Program
 
 pytestmark = pytest.mark.gpu
 
-SIZE = 1024
+SIZE, HOG_BYTES, PER_THREAD_STREAM = 1024, 200 << 10, 2
 
 # Fills its SMs' shared memory until it is told to stop, and says whether it was. It gives up after some seconds.
 HOG = """
@@ -57,14 +60,16 @@ def test_it_finishes_while_another_stream_holds_sms(build):
     expected = [run() for run in runs]
     flags, stop = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.ones(1, dtype=torch.int32, device="cuda")
     pointer = ctypes.c_void_p(flags.data_ptr())
-    hog = Launcher(Program("hog", HOG), 0, [pointer], grid=(20, 1), threads=1, shared_bytes=200 << 10)
+    hog = Program("hog", HOG)
+    driver.load(hog, 0, HOG_BYTES)
     other, ours = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(ours):
         # Allocating, or loading a kernel, can wait for the whole card.
         results = [run() for run in runs]
         del results
         torch.cuda.synchronize()
-        hog(other.cuda_stream)
+        with torch.cuda.stream(other):
+            driver.launch_once(hog, 0, [pointer], 20, 1, HOG_BYTES)
         while flags.tolist()[1] < 20:
             pass
         results = [run() for run in runs]
@@ -85,6 +90,58 @@ def test_two_threads_on_two_streams(build):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(on_a_stream, range(2))) == [0, 0]
+
+
+def test_three_threads_on_their_per_thread_default_streams(build):
+    run = build(700).run
+    expected = run()
+    torch.cuda.synchronize()
+    together = threading.Barrier(3)
+
+    def on_the_same_handle(_):
+        with (
+            torch.cuda.stream(torch.cuda.ExternalStream(PER_THREAD_STREAM)),
+            torch.cuda.use_mem_pool(pools.pop()),  # torch's allocator takes the three for one stream
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            together.wait()
+            torch.cuda._sleep(50_000_000)  # so that the launches queue up, and then overlap
+            return int(sum(differing(run(), expected) for _ in range(50)))
+
+    pools = list(kept := [torch.cuda.MemPool() for _ in range(3)])
+    with ThreadPoolExecutor(len(kept)) as pool:
+        assert list(pool.map(on_the_same_handle, range(3))) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("way", ["its stream", "its default stream"])
+def test_a_launch_under_a_green_context_stays_inside_it(way):
+    checked, sms = driver.checked, 16
+    x, w = oracle.tokens(700, SIZE, "cuda"), oracle.cast_weights(oracle.weights(SIZE, SIZE, "cuda"))
+    inputs = x, x[:5]
+    expected, seen = [linear(each, w) for each in inputs], torch.zeros(256, dtype=torch.int32, device="cuda")
+
+    @fusedfp8.epilogue(cuda='unsigned sm; asm("mov.u32 %0, %smid;" : "=r"(sm)); return sm;')
+    def sm_id(x):
+        return x
+
+    def sms_used():
+        ids = linear(x, w, epilogue=sm_id(), out_dtype=torch.float32).long().flatten()
+        return int(seen.zero_().index_fill_(0, ids, 1).sum())
+
+    assert sms_used() > sms
+    card = checked(cuda.cuDeviceGetDevResource(0, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+    part = checked(cuda.cuDevSmResourceSplitByCount(1, card, 0, sms))
+    flags = cuda.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    green = checked(cuda.cuGreenCtxCreate(checked(cuda.cuDevResourceGenerateDesc(part, 1)), 0, flags))
+    with contextlib.ExitStack() as inside:
+        if way == "its stream":
+            stream = checked(cuda.cuGreenCtxStreamCreate(green, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
+            inside.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(int(stream))))
+        else:
+            checked(cuda.cuCtxPushCurrent(checked(cuda.cuCtxFromGreenCtx(green))))
+            inside.callback(cuda.cuCtxPopCurrent)
+        assert 1 < sms_used() <= sms
+        assert differing([linear(each, w) for each in inputs], expected) == 0
 
 
 def test_a_first_launch_on_a_thread_with_no_context(build):

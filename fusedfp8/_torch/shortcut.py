@@ -1,0 +1,85 @@
+"""The shortest way from a layer's call to its launch. The general one takes twice `nn.Linear`'s host time."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import settings
+from .._base.call import LinearCall, Weight
+from .._base.chain import NO_OPS, Chain
+from .._base.recipe import DEFAULT, Recipe, has_plain_blocks
+from .._kernels.launcher import Launcher
+from .._kernels.plain_layer import PlainLayer
+from . import dispatch, library
+from .autograd import BIAS_ALONE
+from .checks import MAX_ROWS
+from .gradients import NO_BUFFER, Product, save
+
+MOST_LAYERS = 1 << 14
+_layers: dict[Hashable, PlainLayer | None] = {}
+
+
+def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Recipe) -> Tensor | None:
+    """None for a call that must go the general way."""
+    if not library.nothing_is_watching((x, weight, scale, bias)) or not x.is_cuda:
+        return None
+    shape = x.shape
+    if not (shape and 0 < x.numel() <= MAX_ROWS * shape[-1]):
+        return None
+    needs_gradient = False
+    if torch.is_grad_enabled():
+        if weight.requires_grad or (scale is not None and scale.requires_grad):
+            return None
+        needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+
+    # An address tells the device too.
+    out_dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
+    key = (
+        (settings.current, recipe is DEFAULT or recipe, out_dtype, shape[-1], x.dtype, x.get_device()),
+        (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype),
+        None if scale is None else (scale.data_ptr(), scale.shape, scale.stride(), scale.dtype),
+        None if bias is None else (bias.data_ptr(), bias.shape, bias.stride(), bias.dtype),
+    )
+    try:
+        layer = _layers[key]
+    except KeyError:
+        if len(_layers) >= MOST_LAYERS:  # weights that are gathered for each step keep moving
+            _layers.clear()
+        chain = NO_OPS if bias is None else Chain(BIAS_ALONE, [bias], [])
+        layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
+    if layer is None:
+        return None
+    if not needs_gradient:
+        return layer(x)
+    if not has_plain_blocks(recipe):
+        return None
+    return FixedWeightProduct.apply_directly(x, weight, bias, (layer, scale, recipe))  # type: ignore[no-any-return]
+
+
+def _plain_layer(call: LinearCall) -> PlainLayer | None:
+    launcher = dispatch.launcher_of(call)
+    if not isinstance(launcher, Launcher):
+        return None
+    layer = PlainLayer(launcher, call)
+    return layer if layer.needs_no_copy else None
+
+
+class FixedWeightProduct(Product):
+    """For a weight that needs no gradient."""
+
+    @classmethod
+    def apply_directly(cls, *arguments: Any) -> Any:
+        """`apply`, less its search for functorch's wrappers."""
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
+        layer, scale, recipe = how
+        wants_x, _, wants_bias, _ = ctx.needs_input_grad
+        if wants_x:
+            save(ctx, weight, scale)
+        bias_dtype = bias.dtype if bias is not None and wants_bias else None
+        ctx.layer = NO_BUFFER, recipe, x.shape, x.dtype, weight.dtype, bias_dtype
+        return layer(x)  # type: ignore[no-any-return]

@@ -1,0 +1,191 @@
+"""Interrupts, threads and new token counts, on the host's way to a launch."""
+
+import functools
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import fake_driver
+import oracle
+import pytest
+import torch
+
+import fusedfp8
+from fusedfp8 import epilogues, linear, quantize, quantize_weight
+from fusedfp8._base.call import Groups, LinearCall, Weight
+from fusedfp8._base.chain import NO_OPS
+from fusedfp8._kernels import choice
+from fusedfp8._torch import dispatch, library, schemas, shortcut
+
+PACKAGE = str(Path(fusedfp8.__file__).parent)
+N, K = 2048, 512
+both_ways = pytest.mark.parametrize(
+    "linear", [linear, functools.partial(linear, out_dtype=torch.bfloat16)], ids=["shortcut", "general"]
+)
+
+
+@pytest.fixture
+def fake():
+    with fake_driver.installed() as installed:
+        yield installed
+
+
+def interrupt_at(line, run):
+    """Whether `run` got as far as this many of the package's lines."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        run()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def two_layers(m, device):
+    return [
+        (oracle.tokens(m, K, device), quantize_weight(oracle.weights(N, K, device)), torch.randn(N, device=device))
+        for _ in range(2)
+    ]
+
+
+@both_ways
+@pytest.mark.parametrize("m", [5, 600])
+def test_after_an_interrupt_at_any_line_a_launch_has_its_own_tensors(fake, m, linear):
+    ours, other = two_layers(m, "cpu")
+    x, w, bias = ours
+    linear(*ours)
+    for line in itertools.count():
+        fake_driver.forget_arguments()  # so that the lines that fill the caches are met too
+        fake.stream = 1
+        was_interrupted = interrupt_at(line, lambda: linear(*other))
+        fake.stream = 0
+        out = linear(*ours)
+        _, _, arguments, stream = fake.launches[-1]
+        weight, product = arguments.weights[0], arguments.products[0]
+        assert (weight.map[0], weight.matrix.scales) == (w.data.data_ptr(), w.scale.data_ptr())
+        assert (arguments.tokens.matrix.floats, arguments.operands[0].data) == (x.data_ptr(), bias.data_ptr())
+        assert product.matrix.floats == out.data_ptr() and product.map[0] in (0, out.data_ptr()) and stream == 0
+        if not was_interrupted:
+            break
+    assert line > 100
+
+
+@pytest.mark.gpu
+@both_ways
+@pytest.mark.parametrize("m", [5, 600])
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_after_an_interrupt_at_any_line_the_next_product_is_right(m, is_warm, linear):
+    ours, other = two_layers(m, "cuda")
+    expected = linear(*ours)
+    for line in itertools.count():
+        if not is_warm:
+            dispatch._launchers.clear()
+            shortcut._layers.clear()
+        was_interrupted = interrupt_at(line, lambda: linear(*other))
+        assert torch.equal(linear(*ours), expected), line
+        if not was_interrupted:
+            break
+    assert line > 100
+
+
+def test_streams_with_one_handle_get_counters_of_their_own(fake):
+    x, w, _ = two_layers(600, "cpu")[0]
+    fake.stream, fake.stream_id = 2, lambda _: threading.get_ident()
+    together, one_at_a_time = threading.Barrier(3), threading.Lock()
+
+    def run(_):
+        for _ in range(2):
+            with one_at_a_time:  # the stand-in driver is not for threads
+                linear(x, w)
+            together.wait()
+
+    fake.launches.clear()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+    assert len({launch.arguments.counters for launch in fake.launches}) == 3
+
+
+@pytest.mark.parametrize("form", ["plain", "fp8", "residual"])
+def test_a_new_token_count_or_thread_repeats_neither_the_checks_nor_the_cost_model(fake, form):
+    x, w = torch.empty(5000, K, dtype=torch.bfloat16), quantize_weight(torch.empty(N, K))
+
+    def run(m):
+        ops = [epilogues.residual(x.new_empty(m, N))] if form == "residual" else []
+        linear(quantize(x[:m]) if form == "fp8" else x[:m], w, epilogue=ops)
+        assert fake.launches[-1].arguments.tokens.matrix.rows == m
+
+    run(1)
+    with (
+        mock.patch.object(dispatch, "check_linear", side_effect=AssertionError),
+        mock.patch.object(choice, "predict", side_effect=AssertionError),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        list(pool.map(run, range(2, 5000, 37)))
+    assert len(dispatch._launchers) == 1
+
+
+def test_a_warm_layer_still_refuses_operands_that_do_not_fit_the_tokens(fake):
+    x, w = torch.empty(N, K), quantize_weight(torch.empty(N, K))
+    row, whole, tokens = torch.empty(N), torch.empty(N, N), quantize(x)
+
+    def with_op(op, x, operand):
+        return lambda: linear(x, w, epilogue=op(operand))
+
+    for good, bad in (
+        (with_op(epilogues.bias, x, row), with_op(epilogues.bias, x[:9], row[:9])),
+        (with_op(epilogues.row_scale, x, row), with_op(epilogues.row_scale, x[:9], row)),
+        (with_op(epilogues.residual, x, whole), with_op(epilogues.residual, x, whole[:9])),
+        (lambda: linear(x, w, out=whole), lambda: linear(x, w, out=whole[:9])),
+        (lambda: linear(x, w, out=whole), lambda: linear(x, w, out=row.expand(N, N))),
+        (lambda: linear(x, w), lambda: linear(x[:1].expand(2**30 + 1, K), w)),
+        (lambda: linear(tokens, w), lambda: linear(tokens, tokens)),
+    ):
+        good()
+        with pytest.raises(ValueError):
+            bad()
+
+
+@pytest.mark.parametrize("schema", [schemas.LINEAR, schemas.LINEAR_INTO])
+def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
+    x, w, out = torch.randn(3, K), torch.randn(2, N, K), torch.zeros(4, N)
+    sources = torch.tensor([2, 0, 0, 1], dtype=torch.int32)
+    groups = Groups(torch.tensor([1, 4]), False, 7, sources, tail_is_read=False)
+    call = LinearCall(x, None, [Weight(w)], NO_OPS, torch.float32, groups=groups, may_cast_apart=True)
+    if schema is schemas.LINEAR_INTO:
+        call = call._replace(targets=[out], accumulates=True)
+    assert schema.read(*schema.write(call)) == call
+    expected = fusedfp8.grouped_linear(x[sources], w, groups.bounds)
+    assert torch.equal(library.linear(call).products[0], expected)
+
+
+@pytest.mark.gpu
+def test_a_warm_layer_follows_changes_to_its_tensors():
+    layer = fusedfp8.FusedFP8Linear(K, K, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    x = oracle.tokens(5, K, "cuda")
+    for change in (
+        lambda: None,
+        lambda: layer.weight.mul_(2),
+        lambda: layer.weight.t_(),
+        lambda: layer.bias.data.neg_(),
+        lambda: setattr(layer.bias, "data", layer.bias.data[:1].expand(K)),
+        lambda: setattr(layer.weight, "data", layer.weight.data.contiguous().view(torch.float16).nan_to_num(0, 0, 0)),
+        layer.freeze,
+        lambda: layer.weight_scale_inv.t_(),
+    ):
+        change()
+        weight = fusedfp8.FP8Tensor(layer.weight, layer.weight_scale_inv) if layer.frozen else layer.weight
+        oracle.assert_same_bits(layer(x), linear(x, weight, layer.bias, out_dtype=x.dtype))
