@@ -14,6 +14,7 @@ from ._modules.mlp import FusedFP8MLP
 from ._modules.precompile import precompile
 from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
+from ._torch.op_check import check_op
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "PerRow",
     "Recipe",
     "Scalar",
+    "check_op",
     "convert",
     "epilogue",
     "epilogues",

@@ -87,6 +87,7 @@ def test_an_install_runs_the_demo_outside_the_checkout(request, tmp_path, origin
 
 def test_imports_run_one_way():
     layers = [
+        "_lowering",
         "_base",
         "_jit",
         "epilogues",
@@ -94,6 +95,7 @@ def test_imports_run_one_way():
         "_reference",
         "_kernels",
         "_torch",
+        "_fusion",
         "_modules",
         "_hf",
         "_models",

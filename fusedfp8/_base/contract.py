@@ -10,10 +10,12 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import torch
 
+from .._lowering.formula import CannotLower, Formula, parts_of, substitute, to_cuda, variable, variables_of
+from .._lowering.tracing import COLUMNS, ROW_SUM, ROWS, trace
 from .fingerprint import Fingerprint, fingerprint
 
 
@@ -102,30 +104,43 @@ class BoundOp:
         return f"<{self.op.stage} {self.op.name}>"
 
 
-def epilogue(*, cuda: str) -> Callable[[Meaning], Op]:
-    """Define an op on the product, from the body of an FP32 device function and its meaning in PyTorch.
+def epilogue(*, cuda: str | None = None) -> Callable[[Meaning], Op]:
+    """Define an op on the product, from its meaning in PyTorch and, if you like, the body of an FP32 device function.
 
     The decorated function takes `x`, or `gate, up`, and then operands annotated `Scalar`, `PerRow`, `PerColumn`
-    or `PerElement`. The CUDA body sees each of these names as a `float`, and returns one.
+    or `PerElement`. The CUDA body sees each of these names as a `float`, and returns one. Without `cuda`, it is
+    derived from the function, which must then be made of pointwise ops.
     """
-    body = _locate("cuda", cuda, inspect.currentframe())
+    body = None if cuda is None else _locate("cuda", cuda, inspect.currentframe())
     return lambda meaning: _define("epilogue", meaning, body, None, None)
 
 
-def prologue(*, cuda: str, term: str | None = None, factor: str | None = None) -> Callable[[Meaning], Op]:
+def prologue(*, cuda: str | None = None, term: str | None = None, factor: str | None = None) -> Callable[[Meaning], Op]:
     """Define an op on the input, applied before the cast. See `epilogue`.
 
     An op may also scale each row by a function of a sum along it. `term` is the body that gives one element's
     term. `factor` is the body that turns `sum` and `width` into the row's factor, which is applied after the
-    GEMM. The decorated function then returns `(values, factor)`.
+    GEMM. The decorated function then returns `(values, factor)`. Without `cuda`, both are derived too.
     """
     if (term is None) != (factor is None):
         raise TypeError("term and factor must be given together")
+    if cuda is None and term is not None:
+        raise TypeError("term and factor need cuda; leave out all three to have them derived")
     frame = inspect.currentframe()
-    body = _locate("cuda", cuda, frame)
+    body = None if cuda is None else _locate("cuda", cuda, frame)
     term_body = None if term is None else _locate("term", term, frame)
     factor_body = None if factor is None else _locate("factor", factor, frame)
     return lambda meaning: _define("prologue", meaning, body, term_body, factor_body)
+
+
+def op_of_body(body: Cuda, names: list[str]) -> Op:
+    """An epilogue that only a kernel can run, with these names as operands for each element."""
+    operands = tuple(Parameter(name, Kind.PerElement, None) for name in names)
+    return _register(Op("checked", "epilogue", False, operands, body, None, None, _without_meaning))
+
+
+def _without_meaning(*values: torch.Tensor) -> NoReturn:
+    raise NotImplementedError("this op has only a CUDA body")
 
 
 def _locate(argument: str, text: str, decorator: FrameType | None) -> Cuda:
@@ -140,17 +155,51 @@ def _locate(argument: str, text: str, decorator: FrameType | None) -> Cuda:
     return Cuda(text, file, max(1, line - offset))
 
 
-def _define(stage: str, meaning: Meaning, body: Cuda, term: Cuda | None, factor: Cuda | None) -> Op:
+def _define(stage: str, meaning: Meaning, body: Cuda | None, term: Cuda | None, factor: Cuda | None) -> Op:
     name = meaning.__name__
     parameters = list(inspect.signature(meaning, eval_str=True).parameters.values())
     names = [parameter.name for parameter in parameters]
     gated = names[:2] == ["gate", "up"]
     if not gated and names[:1] != ["x"]:
         raise TypeError(f"{name} must take `x`, or `gate, up`, first")
+    operands = tuple(_parameter(name, parameter) for parameter in parameters[1 + gated :])
+    if body is None:
+        try:
+            body, term, factor = _derive(stage, meaning, names[: 1 + gated], operands)
+        except CannotLower as obstacle:
+            raise TypeError(f"{name} needs a `cuda` body, as none can be derived for {obstacle}") from None
     if gated and term:
         raise TypeError(f"{name} cannot both be gated and sum along a row")
-    operands = tuple(_parameter(name, parameter) for parameter in parameters[1 + gated :])
     return _register(Op(name, stage, gated, operands, body, term, factor, meaning))
+
+
+def _derive(
+    stage: str, meaning: Meaning, inputs: list[str], operands: tuple[Parameter, ...]
+) -> tuple[Cuda, Cuda | None, Cuda | None]:
+    """The body, the term and the factor."""
+    shapes = {Kind.Scalar: (), Kind.PerRow: (ROWS, 1), Kind.PerColumn: (COLUMNS,), Kind.PerElement: (ROWS, COLUMNS)}
+    kinds = dict.fromkeys(inputs, Kind.PerElement) | {each.name: each.kind for each in operands}
+    values, *factors = trace(meaning, {name: shapes[kind] for name, kind in kinds.items()})
+    if len(factors) > 1 or (factors and stage == "epilogue"):
+        raise CannotLower(f"{1 + len(factors)} results")
+    if _row_sums(values):
+        raise CannotLower("a sum or mean, except in the factor of a prologue that returns (values, factor)")
+
+    def located(formula: Formula) -> Cuda:
+        code = getattr(meaning, "__code__", _derive.__code__)
+        return Cuda(to_cuda(formula), code.co_filename, code.co_firstlineno)
+
+    if not factors:
+        return located(values), None, None
+    sums = _row_sums(factors[0])
+    factor = substitute(factors[0], dict.fromkeys(sums, variable("sum")))
+    if len(sums) != 1 or any(kinds.get(name) in (Kind.PerColumn, Kind.PerElement) for name in variables_of(factor)):
+        raise CannotLower("a factor that is not a function of one sum or mean along the row")
+    return located(values), located(sums[0].arguments[0]), located(factor)
+
+
+def _row_sums(formula: Formula) -> list[Formula]:
+    return [part for part in parts_of(formula) if part.function == ROW_SUM]
 
 
 def _parameter(op_name: str, parameter: inspect.Parameter) -> Parameter:

@@ -1,0 +1,1 @@
+"""Fusion for converted models. `graph_pass.py` is the place to start reading."""

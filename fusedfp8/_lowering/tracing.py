@@ -1,0 +1,93 @@
+"""Learns a PyTorch function's formula by running it on a few numbers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .activations import with_fast_activations
+from .aten import lower, name_of
+from .formula import CannotLower, Formula, apply, constant, variable
+
+ROWS, COLUMNS = 3, 5
+ROW_SUM = "row_sum"  # not among the functions: a caller takes it out, or refuses it
+WIDTH = variable("width")
+
+# What Python does with these answers would be fixed at what the trace saw.
+VALUE_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
+SHAPE_READS = {"shape", "size", "numel", "__len__", "ndim", "dim", "stride"}
+
+
+def trace(function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]]) -> list[Formula]:
+    """A formula for each result, in the variables that `shapes` names."""
+    first, second = (_trace(function, shapes, mark) for mark in (0.318309886, 0.367879441))
+    if first != second:
+        raise CannotLower("a result that changes from one call to the next")
+    return [with_fast_activations(each) for each in first]
+
+
+def _trace(function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]], mark: float) -> list[Formula]:
+    with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        tracer = _Tracer(mark)
+        inputs = [tracer.note(torch.ones(shape, dtype=torch.float32), variable(name)) for name, shape in shapes.items()]
+        with _NoReads(), tracer:
+            result = function(*inputs)
+    results = result if isinstance(result, tuple) else (result,)
+    if not all(isinstance(each, torch.Tensor) for each in results):
+        raise CannotLower(f"a result that is a {type(result).__name__}")
+    return [tracer.read(each) for each in results]
+
+
+class _NoReads(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name
+        if name in VALUE_READS:
+            raise CannotLower(f"a tensor's value in Python ({name}); for a branch, use torch.where")
+        if name in SHAPE_READS:
+            raise CannotLower(f"a tensor's {name.strip('_')}; pass it as a Scalar")
+        return function(*args, **(kwargs or {}))
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, mark: float) -> None:
+        super().__init__()
+        # By storage, so that an op in place reaches the aliases too.
+        self.formulas: dict[torch.UntypedStorage, Formula] = {}
+        # Some ops take only a number, and so read a Scalar's value. They get a mark, by which it is known again.
+        self.mark, self.marked = mark, dict[float, Formula]()
+
+    def note(self, tensor: torch.Tensor, formula: Formula) -> torch.Tensor:
+        self.formulas[tensor.untyped_storage()] = formula
+        return tensor
+
+    def read(self, value: torch.Tensor | float) -> Formula:
+        if not isinstance(value, torch.Tensor):
+            return self.marked.get(value) or constant(value)
+        if value.untyped_storage() not in self.formulas:
+            raise CannotLower("a tensor from outside the function; pass it as an operand")
+        return self.formulas[value.untyped_storage()]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(op), kwargs or {}
+        if name == "_local_scalar_dense" and args[0].is_floating_point():
+            number = self.mark * (1 + len(self.marked))
+            self.marked[number] = self.read(args[0])
+            return number
+        if name == "lift_fresh" and args[0].ndim == 0:
+            return self.note(args[0], constant(args[0].item()))
+        result = op(*args, **kwargs)
+        if op is torch.ops.aten.promote_types.default:
+            return result
+        out = result[0] if isinstance(result, (tuple, list)) else result
+        if name in ("sum", "mean") and args[0].shape == (ROWS, COLUMNS) and out.shape == (ROWS, 1):
+            total = apply(ROW_SUM, self.read(args[0]))
+            formula = total if name == "sum" else total / WIDTH
+        else:
+            formula = lower(op, args, kwargs, getattr(out, "dtype", torch.bool), self.read)
+        if out.dtype == torch.float16:
+            raise CannotLower(f"{op} with a result in {out.dtype}")
+        self.note(out, apply("bfloat16", formula) if out.dtype == torch.bfloat16 else formula)
+        return result
