@@ -9,6 +9,7 @@ from ._jit.compiler import CompileError
 from ._models.convert import convert
 from ._models.pretrained import load_pretrained, register_experts, save_pretrained
 from ._modules.experts import FusedFP8Experts
+from ._modules.explain import explain_fusion
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
 from ._modules.precompile import precompile
@@ -33,6 +34,7 @@ __all__ = [
     "convert",
     "epilogue",
     "epilogues",
+    "explain_fusion",
     "grouped_linear",
     "linear",
     "load_pretrained",

@@ -6,13 +6,8 @@ from typing import NamedTuple
 import torch
 
 from .contract import BoundOp, Kind, Op, find_op
-from .formula_ops import op_of_key
 
 MAX_OPERANDS = 16
-
-
-def _op(key: str) -> Op:
-    return op_of_key(key) if "=" in key else find_op(key)
 
 
 class Step(NamedTuple):
@@ -30,7 +25,7 @@ class Chain(NamedTuple):
     def steps(self, stage: str | None = None) -> list[Step]:
         sources: dict[str, Iterator[float | torch.Tensor]] = {"t": iter(self.tensors), "n": iter(self.numbers)}
         entries = (entry.split(":") for entry in self.text.split())
-        steps = [Step(_op(key), tuple(next(sources[form]) for form in forms)) for key, forms in entries]
+        steps = [Step(find_op(key), tuple(next(sources[form]) for form in forms)) for key, forms in entries]
         return [step for step in steps if stage in (None, step.op.stage)]
 
     def with_tensors(self, change: Callable[[Kind, torch.Tensor], torch.Tensor]) -> "Chain":

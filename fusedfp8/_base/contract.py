@@ -248,6 +248,10 @@ def find_op(key: str) -> Op:
     """The op behind a key, which may come from another process. It never guesses between two."""
     if key in OPS:
         return OPS[key]
+    if "=" in key:
+        from .formula_ops import op_of_key  # it is built on this module
+
+        return op_of_key(key)
     if "." not in key:
         return _find_hashed(key)
     stage, name = key.split(".")[:2]

@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
+from .._fusion.marker import mark_for_fusion
 from .._modules.freezable import Freezable, Parts
 from .._torch.functional import linear_of_parts, quantize_weight
 
@@ -18,6 +19,7 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     """
 
     _weight_names = ("weight",)
+    _fuses = False
     bias: torch.Tensor
 
     @property
@@ -38,7 +40,8 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     def forward(self, x: torch.Tensor | FP8Tensor) -> torch.Tensor:
         weight, scale = self._weight_parts("weight")
         transposed = weight.T, None if scale is None else scale.T
-        return cast(torch.Tensor, linear_of_parts(x, *transposed, self.bias, recipe=self.recipe))
+        out = linear_of_parts(x, *transposed, self.bias, recipe=self.recipe)
+        return mark_for_fusion(out) if self._fuses else cast(torch.Tensor, out)
 
     def __repr__(self) -> str:
         return f"FusedFP8Conv1D(nf={self.nf}, nx={self.nx}, {self._state_in_words()})"

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from .._base.recipe import Recipe, check_recipe
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable
+from .._modules.fuse import fuse_model
 from .selection import select, transformers_models
 
 
@@ -16,9 +17,14 @@ from .selection import select, transformers_models
 class Report:
     converted: list[str]  # the layers that now run in FP8
     left: dict[str, str]  # the others, each with its reason
+    fused: list[str] = field(default_factory=list)  # the MLPs that are fused without torch.compile
+    unfused: dict[str, str] = field(default_factory=dict)  # modules like them that are not, each with its reason
 
     def __str__(self) -> str:
         lines = [f"  {name}: {reason}" for name, reason in self.left.items()]
+        if self.fused or self.unfused:
+            lines.append(f"Modules fused without torch.compile: {len(self.fused)}. Left: {len(self.unfused)}.")
+            lines += [f"  {name}: {reason}" for name, reason in self.unfused.items()]
         return "\n".join([f"Layers converted: {len(self.converted)}. Left: {len(self.left)}.", *lines])
 
 
@@ -29,6 +35,7 @@ def convert(
     skip: str | Iterable[str] = (),
     recipe: Recipe | None = None,
     min_features: int = 1024,
+    fuse: bool = False,
 ) -> Report:
     """Make a model's `nn.Linear`, `Conv1D` and transformers expert modules run in FP8, in place.
 
@@ -38,6 +45,7 @@ def convert(
         skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
         recipe: for the layers that are not frozen yet. By default fusedfp8's own keep theirs.
         min_features: a layer with fewer inputs or outputs is left.
+        fuse: under torch.compile, join layers and take in the ops around them. Without it, fuse MLPs.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -47,6 +55,8 @@ def convert(
     if not isinstance(min_features, int) or min_features < 0:
         raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
     check_recipe(recipe)
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse must be True or False, not {fuse!r}")
 
     report, taken = Report([], {}), []
     for module, names, verdict in select(model, freeze, patterns, min_features):
@@ -64,7 +74,7 @@ def convert(
             from .._hf.scheme import record
 
             record(each)
-    return report
+    return Report(report.converted, report.left, *fuse_model(model, taken)) if fuse else report
 
 
 def _freeze_keeping_ties(modules: list[Freezable]) -> None:

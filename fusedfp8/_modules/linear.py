@@ -7,6 +7,7 @@ from torch import nn
 
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
+from .._fusion.marker import mark_for_fusion
 from .._torch.functional import linear_of_parts, recipe_for
 from .freezable import Freezable
 
@@ -22,6 +23,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     _weight_names = ("weight",)
     weight_grad_into: torch.Tensor | None = None
+    _fuses = False
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
         out = linear_of_parts(
             input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
         )
-        return cast(torch.Tensor, out)
+        return mark_for_fusion(out) if self._fuses else cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._state_in_words()}"

@@ -15,6 +15,7 @@ from .._kernels.choice import menu
 from .._kernels.problem import Grouping, Problem
 from .._kernels.source import combine_source, gemm_source, quantize_source, sort_source
 from .._torch.functional import Ops, as_list, recipe_for
+from .fused_recording import Examples, record_fusions
 from .recording import Recorder, call_on_meta, record_model
 
 
@@ -39,6 +40,7 @@ def precompile(
     training: bool = False,
     workers: int | None = None,
     progress: bool = True,
+    example_inputs: Examples | None = None,
 ) -> Precompiled:
     """Compile every kernel that any token count, SM limit or batch-invariant call can need. It needs no GPU.
 
@@ -55,6 +57,8 @@ def precompile(
             shapes, those are the float ones.
         workers: compiles at a time; by default one for each core.
         progress: whether to draw a bar on standard error.
+        example_inputs: a tensor, a tuple of arguments or a dict of keywords, with which a model converted with
+            `fuse=True` is traced. A language model from transformers needs none, nor does a model of one `[..., K]`.
     """
     for name, value in (("dtype", dtype), ("out_dtype", out_dtype), ("weight_dtype", weight_dtype)):
         if value not in (None, FP8, *FLOAT_DTYPES):
@@ -69,6 +73,9 @@ def precompile(
             )
         dtype = dtype or next((p.dtype for p in layers.parameters() if p.dtype in FLOAT_DTYPES), torch.bfloat16)
         recorder = record_model(layers, dtype, out_dtype, training)
+        record_fusions(recorder, layers, dtype, out_dtype, example_inputs)
+    elif example_inputs is not None:
+        raise TypeError("example_inputs go with a model, not with shapes")
     else:
         dtype, recorder = dtype or torch.bfloat16, Recorder(training)
         ops = as_list("prologue", prologue), as_list("epilogue", epilogue)

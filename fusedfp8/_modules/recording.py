@@ -17,6 +17,7 @@ from .._base.moe_call import Routing
 from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
 from .._jit.render import Program
+from .._kernels.cast_apart import after_the_cast, can_cast_apart, cast_program
 from .._kernels.problem import Problem
 from .._kernels.source import quantize_columns_source
 from .._torch import library, schemas
@@ -71,7 +72,10 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, call: LinearCall) -> Outputs:
         if call.weight.numel():
-            self.problems.append(Problem.of(call))
+            self.problems.append(problem := Problem.of(call))
+            if call.may_cast_apart and can_cast_apart(problem):
+                self.problems.append(after_the_cast(problem))
+                self.casts.append(cast_program(problem))
         return empty_outputs(call)
 
 
@@ -84,7 +88,7 @@ def _meta_tokens(shape: tuple[int, ...], dtype: torch.dtype, recipe: Recipe) -> 
     )
 
 
-def _on_meta(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def on_meta(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return (
         None
         if tensor is None
@@ -92,22 +96,25 @@ def _on_meta(tensor: torch.Tensor | None) -> torch.Tensor | None:
     )
 
 
+def input_dtypes(dtype: torch.dtype, autocast: torch.dtype | None) -> list[torch.dtype]:
+    """Under autocast, a layer's input is in either dtype, by what came before it."""
+    return [dtype, autocast] if autocast and autocast != dtype and FP8 not in (dtype, autocast) else [dtype]
+
+
 def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | None, training: bool) -> Recorder:
     modules = [module for module in model.modules() if isinstance(module, Freezable)]
     if not modules:
         raise ValueError("layers must hold a fusedfp8 module, such as a FusedFP8Linear; this model has none")
     recorder = Recorder(training)
-    # Under autocast, a layer's input is in either dtype, by what came before it.
-    inputs = dict.fromkeys([dtype, out_dtype] if out_dtype and FP8 not in (dtype, out_dtype) else [dtype])
     for module in modules:
         twin = _meta_twin(module)
         routing: tuple[torch.Tensor, ...] = ()
         if isinstance(twin, FusedFP8Linear):
-            twin.weight_grad_into = _on_meta(twin.weight_grad_into)
+            twin.weight_grad_into = on_meta(twin.weight_grad_into)
         elif isinstance(twin, FusedFP8Experts):
             routing = tuple(torch.empty(1, 1, dtype=each, device="meta") for each in (torch.int32, dtype))
             twin.activation = _with_meta_operands(as_list("activation", twin.activation or ()), 2 * twin.intermediate)
-        for x_dtype in inputs:
+        for x_dtype in input_dtypes(dtype, out_dtype):
             recorder.record(
                 lambda x, twin=twin, routing=routing: type(twin).forward(twin, x, *routing),  # type: ignore[misc]
                 _meta_tokens((1, module._input_width), x_dtype, module.recipe),
@@ -124,8 +131,8 @@ def _meta_twin(module: Freezable) -> Freezable:
         names.add("bias")
     vars(twin).update(
         vars(module),
-        _parameters={name: _on_meta(getattr(module, name)) for name in names},
-        _buffers={name: _on_meta(tensor) for name, tensor in module._buffers.items()},
+        _parameters={name: on_meta(getattr(module, name)) for name in names},
+        _buffers={name: on_meta(tensor) for name, tensor in module._buffers.items()},
     )
     return twin
 

@@ -1,0 +1,67 @@
+"""Runs a model as torch.compile would fuse it, but interprets the graphs, which takes a fraction of the time."""
+
+import contextvars
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.fx_passes import post_grad
+from torch.utils import _pytree
+
+from .graph_pass import fuse
+from .launch import SUMMARY, Summary
+
+# It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
+Listener = Callable[[Summary, list[torch.Tensor]], None]
+_listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
+
+
+class _Interpreter(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        if SUMMARY in node.meta and (listener := _listener.get()):
+            arguments = _pytree.tree_leaves(self.fetch_args_kwargs_from_env(node))
+            listener(node.meta[SUMMARY], [each for each in arguments if isinstance(each, torch.Tensor)])
+        return super().run_node(node)
+
+
+def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """What Inductor does to a graph ahead of the pass, and the pass."""
+    post_grad.view_to_reshape(module)
+    module.graph.eliminate_dead_code()
+    if options.get("is_inference") and config.reorder_for_locality:
+        post_grad.reorder_for_locality(module.graph)
+    post_grad.remove_noop_ops(module.graph)
+    post_grad.remove_assert_ops(module.graph)
+    fuse(module.graph)
+    return make_boxed_func(lambda *args: _Interpreter(module).run(*args))  # type: ignore[no-any-return]
+
+
+def fusing_backend(module: fx.GraphModule, example_inputs: list[torch.Tensor]) -> Any:
+    # A cached graph would be Inductor's own, with no summaries.
+    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return compile_fx(module, example_inputs, inner_compile=_fuse_only)  # type: ignore[arg-type]
+
+
+def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def run_fused(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    listener: Listener | None = None,
+    dynamic: bool = False,
+) -> Any:
+    # Dynamo limits the graphs for each code object. With one of its own, this run uses up none of the user's.
+    call = types.FunctionType(_call.__code__.replace(), globals())
+    token = _listener.set(listener)
+    try:
+        return torch.compile(call, backend=fusing_backend, dynamic=dynamic)(model, args, kwargs)
+    finally:
+        _listener.reset(token)

@@ -1,0 +1,182 @@
+"""Takes the pointwise ops after a GEMM, or after a gate and an up projection, into its epilogue."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from .._base.contract import Kind
+from .._base.formula_ops import operand_name
+from .._lowering.aten import lower, name_of
+from .._lowering.formula import CannotLower, Formula, constant, parts_of, substitute, variable, variables_of
+from . import nodes
+from .launch import Launch
+from .nodes import Builder, same, value, width
+from .ops import GATE, UP, X, built_in_epilogue, epilogue_for
+
+# The tensor cores idle while an epilogue runs, and its operands take registers.
+MAX_PARTS = 48
+MAX_OPERANDS = 4
+
+
+class Operand(NamedTuple):
+    node: fx.Node
+    kind: Kind
+    reader: fx.Node  # against whose shape it broadcasts
+
+
+class Region(NamedTuple):
+    """Pointwise nodes, of which only the last is read from outside."""
+
+    last: fx.Node
+    formula: Formula
+    operands: list[Operand]
+
+
+class Growth:
+    """Follows the readers of a product in the graph's order, until one of them cannot be taken."""
+
+    def __init__(self, starts: Sequence[fx.Node], may_take: Callable[[fx.Node], bool]) -> None:
+        inputs = [X] if len(starts) == 1 else [GATE, UP]
+        self.product, self.formulas = starts[0], dict(zip(starts, inputs))
+        self.operands: list[Operand] = []
+        self.region: Region | None = None
+        self.obstacle = ""  # why ops that look fusable were left
+        waiting = {user for start in starts for user in start.users}
+        while waiting and may_take(node := min(waiting)) and self._take(node):
+            waiting = waiting - {node} | set(node.users)
+            if nodes.is_copy(node) or not nodes.is_float(node):
+                continue
+            is_only_exit = all(waiting.isdisjoint(each.users) for each in self.formulas if each is not node)
+            if is_only_exit and set(inputs) <= set(parts_of(self.formulas[node])):
+                self.region = Region(node, self.formulas[node], list(self.operands))
+            if nodes.is_cast(node) and value(node).dtype != value(self.product).dtype:
+                break  # a rounding that the model asked for
+        ends_in_norm = any(name_of(each.target) in ("mean", "sum", "var_mean") for each in waiting)
+        readers = [reader for start in starts for reader in nodes.readers(start)]
+        if not (self.region or self.obstacle or ends_in_norm) and len(readers) > 1 and any(map(_is_pointwise, readers)):
+            self.obstacle = "its result has another reader"
+
+    def _take(self, node: fx.Node) -> bool:
+        if nodes.keeps_rows(node):
+            self.formulas[node] = self.formulas[nodes.source(node)]
+            return True
+        if not all(nodes.same_matrix(node, each) for each in node.all_input_nodes if each in self.formulas):
+            return False
+        if value(node).device != value(self.product).device or value(node).dtype == torch.float64:
+            return False
+        try:
+            formula = lower(node.target, node.args, node.kwargs, value(node).dtype, lambda each: self._read(each, node))
+            parts = parts_of(formula)
+            if len(parts) > MAX_PARTS or len(self.operands) > MAX_OPERANDS:
+                raise CannotLower(f"more than {MAX_PARTS} steps or {MAX_OPERANDS} operands")
+            if any(math.isinf(part.number or 0) for part in parts):
+                raise CannotLower("a test for overflow, which depends on the rounding before it")
+        except CannotLower as obstacle:
+            if _is_pointwise(node):
+                self.obstacle = f"an epilogue cannot hold {obstacle}"
+            return False
+        self.formulas[node] = formula
+        return True
+
+    def _read(self, argument: Any, reader: fx.Node) -> Formula:
+        if not isinstance(argument, fx.Node):
+            return real_constant(argument)
+        if argument in self.formulas:
+            return self.formulas[argument]
+        if (filled := uniform_value(argument)) is not None:
+            return filled
+        node = nodes.original(argument, nodes.is_exact_cast)
+        if not (nodes.is_float(node) or (nodes.is_tensor(node) and value(node).ndim == 0)):
+            raise CannotLower("an operand that is not a float tensor")
+        # A size of one that is only this batch's must not decide what is fused, or bits would depend on the batch.
+        if value(node).ndim == 0:
+            kind = Kind.Scalar
+        elif not same(width(node), width(reader)):
+            kind = Kind.PerRow
+        else:
+            kind = Kind.PerColumn if value(node).ndim == 1 else Kind.PerElement
+        for position, known in enumerate(self.operands):
+            if known.node is node and nodes.same_shape(value(known.reader).shape, value(reader).shape):
+                return variable(operand_name(kind, position))
+        self.operands.append(Operand(node, kind, reader))
+        return variable(operand_name(kind, len(self.operands) - 1))
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def real_constant(number: object) -> Formula:
+    if not isinstance(number, (int, float)):
+        raise CannotLower(f"the number {number}")
+    return constant(number)
+
+
+def uniform_value(node: fx.Node) -> Formula | None:
+    """Of a tensor that is filled with a number."""
+    number = node.args[-1] if name_of(node.target) in ("full", "scalar_tensor") else None
+    if not isinstance(number, (int, float)) or not value(node).is_floating_point():
+        return None
+    return constant(number)
+
+
+def halves_of(product: fx.Node) -> list[fx.Node] | None:
+    """The two halves of its columns, if nothing else of it is read."""
+    pieces = [each for reader in nodes.readers(product) for each in _column_pieces(reader)]
+    half = width(product) // 2
+    if len(pieces) != 2 or not all(piece and same(2 * width(piece), width(product)) for _, piece in pieces):
+        return None
+    by_start = {start: piece for start, piece in pieces if piece}
+    return [by_start[0], by_start[half]] if by_start.keys() == {0, half} else None
+
+
+def _column_pieces(node: fx.Node) -> list[tuple[int, fx.Node | None]]:
+    """Each with its first column. A node that does anything else gives a piece of None."""
+    name, args = name_of(node.target), node.args
+    if name in ("slice", "split", "split_with_sizes") and not node.kwargs:
+        last = -1, value(nodes.source(node)).ndim - 1
+        if name == "slice":
+            _, dimension, start, _, step = (*args, None, None, None, None)[:5]
+            if dimension in last and step in (None, 1) and isinstance(start or 0, int):
+                return [(slice(start, None).indices(int(width(nodes.source(node))))[0], node)]
+        elif args[2:] and args[2] in last:
+            widths = [int(piece.shape[-1]) for piece in node.meta["val"]]
+            return [(sum(widths[: each.args[1]]), each) for each in node.users]  # type: ignore[misc]
+    return [(0, None)]
+
+
+def gate_comes_second(region: Region) -> bool:
+    return built_in_epilogue(swap_gate(region).formula) is not None
+
+
+def swap_gate(region: Region) -> Region:
+    return region._replace(formula=substitute(region.formula, {GATE: UP, UP: GATE}))
+
+
+def take_epilogue(launch: Launch, region: Region, builder: Builder) -> None:
+    """The launch moves to where the region ends, as all of its operands are ready there."""
+    used = set(variables_of(region.formula))
+    operands = [each for index, each in enumerate(region.operands) if operand_name(each.kind, index) in used]
+    with builder.graph.inserting_before(region.last):
+        launch["epilogue"] = [_prepared(operand, builder) for operand in operands]
+    if region.formula is X:
+        launch.summary.fused.append("a change of dtype")
+    else:
+        launch.epilogue = epilogue_for(region.formula)
+        launch.summary.fused.append(launch.epilogue.name if built_in_epilogue(region.formula) else launch.epilogue.key)
+    region.last.prepend(launch.node)
+    launch.outputs = []
+    launch.take_over(region.last)
+    nodes.erase_unread([region.last])
+
+
+def _prepared(operand: Operand, builder: Builder) -> fx.Node:
+    result = value(operand.reader)
+    if operand.kind is Kind.Scalar:
+        return builder.scalar_on(result.device, operand.node)
+    if operand.kind is Kind.PerColumn:
+        return operand.node
+    return builder.expand(operand.node, [*result.shape[:-1], width(operand.node)])

@@ -1,0 +1,67 @@
+"""`explain_fusion`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .fuse import fused_layers
+
+
+@dataclass(frozen=True)
+class Launch:
+    layers: list[str]  # whose products it computes
+    fused: list[str]  # what else it does
+    left: list[str]  # what it does not, each with its reason
+
+    def __str__(self) -> str:
+        fused = ": " + ", ".join(self.fused) if self.fused else ""
+        return "\n".join([f"  {' + '.join(self.layers)}{fused}", *(f"    left {each}" for each in self.left)])
+
+
+@dataclass(frozen=True)
+class FusionReport:
+    launches: list[Launch]  # in the order in which they ran
+    outside: list[str]  # the layers that ran outside any compiled graph, or not at all
+
+    def __str__(self) -> str:
+        layers = sum(len(each.layers) for each in self.launches)
+        outside = [f"Outside any compiled graph: {', '.join(self.outside)}."] if self.outside else []
+        return "\n".join(
+            [f"Layer calls: {layers}. Launches: {len(self.launches)}.", *map(str, self.launches), *outside]
+        )
+
+
+def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionReport:
+    """Call a model once, and report what `torch.compile` fuses in that call, and why it leaves the rest.
+
+    The model must have been converted with `fuse=True`. Gradients and autocast change what can be fused, so call this
+    as you call the model: for inference, under `torch.no_grad()`. It generates no code but the GEMMs'.
+    """
+    from .._fusion.dry_run import Summary, run_fused  # Inductor takes seconds to import
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)
+    layers = fused_layers(model)
+    if not layers:
+        raise ValueError("model has no layer that asks for fusion: call convert(model, fuse=True) first")
+    # A graph knows a weight only as one of its inputs.
+    names: dict[tuple[object, int], list[str]] = defaultdict(list)
+    for name, layer in layers.items():
+        names[_place(layer._weight_parts("weight")[0])].append(name)
+    launches, seen = [], set()
+
+    def note(summary: Summary, tensors: list[torch.Tensor]) -> None:
+        found = [names[_place(each)] for each in tensors if _place(each) in names]
+        seen.update(name for tied in found for name in tied)
+        launches.append(Launch([" = ".join(tied) for tied in found] or ["?"], [*summary.fused], [*summary.left]))
+
+    run_fused(model, args, kwargs, note)
+    return FusionReport(launches, [name for name in layers if name not in seen])
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, int]:
+    return (tensor.untyped_storage(), int(tensor.storage_offset()))

@@ -1,0 +1,125 @@
+"""Learns which kernels a fused model needs beyond its layers' own."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree
+
+from .._base.blocks import FP8
+from .._base.call import Weight
+from .._torch import library, schemas
+from .freezable import Freezable
+from .fuse import fused_layers
+from .fused_mlp import launch_mlp, layers_and_weights, mismatch, unfused_class
+from .mlp_tracing import trace_mlp
+from .recording import Recorder, input_dtypes, on_meta
+
+Examples = torch.Tensor | Sequence[Any] | Mapping[str, Any]
+
+
+class _WithoutKernels(Recorder):
+    """The model runs on its own device, where a GEMM would be slow or would need a kernel. So each gives zeros."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.fusedfp8.moe.default:  # its kernels are its module's
+            return torch.zeros_like(args[0], dtype=schemas.moe_call(*args).out_dtype)
+        if op not in library.GEMMS:
+            return op(*args, **(kwargs or {}))
+        call = library.GEMMS[op](*args)
+        outputs = self._record(call)
+        if call.targets:
+            return call.x.new_zeros(0) if outputs.bias_gradient is None else outputs.bias_gradient.zero_()
+        return [each.zero_() for each in outputs.flatten()]
+
+
+def record_fusions(
+    recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None, examples: Examples | None
+) -> None:
+    model = getattr(model, "_orig_mod", model)
+    layers = list(fused_layers(model).values())
+    if not layers:
+        return
+    _record_mlps(recorder, model, dtype, autocast)
+    device = layers[0]._weight_parts("weight")[0].device
+    try:
+        inputs = _guess_inputs(model, layers[0], dtype, device) if examples is None else examples
+        found = _record_graphs(model, inputs, device, autocast, recorder.training)
+    except Exception as error:  # the forward is the user's code
+        if examples is not None:
+            raise
+        raise ValueError(
+            "a fused model's kernels depend on its graph, and its inputs could not be guessed: pass example_inputs"
+        ) from error
+    recorder.problems += found.problems
+    recorder.casts += found.casts
+
+
+def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
+    for module in model.modules():
+        if unfused_class(module) is type(module) or not (mlp := trace_mlp(module, unfused_class(module).forward).mlp):
+            continue
+        layers, weights = layers_and_weights(module, mlp)
+        if mismatch(layers[:-1], weights):
+            continue
+        weights = [Weight._make(map(on_meta, weight)) for weight in weights]
+        for x_dtype in input_dtypes(dtype, autocast):
+            x = torch.empty(1, layers[0].in_features, dtype=x_dtype, device="meta")
+            if x_dtype != FP8:
+                with recorder, torch.no_grad():
+                    launch_mlp(mlp, layers, weights, x, autocast or x_dtype)
+
+
+def _guess_inputs(model: nn.Module, first_layer: Freezable, dtype: torch.dtype, device: torch.device) -> Examples:
+    if getattr(model, "main_input_name", None) == "input_ids":  # transformers
+        inputs = {name: each.to(device) for name, each in model.dummy_inputs.items()}  # type: ignore[operator]
+        return inputs | {"use_cache": False} if device.type == "meta" else inputs  # Dynamo cannot start a cache there
+    x = torch.zeros(2, 3, first_layer._input_width, dtype=dtype, device=device)
+    inspect.signature(model.forward).bind(x)
+    return x
+
+
+def _record_graphs(
+    model: nn.Module, inputs: Examples, device: torch.device, autocast: torch.dtype | None, training: bool
+) -> Recorder:
+    from .._fusion.dry_run import run_fused  # Inductor takes seconds to import
+
+    args = [inputs] if isinstance(inputs, torch.Tensor) else [] if isinstance(inputs, Mapping) else inputs
+    kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
+    recorder = _WithoutKernels(training)
+    precision = torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext()
+    # With dynamic shapes a norm's epsilon is a tensor. With gradients, the backward pass reads more values.
+    for dynamic, gradients in itertools.product((False, True), {False, training}):
+        with _unchanged(model, device), recorder, torch.set_grad_enabled(gradients):
+            with precision:
+                result = run_fused(model, args, kwargs, dynamic=dynamic)
+            if (outputs := _needing_gradients(result)) and (
+                leaves := _needing_gradients([args, kwargs, list(model.parameters())])
+            ):
+                torch.autograd.grad(outputs, leaves, [*map(torch.zeros_like, outputs)], allow_unused=True)
+    return recorder
+
+
+def _needing_gradients(values: Any) -> list[torch.Tensor]:
+    return [each for each in _pytree.tree_leaves(values) if isinstance(each, torch.Tensor) and each.requires_grad]
+
+
+@contextlib.contextmanager
+def _unchanged(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """In training mode, a forward pass draws random numbers and updates running statistics."""
+    learners = [module for module in model.modules() if module.training and not isinstance(module, Freezable)]
+    saved = [(buffer, buffer.clone()) for module in learners for buffer in module.buffers(recurse=False)]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        for buffer, values in saved:
+            buffer.data.copy_(values)

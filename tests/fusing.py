@@ -1,0 +1,59 @@
+"""What the tests of fusion share."""
+
+import copy
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fusedfp8
+from fusedfp8._fusion.dry_run import run_fused
+from fusedfp8._torch import library
+
+
+class Launches(TorchDispatchMode):
+    """Notes each call of a GEMM op, in compiled code too."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in library.GEMMS:
+            self.calls.append(library.GEMMS[op](*args))
+        return op(*args, **(kwargs or {}))
+
+    def in_words(self):
+        """As in `rms_norm 2 swiglu fp8`: the prologue, the number of weights, the epilogue, and an FP8 output."""
+
+        def words(call):
+            before, after = ([op.name for op, _ in call.chain.steps(stage)] for stage in ("prologue", "epilogue"))
+            output = ["fp8"] if call.out_dtype == torch.float8_e4m3fn else []
+            return " ".join([*before, str(len(call.weights)), *after, *output])
+
+        return [words(call) for call in self.calls]
+
+
+def launches_of(run, *args, **kwargs):
+    with Launches() as launches:
+        result = run(*args, **kwargs)
+    return result, launches.in_words()
+
+
+def converted(model, **options):
+    model = copy.deepcopy(model)
+    fusedfp8.convert(model, **{"freeze": True, "min_features": 0, "fuse": True} | options)
+    return model
+
+
+def through_the_pass(model, dynamic=False):
+    """As `torch.compile(model)`, without the seconds that generating code takes."""
+    return lambda *args, **kwargs: run_fused(model, args, kwargs, dynamic=dynamic)
+
+
+@torch.no_grad()
+def error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())

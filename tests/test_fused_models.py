@@ -1,0 +1,168 @@
+"""`fuse=True` on other libraries' models: launches, errors, generate(), precompile and Inductor's cache."""
+
+import json
+
+import pytest
+import torch
+from fusing import Launches, converted, error, launches_of, through_the_pass
+from processes import run_python
+
+import fusedfp8
+from fusedfp8._jit import cache
+from fusedfp8._kernels.problem import Problem
+from fusedfp8._modules import precompile as precompile_module
+
+transformers = pytest.importorskip("transformers")
+import tiny_models  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+ATTENTION, MLP = ["rms_norm 3", "1 residual"], ["rms_norm 2 swiglu fp8", "1 residual"]
+ARCHITECTURES = {
+    "llama": ({"attention_bias": False}, 2 * (ATTENTION + MLP)),
+    "qwen3": ({}, 2 * (ATTENTION + MLP)),
+    # Its norms multiply by 1 + weight, and there is one between each branch and the residual.
+    "gemma3_text": ({}, 2 * ["fused 3", "1", "fused 2 geglu_tanh fp8", "1"]),
+    "gpt2": ({}, 2 * ["1 bias", "1 bias residual", "1 bias gelu_tanh fp8", "1 bias residual"]),
+    "qwen3_moe": (tiny_models.ALL_EXPERTS, ATTENTION + MLP + ATTENTION),
+    "phi3": ({}, 2 * ["rms_norm 1", "1 residual", "rms_norm 1 swiglu fp8", "1 residual"]),
+}
+TOKENS = torch.randint(3, 96, (4, 24), generator=torch.Generator().manual_seed(0))
+
+
+def build(kind, device="cpu", **changes):
+    if kind in tiny_models.CONFIGS:
+        model = tiny_models.build(kind, **changes)
+    else:
+        config = transformers.AutoConfig.for_model(kind, **tiny_models.SIZES | changes, head_dim=128)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:  # all ones would hide a weight that was dropped
+            parameter.data += 0.25 * torch.randn_like(parameter)
+    return model.to(device)
+
+
+@torch.no_grad()
+def compare(model, run):
+    """The launches under torch.compile. With it and without, the error is the unfused one, but for chance."""
+    fused, unfused = converted(model), converted(model, fuse=False)
+    (compiled, launches), eager, plain = launches_of(run, through_the_pass(fused)), run(fused), run(unfused)
+    exact = run(model.float())
+    assert max(error(compiled, exact), error(eager, exact)) < 1.05 * error(plain, exact)
+    return launches
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_a_language_model_gets_its_launches(device, kind):
+    changes, expected = ARCHITECTURES[kind]
+    assert compare(build(kind, device, **changes), lambda model: model(TOKENS.to(device)).logits) == expected
+
+
+def test_deepseek_v3_gets_its_launches(device):
+    model = build("deepseek_v3", device, **tiny_models.ALL_EXPERTS)
+    launches = compare(model, lambda model: model(TOKENS.to(device), use_cache=False).logits)
+    attention = ["rms_norm 2", "rms_norm 1", "rms_norm 1", "1 residual"]
+    # The router and the experts read the shared expert's norm too. Its epilogue adds their result and the residual.
+    assert launches == [*attention, *MLP, *attention, "2 swiglu fp8", "1 fused"]
+
+
+def test_a_diffusion_transformer_gets_its_launches():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 64, "num_attention_heads": 2}
+    widths = {"in_channels": 32, "joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": (16, 24, 24)}
+    model = diffusers.FluxTransformer2DModel(**sizes, **widths).eval()
+    inputs = torch.randn(2, 40, 32), torch.randn(2, 24, 32), torch.randn(2, 32), torch.rand(2)
+    places = torch.randn(40, 3), torch.randn(24, 3)
+
+    def run(model):
+        return model(*inputs, *places).sample
+
+    launches = compare(model, run)
+    # Each stream's Q, K and V, and the single block's beside its MLP; five gated residuals; two feed-forward layers.
+    assert [launches.count(each) for each in ("3", "4", "1 bias fused", "1 bias gelu_tanh fp8")] == [2, 1, 5, 2]
+
+
+@torch.no_grad()
+def test_compiled_generate_runs_fused_decoding_steps(device):
+    model = converted(build("llama", device, attention_bias=False, num_hidden_layers=1))
+    prompt = TOKENS[:1, :5].to(device)
+    config = transformers.CompileConfig(fullgraph=True, mode="default")
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    out, launches = launches_of(model.generate, prompt, cache_implementation="static", compile_config=config, **options)
+    assert launches == ["1"] * 4 + ["2 swiglu fp8", "1"] + 2 * (ATTENTION + MLP)
+    assert error(torch.stack(out.logits, 1), model(out.sequences).logits[:, 4:-1]) < 0.1
+
+
+@pytest.fixture
+def listed_problems(monkeypatch, stub_compiler, tmp_path):
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
+    problems = set()
+    monkeypatch.setattr(precompile_module, "_sources", lambda problem, dtype: problems.add(problem) or ())
+    return problems
+
+
+@pytest.mark.parametrize(("kind", "place"), [("llama", "cpu"), ("gemma3_text", "meta")])
+@torch.no_grad()
+def test_precompile_lists_what_a_fused_model_launches(listed_problems, kind, place):
+    model = build(kind, num_hidden_layers=1)
+    fused = converted(model)
+    fusedfp8.precompile(converted(model).to(place), progress=False)
+    with Launches() as launches:
+        fused(TOKENS)
+        through_the_pass(fused)(TOKENS[:1, :1])
+        through_the_pass(fused, dynamic=True)(TOKENS)
+    assert len(launches.calls) == 6 + 4 + 4
+    assert {Problem.of(call) for call in launches.calls} <= listed_problems
+
+
+class TwoInputs(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = torch.nn.BatchNorm1d(128), torch.nn.Linear(128, 128)
+
+    def forward(self, x, rest):
+        return self.layer(self.norm(x)) + rest
+
+
+def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed_problems):
+    model, x = converted(TwoInputs()), torch.randn(4, 128)
+    with pytest.raises(ValueError, match="pass example_inputs"):
+        fusedfp8.precompile(model, progress=False)
+    fusedfp8.precompile(model, example_inputs={"x": x, "rest": x}, training=True, progress=False)
+    assert model.norm.num_batches_tracked == 0 and all(each.grad is None for each in model.parameters())
+    with Launches() as launches:
+        through_the_pass(model)(x, x).sum().backward()
+    assert launches.in_words() == ["1 bias residual", "1"]
+    assert {Problem.of(call) for call in launches.calls} <= listed_problems
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_strict_mode_needs_no_kernel_after_precompile(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
+    model = converted(build("llama", "cuda", num_hidden_layers=1, intermediate_size=640))
+    fusedfp8.precompile(model, progress=False)
+    monkeypatch.setenv("FUSEDFP8_STRICT", "1")
+    assert cache.is_strict()
+    for run in (model, torch.compile(model)):
+        for shape in ((1, 1), (2, 50), (3, 400)):
+            assert run(torch.randint(96, shape, device="cuda")).logits.isfinite().all()
+
+
+CACHED = """
+import json, torch, fusing
+from torch._dynamo.utils import counters
+
+torch.manual_seed(0)
+layers = torch.nn.Linear(128, 128), torch.nn.Mish(), torch.nn.Linear(128, 128)
+with torch.no_grad():
+    out, launches = fusing.launches_of(torch.compile(fusing.converted(torch.nn.Sequential(*layers))), torch.ones(2, 128))
+print(json.dumps([counters["inductor"]["fxgraph_cache_hit"], launches, out.sum().item()]))
+"""
+
+
+def test_a_cached_graph_runs_in_a_process_that_never_fused_it(tmp_path):
+    first, second = (json.loads(run_python("-c", CACHED, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))) for _ in range(2))
+    assert (first[0], second[0]) == (0, 1)
+    assert first[1:] == second[1:] and first[1] == ["1 bias fused fp8", "1 bias"]
