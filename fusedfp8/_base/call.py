@@ -94,7 +94,7 @@ class LinearCall(NamedTuple):
     def inputs(self) -> list[torch.Tensor | None]:
         tensors = [self.x, self.x_scale, *self.chain.tensors]
         for weight in self.weights:
-            tensors += weight
+            tensors.extend(weight)  # Dynamo 2.11 cannot add a NamedTuple to a list
         if self.groups:
             tensors += self.groups.bounds, self.groups.sources
         return tensors
