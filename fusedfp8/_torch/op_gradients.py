@@ -112,7 +112,7 @@ def _only_adds(op: Op) -> bool:
         return False
     for node in nodes:
         if node is not None:
-            if node.name() not in ADDITIONS:
+            if isinstance(node, torch.autograd.function.BackwardCFunction) or node.name() not in ADDITIONS:
                 return False
             nodes += [earlier for earlier, _ in node.next_functions]
     return nodes[0] is not None
