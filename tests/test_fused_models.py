@@ -155,9 +155,9 @@ import json, torch, fusing
 from torch._dynamo.utils import counters
 
 torch.manual_seed(0)
-layers = torch.nn.Linear(128, 128), torch.nn.Mish(), torch.nn.Linear(128, 128)
+model = fusing.converted(torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Mish(), torch.nn.Linear(128, 128)))
 with torch.no_grad():
-    out, launches = fusing.launches_of(torch.compile(fusing.converted(torch.nn.Sequential(*layers))), torch.ones(2, 128))
+    out, launches = fusing.launches_of(torch.compile(model), torch.ones(2, 128))
 print(json.dumps([counters["inductor"]["fxgraph_cache_hit"], launches, out.sum().item()]))
 """
 

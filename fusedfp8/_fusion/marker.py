@@ -35,6 +35,7 @@ MARKER = torch.ops.fusedfp8.fusable.default
 
 def mark_for_fusion(product: Any) -> torch.Tensor:
     """For the result of a layer's `linear` call."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or hasattr(product, "device_mesh"):
+    # Not `is_exporting()`, which torch 2.11's Dynamo always takes to be true.
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler._is_exporting_flag or hasattr(product, "device_mesh"):
         return product  # type: ignore[no-any-return]
     return MARKER(product, PASS_VERSION)  # type: ignore[no-any-return]
