@@ -119,6 +119,25 @@ def variant(forward):
     return type("Variant", (MLP,), {"forward": forward})()
 
 
+FACTOR = 1.0
+
+
+def scaled(h):
+    return h * FACTOR
+
+
+def test_a_global_or_a_class_attribute_that_changes_counts(monkeypatch):
+    model = variant(lambda self, x: self.down(scaled(self.gate(x)) * self.up(x) * self.factor))
+    type(model).factor = 1.0
+    fused, _, x = pair(lambda: model)
+    first = fused(x)
+    monkeypatch.setitem(globals(), "FACTOR", 2.0)
+    assert torch.equal(fused(x), 2 * first)
+    type(model).factor = 4.0
+    actual, launches = launches_of(fused, x)
+    assert torch.equal(actual, 8 * first) and len(launches) == 2
+
+
 def keeps_a_value(self, x):
     self.last = self.gate(x)
     return self.down(self.last * self.up(x))

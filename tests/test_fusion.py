@@ -5,6 +5,7 @@ import torch
 from fusing import converted, error, launches_of, through_the_pass
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fusedfp8
 from fusedfp8 import Recipe, explain_fusion
@@ -246,6 +247,13 @@ def test_gradients_are_right(device, freeze):
     (exact, unfused, fused), x, dy = models(block, device, freeze=freeze), tokens(device), tokens(device)
     actual = gradients(fused, torch.compile(fused, fullgraph=True), x)
     assert_as_right(actual, gradients(unfused, unfused, x), gradients(exact, exact, x.float()))
+
+
+def test_gradients_are_right_when_the_backward_pass_computes_the_block_again():
+    exact, unfused, fused = models(lambda m, x: checkpoint(block, m, x, use_reentrant=False))
+    x, dy = tokens().requires_grad_(), tokens()
+    runs = through_the_pass(fused), unfused, lambda x: exact(x.float()).bfloat16()
+    assert_as_right(*(torch.autograd.grad(run(x), x, dy) for run in runs))
 
 
 @torch.no_grad()

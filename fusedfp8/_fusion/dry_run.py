@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes import post_grad
 from torch.utils import _pytree
 
 from .graph_pass import fuse
-from .launch import SUMMARY, Summary
+from .summary import SUMMARY, Summary
 
 # It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
 Listener = Callable[[Summary, list[torch.Tensor]], None]
@@ -38,7 +38,7 @@ def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options:
     post_grad.remove_noop_ops(module.graph)
     post_grad.remove_assert_ops(module.graph)
     fuse(module.graph)
-    return make_boxed_func(lambda *args: _Interpreter(module).run(*args))  # type: ignore[no-any-return]
+    return make_boxed_func(lambda *args: _Interpreter(module).run(*args))
 
 
 def fusing_backend(module: fx.GraphModule, example_inputs: list[torch.Tensor]) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -94,10 +94,12 @@ class Growth:
         # A size of one that is only this batch's must not decide what is fused, or bits would depend on the batch.
         if value(node).ndim == 0:
             kind = Kind.Scalar
-        elif not same(width(node), width(reader)):
+        elif same(width(node), width(reader)):
+            kind = Kind.PerColumn if value(node).ndim == 1 else Kind.PerElement
+        elif same(width(node), 1):
             kind = Kind.PerRow
         else:
-            kind = Kind.PerColumn if value(node).ndim == 1 else Kind.PerElement
+            raise CannotLower("an operand whose width changes")
         for position, known in enumerate(self.operands):
             if known.node is node and nodes.same_shape(value(known.reader).shape, value(reader).shape):
                 return variable(operand_name(kind, position))
@@ -144,7 +146,7 @@ def _column_pieces(node: fx.Node) -> list[tuple[int, fx.Node | None]]:
                 return [(slice(start, None).indices(int(width(nodes.source(node))))[0], node)]
         elif args[2:] and args[2] in last:
             widths = [int(piece.shape[-1]) for piece in node.meta["val"]]
-            return [(sum(widths[: each.args[1]]), each) for each in node.users]  # type: ignore[misc]
+            return [(sum(widths[: cast(int, each.args[1])]), each) for each in node.users]
     return [(0, None)]
 
 

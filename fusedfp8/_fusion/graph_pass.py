@@ -27,7 +27,7 @@ from .nodes import Builder, source, value
 from .norm import find_norm
 
 
-@register_graph_pattern(CallFunctionVarArgs(MARKER), pass_dict=pass_patterns[0])  # type: ignore[arg-type]
+@register_graph_pattern(CallFunctionVarArgs(MARKER), pass_dict=pass_patterns[0])
 def _on_first_marker(match: Match, *args: object, **kwargs: object) -> None:
     fuse(match.graph)
 

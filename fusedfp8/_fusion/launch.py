@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,14 +16,7 @@ from .._torch import library
 from .._torch.autograd import is_plain
 from .._torch.functional import linear_in_model
 from .nodes import Builder, erase_unread, source, value
-
-SUMMARY = "fusedfp8_summary"  # in the `meta` of each GEMM that the pass has seen
-
-
-@dataclass
-class Summary:
-    fused: list[str] = field(default_factory=list)
-    left: list[str] = field(default_factory=list)  # what was not, and why
+from .summary import SUMMARY, Summary
 
 
 def planned_launch(**inputs: Any) -> None:
@@ -92,7 +84,7 @@ def read_launch(product: fx.Node, builder: Builder, movable: bool) -> Launch | N
     if reason:
         gemm.meta[SUMMARY] = Summary(left=[f"everything: {reason}"])
         return None
-    inputs = {"weights": [call.weight], "scales": [call.weight_scale], "biases": list(call.chain.tensors) or [None]}
+    inputs = {"weights": [call.weight], "scales": [call.weight_scale], "biases": [next(iter(call.chain.tensors), None)]}
     with gemm.graph.inserting_before(gemm):
         launch = Launch(gemm.graph, call.recipe, x=call.x, **inputs)
     launch.take_over(product)

@@ -122,7 +122,7 @@ class Builder:
 
     def knows_shape_of(self, node: fx.Node) -> bool:
         """A size that depends on data cannot be written in terms of the graph's inputs."""
-        sizes = [size for size in value(node).shape if isinstance(size, torch.SymInt)]
+        sizes: list[Any] = [size for size in value(node).shape if isinstance(size, torch.SymInt)]
         return not free_unbacked_symbols(sizes) and all(
             symbol in self.symbols for size in sizes for symbol in size.node.expr.free_symbols
         )

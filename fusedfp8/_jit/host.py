@@ -8,7 +8,6 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
@@ -34,7 +33,7 @@ def run_on_host(body: Cuda, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     out = stacked.new_empty(stacked.shape[:-1])
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "body.so")
+        library = os.path.join(folder, "body.so")
         command = [*compiler, "-x", "c++", "-std=c++17", "-ffp-contract=off", "-shared", "-fPIC", "-o", library, "-"]
         try:
             done = subprocess.run(command, input=program(math).text, capture_output=True, text=True)
@@ -43,5 +42,5 @@ def run_on_host(body: Cuda, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         if done.returncode:
             raise CompileError(f"the body is valid CUDA, but only a GPU can run it; as C++ it gives:\n{done.stderr}")
         pointers = ctypes.c_void_p(stacked.data_ptr()), ctypes.c_void_p(out.data_ptr())
-        ctypes.CDLL(str(library)).fusedfp8_op_check(*pointers, out.numel())
+        ctypes.CDLL(library).fusedfp8_op_check(*pointers, out.numel())
     return out

@@ -143,7 +143,7 @@ ARITHMETIC: dict[str, Rule] = {
 def name_of(op: object) -> str:
     """Without its overload, or the mark of an op that works in place. It is empty unless the op is PyTorch's own."""
     if isinstance(op, torch._ops.OpOverload) and op.namespace in ("aten", "prims"):
-        return op.overloadpacket.__name__.removesuffix("_")
+        return str(op.overloadpacket.__name__).removesuffix("_")
     return ""
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._fusion.summary import Summary
 from .fuse import fused_layers
 
 
@@ -40,7 +41,7 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
     The model must have been converted with `fuse=True`. Gradients and autocast change what can be fused, so call this
     as you call the model: for inference, under `torch.no_grad()`. It generates no code but the GEMMs'.
     """
-    from .._fusion.dry_run import Summary, run_fused  # Inductor takes seconds to import
+    from .._fusion.dry_run import run_fused  # Inductor takes seconds to import
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -52,7 +53,7 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
     names: dict[tuple[object, int], list[str]] = defaultdict(list)
     for name, layer in layers.items():
         names[_place(layer._weight_parts("weight")[0])].append(name)
-    launches, seen = [], set()
+    launches, seen = [], set[str]()
 
     def note(summary: Summary, tensors: list[torch.Tensor]) -> None:
         found = [names[_place(each)] for each in tensors if _place(each) in names]

@@ -1,5 +1,6 @@
 """What `convert` does for `fuse=True`."""
 
+import inspect
 from collections.abc import Iterable
 
 from torch import nn
@@ -30,20 +31,25 @@ def fuse_model(model: nn.Module, layers: Iterable[Freezable]) -> tuple[list[str]
 
 
 def _candidates(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The innermost modules that hold two or three layers, and have a forward."""
+    """The innermost modules that hold two or three layers, and whose forward takes one tensor."""
     found: dict[nn.Module, str] = {}
     for name, module in reversed(list(model.named_modules())):
         inside = list(module.modules())
         count = sum(isinstance(each, FusedFP8Linear) and each._fuses for each in inside)
-        if count in (2, 3) and type(module).forward is not nn.Module.forward and found.keys().isdisjoint(inside):
+        if count in (2, 3) and _takes_one_input(module) and found.keys().isdisjoint(inside):
             found[module] = name
     return [(name, module) for module, name in reversed(found.items())]
+
+
+def _takes_one_input(module: nn.Module) -> bool:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return sum(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters) == 1
 
 
 def _fuse(module: nn.Module) -> str:
     if "forward" in vars(module):
         return "its forward has been replaced"
-    trace = trace_mlp(module, unfused_class(module).forward)
+    trace = trace_mlp(module, unfused_class(module))
     if trace.mlp is None:
         return trace.obstacle
     fuse_mlp(module)  # a hook or a dropout may be gone by the time it is called

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -29,10 +29,10 @@ def unfused_class(module: nn.Module) -> type[nn.Module]:
 def fuse_mlp(module: nn.Module) -> None:
     """Only the class changes, to a subclass of the same name."""
     if not hasattr(module, "_unfused_class"):
-        module.__class__ = _fused_class(type(module))
+        module.__class__ = _fused_class(cast(Any, type(module)))
 
 
-def new_fused_mlp(cls: type[nn.Module]) -> nn.Module:
+def new_fused_mlp(cls: Any) -> nn.Module:
     """Pickles name this function, so it must stay where it is."""
     return object.__new__(_fused_class(cls))
 
@@ -44,8 +44,8 @@ def _fused_class(cls: type[nn.Module]) -> type[nn.Module]:
         # The graph pass does all of this and more, so it gets the module's own code.
         if not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
             trace = _traces.get(self)
-            if trace is None or not trace.seen.still_holds(self) or trace.forward is not cls.forward:
-                trace = _traces[self] = trace_mlp(self, cls.forward)
+            if trace is None or not trace.still_holds(self):
+                trace = _traces[self] = trace_mlp(self, cls)
             if trace.mlp and not trace.obstacle and (out := _run(self, trace.mlp, args[0])) is not None:
                 return out
         return cls.forward(self, *args, **kwargs)
@@ -79,7 +79,7 @@ def mismatch(first: list[Any], weights: list[Weight]) -> str:
 
 def layers_and_weights(module: nn.Module, mlp: MLP) -> tuple[list[Any], list[Weight]]:
     layers = [_layer_at(module, path) for path in (*mlp.first, mlp.down)]
-    return layers, [Weight(*layer._weight_parts("weight"), layer._parameter("bias")) for layer in layers]
+    return layers, [Weight._make((*layer._weight_parts("weight"), layer._parameter("bias"))) for layer in layers]
 
 
 def _run(module: nn.Module, mlp: MLP, x: torch.Tensor) -> torch.Tensor | None:

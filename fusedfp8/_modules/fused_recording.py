@@ -65,7 +65,7 @@ def record_fusions(
 
 def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
     for module in model.modules():
-        if unfused_class(module) is type(module) or not (mlp := trace_mlp(module, unfused_class(module).forward).mlp):
+        if unfused_class(module) is type(module) or not (mlp := trace_mlp(module, unfused_class(module)).mlp):
             continue
         layers, weights = layers_and_weights(module, mlp)
         if mismatch(layers[:-1], weights):
@@ -80,7 +80,7 @@ def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autoc
 
 def _guess_inputs(model: nn.Module, first_layer: Freezable, dtype: torch.dtype, device: torch.device) -> Examples:
     if getattr(model, "main_input_name", None) == "input_ids":  # transformers
-        inputs = {name: each.to(device) for name, each in model.dummy_inputs.items()}  # type: ignore[operator]
+        inputs = {name: each.to(device) for name, each in model.dummy_inputs.items()}  # type: ignore[operator, union-attr]
         return inputs | {"use_cache": False} if device.type == "meta" else inputs  # Dynamo cannot start a cache there
     x = torch.zeros(2, 3, first_layer._input_width, dtype=dtype, device=device)
     inspect.signature(model.forward).bind(x)

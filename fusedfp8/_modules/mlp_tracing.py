@@ -9,7 +9,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, NoneType
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -70,25 +70,54 @@ class MLP(NamedTuple):
     down: Path
 
 
+@dataclass
+class Notes:
+    """What a trace met outside the modules."""
+
+    obstacles: list[str] = field(default_factory=list)
+    # Globals, closures and classes' attributes: how to read each again, and what it was.
+    reads: list[tuple[Callable[[], object], object]] = field(default_factory=list)
+
+    def watch(self, reader: Callable[..., object], *arguments: object) -> None:
+        read = functools.partial(reader, *arguments)
+        value = read()
+        is_new = not any(value is known for _, known in self.reads)
+        if not isinstance(value, ModuleType):
+            self.reads.append((read, value))
+        if is_new and isinstance(value, FunctionType) and not (value.__module__ or "").startswith("torch."):
+            self.watch_variables_of(value)
+
+    def watch_variables_of(self, function: Any) -> None:
+        for name in function.__globals__.keys() & set(function.__code__.co_names):
+            self.watch(function.__globals__.get, name)
+        for cell in function.__closure__ or ():
+            self.watch(getattr, cell, "cell_contents")
+
+
 class Trace(NamedTuple):
-    forward: Callable[..., Any]
     seen: Seen
+    reads: list[tuple[Callable[[], object], object]]
     mlp: MLP | None
     obstacle: str  # why it is no MLP, or why it cannot be fused for now
 
+    def still_holds(self, module: nn.Module) -> bool:
+        return self.seen.still_holds(module) and all(read() is value for read, value in self.reads)
 
-def trace_mlp(module: nn.Module, forward: Callable[..., Any]) -> Trace:
-    graph, obstacles = fx.Graph(), list[str]()
+
+def trace_mlp(module: nn.Module, cls: type[nn.Module]) -> Trace:
+    """`cls` is the class whose forward counts."""
+    graph, notes = fx.Graph(), Notes()
     seen, tracer = Seen(type(module), type(module).forward, None), fx.proxy.GraphAppendingTracer(graph)
     try:
-        result = _call(forward, _StandIn(module, (), seen, obstacles), fx.Proxy(graph.placeholder("x"), tracer))
+        notes.watch(getattr, cls, "forward")
+        result = _call(cls.forward, _StandIn(module, (), seen, notes), fx.Proxy(graph.placeholder("x"), tracer))
         graph.output(result.node)
-        obstacles += _drop_dropouts(graph)
-        return Trace(forward, seen, _match(graph), next(iter(obstacles), ""))
+        obstacles = notes.obstacles + _drop_dropouts(graph)
+        return Trace(seen, notes.reads, _match(graph), next(iter(obstacles), ""))
     except NotAnMLP as error:
-        return Trace(forward, seen, None, str(error))
+        return Trace(seen, notes.reads, None, str(error))
     except Exception as error:  # the forward is the user's code
-        return Trace(forward, seen, None, f"its forward cannot be traced ({type(error).__name__}: {error})")
+        return Trace(seen, notes.reads, None, f"its forward cannot be traced ({type(error).__name__}: {error})")
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,21 +139,25 @@ def _is_constant(value: object) -> bool:
 
 
 class _StandIn:
-    def __init__(self, module: nn.Module, path: Path, seen: Seen, obstacles: list[str]) -> None:
-        vars(self)["_traced"] = module, path, seen, obstacles
+    def __init__(self, module: nn.Module, path: Path, seen: Seen, notes: Notes) -> None:
+        vars(self)["_traced"] = module, path, seen, notes
 
     def __setattr__(self, name: str, value: object) -> None:
         raise NotAnMLP(f"its forward sets {name}")
 
     def __getattr__(self, name: str) -> Any:
-        module, path, seen, obstacles = self._traced
+        module, path, seen, notes = self._traced
         seen.attributes[name] = vars(module).get(name, ABSENT)
         if (child := module._modules.get(name)) is not None:
             new = Seen(type(child), type(child).forward, has_hooks(child))
-            return _StandIn(child, (*path, name), seen.children.setdefault(name, new), obstacles)
+            return _StandIn(child, (*path, name), seen.children.setdefault(name, new), notes)
         value = inspect.getattr_static(module, name, ABSENT)
-        if name not in vars(module) and isinstance(value, FunctionType):
-            return lambda *args, **kwargs: _call(value, self, *args, **kwargs)
+        if name not in vars(module) and isinstance(value, (FunctionType, *CONSTANTS)):
+            notes.watch(getattr, type(module), name, ABSENT)
+            if isinstance(value, FunctionType):
+                return lambda *args, **kwargs: _call(value, self, *args, **kwargs)
+        elif isinstance(value, FunctionType):
+            notes.watch_variables_of(value)
         if not _is_constant(value):
             seen.attributes.pop(name)
             raise NotAnMLP(f"its forward reads {'.'.join([*path, name])}")
@@ -141,10 +174,11 @@ class _StandIn:
         return bool(self._traced[0])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, path, seen, obstacles = self._traced
+        module, path, seen, notes = self._traced
         if seen.had_hooks:
-            obstacles.append(f"{'.'.join(path)} has a hook, which could not fire")
+            notes.obstacles.append(f"{'.'.join(path)} has a hook, which could not fire")
         if type(module) is not FusedFP8Linear:
+            notes.watch_variables_of(type(module).forward)
             return _call(type(module).forward, self, *args, **kwargs)
         (x,) = *args, *kwargs.values()
         return x.tracer.create_proxy("call_function", _layer, (x, path), {})
