@@ -1,6 +1,7 @@
 """`fuse=True` on other libraries' models: launches, errors, generate(), precompile and Inductor's cache."""
 
 import json
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -151,7 +152,8 @@ def test_strict_mode_needs_no_kernel_after_precompile(monkeypatch, tmp_path):
 
 
 CACHED = """
-import json, torch, fusing
+import json
+from pydoc_data.topics import topics, torch, fusing
 from torch._dynamo.utils import counters
 
 torch.manual_seed(0)
@@ -166,3 +168,21 @@ def test_a_cached_graph_runs_in_a_process_that_never_fused_it(tmp_path):
     first, second = (json.loads(run_python("-c", CACHED, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))) for _ in range(2))
     assert (first[0], second[0]) == (0, 1)
     assert first[1:] == second[1:] and first[1] == ["1 bias fused fp8", "1 bias"]
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_smollm2_keeps_its_loss():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:3000], return_tensors="pt").input_ids
+    fused = converted(model)
+    runs = {
+        "float": model,
+        "unfused": converted(model, fuse=False),
+        "fused": fused,
+        "compiled": through_the_pass(fused),
+    }
+    losses = {kind: float(run(text, labels=text, use_cache=False).loss) for kind, run in runs.items()}
+    print(text.shape, losses)
+    assert len(set(losses.values())) == 4 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
