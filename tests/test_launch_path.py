@@ -159,6 +159,24 @@ def test_a_warm_layer_still_refuses_operands_that_do_not_fit_the_tokens(fake):
             bad()
 
 
+@pytest.mark.parametrize("recipe", [None, fusedfp8.Recipe("token", "channel")])
+@pytest.mark.parametrize(("frozen", "hidden", "intermediate"), [(True, 256, 128), (False, 133, 72)])
+def test_a_warm_expert_layer_is_not_checked_again_and_still_refuses(fake, recipe, frozen, hidden, intermediate):
+    layer = fusedfp8.FusedFP8Experts(4, hidden, intermediate, recipe=recipe).requires_grad_(False)
+    layer = layer.freeze() if frozen else layer
+    x, ids, scores = torch.empty(300, hidden), torch.zeros(300, 2, dtype=torch.int64), torch.empty(300, 2)
+    layer(x, ids, scores)
+    with mock.patch.object(dispatch, "check_moe", side_effect=AssertionError):
+        for m in (20, 77, 20):
+            layer(x[:m], ids[:m], scores[:m])
+            first, second = (launch.arguments for launch in fake.launches[-3:-1])
+            assert first.products[0].matrix.rows == second.tokens.matrix.rows == 2 * m
+            assert first.products[0].matrix.floats == second.tokens.matrix.floats
+    for bad in ((x[:9], ids, scores), (x, ids, scores[:9]), (x[:, :8], ids, scores), (x[0], ids[0, 0], scores[0, 0])):
+        with pytest.raises(ValueError):
+            layer(*bad)
+
+
 @pytest.mark.parametrize("schema", [schemas.LINEAR, schemas.LINEAR_INTO])
 def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
     x, w, out = torch.randn(3, K), torch.randn(2, N, K), torch.zeros(4, N)

@@ -15,16 +15,18 @@ from .._kernels import quantize as kernel_cast
 from .._kernels import routing as kernel_routing
 from .._kernels.addressing import may_overlap, share_elements
 from .._kernels.cast_apart import launcher_for
+from .._kernels.expert_layer import ExpertLayer
 from .._reference import cast as reference_cast
 from .._reference import linear as reference_linear
 from .._reference import routing as reference_routing
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
-from .signature import signature_of
+from .signature import moe_signature, signature_of
 
 HOPPER = (9, 0)
 
 # A launcher changes no state of its own, so threads share it, and an interrupt cannot leave it half set.
 _launchers: dict[Hashable, Callable[[LinearCall], Outputs]] = {}
+_expert_layers: dict[Hashable, ExpertLayer] = {}
 
 
 @functools.cache
@@ -76,9 +78,19 @@ def linear_into(call: LinearCall) -> Outputs:
 
 
 def moe(call: MoECall) -> torch.Tensor:
-    check_moe(call)
-    if not (call.x.numel() and call.ids.numel()):
-        return call.x.new_zeros(call.x.shape, dtype=call.out_dtype)
+    signature = moe_signature(call)
+    layer = _expert_layers.get(signature)
+    if layer is None:
+        check_moe(call)
+        if not (call.x.numel() and call.ids.numel()):
+            return call.x.new_zeros(call.x.shape, dtype=call.out_dtype)
+        if not (call.down.numel() and is_hopper(call.x.device)):
+            return _moe_step_by_step(call)
+        layer = _expert_layers[signature] = ExpertLayer(call)
+    return layer(call)
+
+
+def _moe_step_by_step(call: MoECall) -> torch.Tensor:
     routing = kernel_routing if is_hopper(call.x.device) else reference_routing
     sorted_choices = routing.sort_by_expert(call.ids, len(call.gate_up))
     rows = call.expert_rows(sorted_choices, linear)

@@ -141,6 +141,8 @@ def linear(call: LinearCall) -> Outputs:
 
 
 def moe(call: MoECall) -> Tensor:
+    if call.x.is_cuda and nothing_is_watching(call.inputs()):
+        return dispatch.moe(call)
     return _moe(*schemas.moe_arguments(call))  # type: ignore[no-any-return]
 
 

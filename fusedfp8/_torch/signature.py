@@ -12,6 +12,7 @@ from torch import Tensor
 from .._base import settings
 from .._base.call import Gradient, LinearCall
 from .._base.contract import Kind, find_op
+from .._base.moe_call import MoECall
 from .._base.recipe import DEFAULT
 from .checks import MAX_ROWS
 
@@ -48,6 +49,18 @@ def signature_of(call: LinearCall) -> Hashable:
         bounds, sources = groups.bounds, groups.sources
         parts += len(shape), groups.masked and shape[:1], groups.tail_is_read, bounds.shape, bounds.dtype, bounds.device
         parts.append(None if sources is None else (sources.ndim, sources.dtype, sources.device))
+    return tuple(parts)
+
+
+def moe_signature(call: MoECall) -> Hashable:
+    x, ids, weights, recipe = call.x, call.ids, call.weights, call.recipe
+    shape, choices = x.shape, ids.shape
+    fits = choices == weights.shape and len(shape) == len(choices) > 0 and shape[:-1] == choices[:-1]
+    parts = [settings.current, call.activation.text, call.out_dtype, recipe is DEFAULT or recipe]
+    parts.append(shape[-1] if fits and 0 < ids.numel() <= MAX_ROWS else None)
+    parts += x.dtype, x.device, ids.dtype, ids.device, weights.dtype, weights.device
+    for tensor in (call.gate_up, call.gate_up_scale, call.down, call.down_scale, *call.activation.tensors):
+        parts.append(None if tensor is None else (tensor.shape, tensor.dtype, tensor.device))
     return tuple(parts)
 
 
