@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
-from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands
+from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands, plain_layer
 from fusedfp8._kernels.arguments import gemm_arguments
 from fusedfp8._torch import dispatch
 
@@ -90,6 +90,7 @@ def forget_arguments():
         operands.tokens_argument,
         operands.weight_argument,
         operands.product_argument,
+        plain_layer._parameters,
         tensor_map.matrix_map,
     ):
         cached.cache_clear()

@@ -36,10 +36,12 @@ def counters_for(device: int, stream: int) -> int:
 def _identity(stream: int) -> Hashable:
     """A handle does not name a stream: the default ones have the same handle in every thread and context."""
     capturing, number = ctypes.c_int(), ctypes.c_uint64()
-    driver.checked((driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None),))
+    if status := driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None):
+        driver.checked((status,))
     if capturing.value:  # a stream may not be asked for its id now
         return number.value, stream, threading.get_ident()
-    driver.checked((driver.function("cuStreamGetId")(stream, number),))
+    if status := driver.function("cuStreamGetId")(stream, number):
+        driver.checked((status,))
     return number.value
 
 

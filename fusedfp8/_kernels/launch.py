@@ -1,4 +1,4 @@
-"""A loaded kernel, and its launch for a few neighbouring token counts. Neither holds an address, and neither changes once made."""
+"""A loaded kernel, and its launch for a few neighbouring token counts. Neither holds an address, or ever changes."""
 
 from typing import NamedTuple
 

@@ -57,11 +57,12 @@ class Launcher:
         self.limited = self.sms < card
         self.choose = chooser(self.problem, self.sms, batch_invariant)
         self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
+        self.launch_for = functools.lru_cache(REMEMBERED_LAUNCHES)(self._launch_for)
         self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
         # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
         self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
 
-    def launch_for(self, tokens: int, expected: int = 0) -> Launch:
+    def _launch_for(self, tokens: int, expected: int = 0) -> Launch:
         """`expected` is how many of an expert GEMM's rows are likely to be real."""
         likely = expected if 0 < expected < tokens else tokens
         config, split = self.choose(likely)
