@@ -1,5 +1,7 @@
 """The cast: the reference against the definition, and the kernels against the reference, bit for bit."""
 
+import itertools
+
 import numpy
 import oracle
 import pytest
@@ -7,6 +9,7 @@ import torch
 from forcing import on_every_kernel, one_of_each_family
 
 import fusedfp8
+from fusedfp8 import Recipe
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -87,3 +90,24 @@ def test_the_fused_cast_matches_the_reference(dtype):
         lambda: fusedfp8.linear(tokens, w, out_dtype=torch.float32), one_of_each_family
     ):
         assert torch.equal(out.T, oracle.cast_weights(w).dequantize()), config.name
+
+
+@pytest.mark.parametrize("shape", [(700, 1000), (3, 300, 520), (100, 9000)])
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe(block_k=256), Recipe("token", "channel")], ids=repr)
+def test_the_host_s_pieces_give_the_bits_of_one_cast(shape, recipe, monkeypatch):
+    x = (torch.randn(shape) * torch.rand(*shape[:-1], 1) * torch.rand(shape[-1])).bfloat16()
+    casts = fusedfp8.quantize, fusedfp8.quantize_weight
+    in_pieces = [cast(view, recipe) for cast in casts for view in (x, x.mT)]
+    monkeypatch.setattr("fusedfp8._reference.cast.PIECE", x.numel())
+    for found, expected in zip(in_pieces, [cast(view, recipe) for cast in casts for view in (x, x.mT)]):
+        oracle.assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), (128, 32768), (16, 512, 512)])
+def test_the_host_s_cast_needs_less_than_the_tensor_s_size(shape):
+    weight = torch.randn(shape).bfloat16()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fusedfp8.quantize_weight(weight)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    held = itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    assert weight.nbytes / 2 < max(held) < weight.nbytes

@@ -9,10 +9,37 @@ from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, sc
 FP8_MAX = 448.0
 # Low enough to keep the smallest gradients, and high enough that 1 / scale stays finite.
 AMAX_FLOOR = 2.0**-100
+# The cast makes several FP32 copies of what it is given, so on the host it is given this many elements at a time.
+PIECE = 2**17
 
 
 def cast(x: torch.Tensor, block_rows: int, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     """Values and scales of `x [..., rows, K]`, for blocks of `block_rows` rows."""
+    if x.numel() <= PIECE or not x.is_cpu:
+        return _cast_at_once(x, block_rows, recipe)
+    *stack, rows, width = x.shape
+    values = x.new_empty(x.shape, dtype=FP8)
+    scale = x.new_empty((*stack, ceil_div(rows, block_rows), scales_along(recipe, width)), dtype=torch.float32)
+    _cast_in_pieces(x, values, scale, block_rows, recipe)
+    return values, scale
+
+
+def _cast_in_pieces(
+    x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, block_rows: int, recipe: Recipe
+) -> None:
+    """Halves `x` between blocks, along its outermost dimension that has several, until it is small."""
+    dim = next((dim for dim, blocks in enumerate(scale.shape) if blocks > 1), None)
+    if x.numel() <= PIECE or dim is None:
+        values[...], scale[...] = _cast_at_once(x, block_rows, recipe)
+        return
+    block = [*[1] * (x.ndim - 2), block_rows, recipe.block_k][dim]
+    half = scale.shape[dim] // 2
+    cuts = (x, half * block), (values, half * block), (scale, half)
+    for x_half, values_half, scale_half in zip(*(each.tensor_split([cut], dim) for each, cut in cuts)):
+        _cast_in_pieces(x_half, values_half, scale_half, block_rows, recipe)
+
+
+def _cast_at_once(x: torch.Tensor, block_rows: int, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
     rows, width = x.shape[-2:]
     span = max(1, width) if has_whole_rows(recipe) else recipe.block_k
     padded = torch.nn.functional.pad(x.float(), (0, scales_along(recipe, width) * span - width, 0, -rows % block_rows))
