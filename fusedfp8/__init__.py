@@ -1,5 +1,7 @@
 """FP8 GEMMs for Hopper that take BF16 and do the cast themselves."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import epilogues, prologues
 from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
 from ._base.fp8_tensor import FP8Tensor
@@ -16,6 +18,9 @@ from ._modules.precompile import precompile
 from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
 from ._torch.op_check import check_op
+
+if TYPE_CHECKING:
+    from ._models.quantizer import FusedFP8Config as FusedFP8Config
 
 __version__ = "0.1.0"
 
@@ -50,6 +55,16 @@ __all__ = [
     "set_batch_invariant",
     "set_sm_limit",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`FusedFP8Config` needs transformers, which is optional and slow to import. So `__all__` leaves it out."""
+    if name != "FusedFP8Config":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._models.quantizer import FusedFP8Config
+
+    return FusedFP8Config
+
 
 # Pickles name a class by its module, so they must name the public one: the private ones may move.
 for _public in (CompileError, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe):

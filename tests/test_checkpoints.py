@@ -16,12 +16,12 @@ from tiny_models import (
     distance,
     frozen,
     logits,
+    own_save,
 )
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fusedfp8 import FP8Tensor, Recipe, convert, load_pretrained, quantize_weight, save_pretrained
-from fusedfp8._hf.scheme import describe, frozen_recipes
-from fusedfp8._modules.freezable import Freezable
+from fusedfp8._hf.scheme import anchored, frozen_recipes
 
 DEEPSEEK = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MODELS = [*((kind, {}) for kind in CONFIGS), ("qwen3_moe", RAGGED)]
@@ -67,7 +67,7 @@ def test_a_published_checkpoint_is_not_requantized(tmp_path, kind, sizes, scale_
     published = publish(tmp_path / "in", kind, scale_dtype, **sizes)
     model = load_pretrained(tmp_path / "in")
     assert_all_but_the_head_is_fp8(model)
-    save_pretrained(model, tmp_path / "out")
+    save_pretrained(model, tmp_path / "out", portable=sizes != RAGGED)
     widened = {key: tensor.float() if key.endswith("_scale_inv") else tensor for key, tensor in published.items()}
     assert_same_bits(load_file(tmp_path / "out" / "model.safetensors"), widened)
 
@@ -78,23 +78,9 @@ def test_loading_equals_converting_the_original(tmp_path, kind, sizes):
     assert_same_bits(load_pretrained(tmp_path).state_dict(), frozen(kind, **sizes).state_dict())
 
 
-def test_loading_makes_no_float_copy_of_an_fp8_weight(tmp_path, monkeypatch):
-    publish(tmp_path)
-    replaced, keep = [], Freezable._keep
-
-    def watching(self, name, *weight):
-        replaced.append(getattr(self, name).untyped_storage().nbytes())
-        keep(self, name, *weight)
-
-    monkeypatch.setattr(Freezable, "_keep", watching)
-    load_pretrained(tmp_path)
-    assert set(replaced) == {2}
-
-
 def test_a_left_layer_s_name_does_not_hide_a_frozen_one():
-    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("gate", "gate_proj", "up")})
-    convert(model, freeze=True, min_features=0, skip=["gate", "up"])
-    assert describe(model)["modules_to_not_convert"] == ["gate$", "up"]
+    in_fp8 = ["mlp.gate_proj", "mlp.up"]
+    assert [anchored(name, in_fp8) for name in ("mlp.gate", "up", "mlp.down")] == ["mlp.gate$", "up$", "mlp.down"]
 
 
 def test_a_model_saves_over_its_own_checkpoint(tmp_path):
@@ -222,7 +208,7 @@ def test_ue8m0_rounds_the_activations_scales_too(tmp_path):
     [Recipe(block_k=256, power_of_two=True), Recipe("token", "channel"), Recipe("token", "channel", 256, True)],
     ids=repr,
 )
-@pytest.mark.parametrize("save", [save_pretrained, transformers.PreTrainedModel.save_pretrained], ids=["ours", "own"])
+@pytest.mark.parametrize("save", [save_pretrained, own_save], ids=["ours", "own"])
 def test_every_recipe_saves_and_loads(tmp_path, kind, sizes, recipe, save):
     model = build(kind, **sizes)
     expected = logits(model)
@@ -244,9 +230,11 @@ def test_stock_transformers_reads_a_model_with_a_scale_for_each_channel(tmp_path
 def test_a_mixture_of_recipes_is_neither_saved_nor_loaded(tmp_path):
     convert(model := build("llama"), freeze=True, min_features=0, skip="mlp")
     convert(model, freeze=True, min_features=0, recipe=Recipe(power_of_two=True))
-    with pytest.raises(ValueError, match="must have one recipe"):
-        save_pretrained(model, tmp_path)
-    model.save_pretrained(tmp_path)
+    for save in (save_pretrained, type(model).save_pretrained):
+        with pytest.raises(ValueError, match="must have one recipe"):
+            save(model, tmp_path)
+    model.config.save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=[type(model).__name__])
     with pytest.raises(ValueError, match="weight_block_size"):
         load_pretrained(tmp_path)
 

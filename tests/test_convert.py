@@ -71,7 +71,7 @@ def test_a_layer_is_left_with_its_reason(build, name, reason):
     model = build()
     report = convert(model, freeze=True, min_features=16)
     assert report.converted == [] and reason in report.left[name]
-    assert f"{name}: {report.left[name]}" in str(report)
+    assert name in str(report) and report.left[name] in " ".join(str(report).split())
     assert not isinstance(model.get_submodule(name), FusedFP8Linear)
 
 
@@ -89,10 +89,35 @@ def test_skip_patterns_match_whole_parts_of_a_name(skip, left):
     assert list(convert(model, skip=skip, min_features=0).left) == left
 
 
-def test_freezing_keeps_ties():
+def test_a_skip_pattern_that_matches_nothing_gives_a_warning():
+    with pytest.warns(UserWarning) as caught:
+        convert(tree(up_proj=None, norm=nn.LayerNorm(32)), skip=["up", "norm", "up_proj"], min_features=0)
+    assert [str(each.message) for each in caught] == ["the skip pattern 'up' matches no module"]
+
+
+def test_the_report_groups_layers_and_accounts_for_every_parameter():
+    blocks = nn.ModuleList(tree(big=nn.Linear(32, 32, False), small=nn.Linear(8, 32, False)) for _ in range(30))
+    model = tree(
+        table=nn.Embedding(280, 32), blocks=blocks, conv=nn.Conv1d(32, 25, 4, bias=False), norm=nn.RMSNorm(640)
+    )
+    report = convert(model, freeze=True, min_features=16)
+    assert report.share == 0.6 and report.other == {"table.weight": "an embedding", "conv.weight": "part of a Conv1d"}
+    assert str(report).splitlines() == [
+        "Layers converted: 30. Left: 30. In FP8: 60.0% of 51,200 parameters.",
+        " 17.5%  table.weight: an embedding",
+        " 15.0%  blocks.*.small (30): 8 features are under min_features=16",
+        "  6.2%  conv.weight: part of a Conv1d",
+        "  1.2%  norms and other vectors",
+    ]
+    assert "min_features=0" in str(convert(tree(a=None)))
+
+
+@pytest.mark.parametrize("transparent", [False, True])
+def test_freezing_keeps_ties(transparent):
     model = tree(a=None, b=None, c=None, table=nn.Embedding(32, 32))
     model.b.weight, model.c.weight, model["again"] = model.a.weight, model.table.weight, model.a
-    report = convert(model, freeze=True, min_features=0)
+    report = convert(model, freeze=True, transparent=transparent, min_features=0)
+    model.half()
     assert report.converted == ["a", "again", "b"] and "tied to table" in report.left["c"]
     assert model.a.weight is model.b.weight and model.a.weight_scale_inv is model.b.weight_scale_inv
     assert model.c.weight is model.table.weight
@@ -102,9 +127,9 @@ def test_each_float_weight_is_released_before_the_next_is_cast(monkeypatch):
     model = tree(a=None, b=None, c=None)
     floats, alive, freeze = [weakref.ref(layer.weight) for layer in model.values()], [], FusedFP8Linear.freeze
 
-    def counting(self):
+    def counting(self, transparent):
         alive.append(sum(each() is not None for each in floats))
-        return freeze(self)
+        return freeze(self, transparent)
 
     monkeypatch.setattr(FusedFP8Linear, "freeze", counting)
     convert(model, freeze=True, min_features=0)

@@ -196,8 +196,6 @@ def test_a_ragged_checkpoint_loads_exactly_whatever_its_scales_are_stored_in(dev
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"0.weight_scale_inv": None}, r"lacks 0\.weight_scale_inv"),
-        ({"0.weight": None}, r"has 0\.weight_scale_inv but not the values"),
         ({"0.weight_scale_inv": torch.ones(3, 2)}, r"0\.weight_scale_inv must be \[2, 3\], not \[3, 2\]"),
         ({"0.weight_scale_inv": torch.ones(2, 3, dtype=torch.int32)}, r"0\.weight: scale must be FP32"),
         ({"0.weight": torch.ones(K, 256).to(FP8)}, r"0\.weight: .*shape must be \[256, 384\]"),
@@ -209,7 +207,7 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(changes, message, strict)
     model, source = (nn.Sequential(FusedFP8Linear(K, 256).freeze()) for _ in range(2))
     before, state = snapshot(model), source.state_dict() | changes
     with pytest.raises(RuntimeError, match=message):
-        model.load_state_dict({name: tensor for name, tensor in state.items() if tensor is not None}, strict=strict)
+        model.load_state_dict(state, strict=strict)
     assert_state(model, before)
 
 

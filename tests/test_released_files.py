@@ -110,11 +110,12 @@ def test_checkpoints(folder, outputs, name, recipe, device, tmp_path):
     model = fusedfp8.load_pretrained(folder / name, device=device)
     assert {module.recipe for module in model.modules() if getattr(module, "frozen", False)} == {RECIPES[recipe]}
     assert_logits(model, outputs["checkpoints"][name], device)
-    if name == "own":
-        model.save_pretrained(tmp_path)
+    stored = load_file(folder / name / "model.safetensors")
+    if name == "own":  # it holds the state dict, which stock transformers misreads, so no save writes it now
+        assert_same_bits(model.state_dict(), stored)
     else:
-        fusedfp8.save_pretrained(model, tmp_path)
-    assert_same_bits(*(load_file(each / "model.safetensors") for each in (tmp_path, folder / name)))
+        fusedfp8.save_pretrained(model, tmp_path, portable=False)
+        assert_same_bits(load_file(tmp_path / "model.safetensors"), stored)
 
 
 def load_program(folder, outputs, name):

@@ -6,10 +6,10 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from .._base.fp8_tensor import FP8Tensor
-from .._base.recipe import Recipe
 from .._fusion.marker import mark_for_fusion
-from .._modules.freezable import Freezable, Parts
-from .._torch.functional import linear_of_parts, quantize_weight
+from .._modules.freezable import Freezable
+from .._modules.layout import Layout
+from .._torch.functional import linear_of_parts
 
 
 class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
@@ -26,16 +26,8 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     def _input_width(self) -> int:
         return cast(int, self.nx)
 
-    @staticmethod
-    def _scale_shape(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
-        return Freezable._scale_shape(shape[::-1], recipe)[::-1]
-
-    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
-        result = quantize_weight(weight.T, self.recipe)
-        return result.data.T, result.scale.T
-
-    def _keep(self, name: str, data: torch.Tensor, scale: torch.Tensor) -> None:
-        super()._keep(name, data.T.contiguous().T, scale.T.contiguous().T)
+    def _layout(self, name: str) -> Layout:
+        return Layout(self.recipe, transposed=True)
 
     def forward(self, x: torch.Tensor | FP8Tensor) -> torch.Tensor:
         weight, scale = self._weight_parts("weight")

@@ -1,5 +1,6 @@
 """transformers' expert modules."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import nn
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
-from .._base.blocks import BLOCK, round_up
+from .._base.blocks import BLOCK, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
-from .._base.recipe import Recipe
+from .._base.recipe import Recipe, weight_scale_rows
 from .._modules.experts import FusedFP8Experts
-from .._modules.freezable import SCALE_SUFFIX, Parts
+from .._modules.layout import SCALE_SUFFIX, Layout, Padding
+from .._modules.reload import Piece
 from .._torch.checks import MAX_EXPERTS
 from .._torch.experts import SWIGLU, moe
 from ..epilogues import geglu
@@ -27,15 +29,34 @@ GATED_FORMS = {
 # The flags that transformers puts on an expert module, and the values that `moe` computes.
 PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 PLAIN_FP8_EXPERTS = {"activation_scheme": "dynamic", "limit": None, "swiglu_alpha": None, "gate_softcap": None}
+# What checkpoints call an expert's matrices: the stacked weight that each goes into, and which half of it.
+MATRICES = {
+    **dict.fromkeys(("gate_proj", "w1"), ("gate_up_proj", 0)),
+    **dict.fromkeys(("up_proj", "w3"), ("gate_up_proj", 1)),
+    **dict.fromkeys(("down_proj", "w2"), ("down_proj", 0)),
+}
+ONE_MATRIX = re.compile(rf"(?P<expert>\d+)\.(?P<matrix>{'|'.join(MATRICES)})\.weight")
 
 
 def are_experts(module: nn.Module) -> bool:
     return all(hasattr(module, flag) for flag in PLAIN_EXPERTS)
 
 
+def holds_stacks(name: str, module: nn.Module) -> bool:
+    """Experts that have a forward pass of their own, as Llama 4's do, lack those flags."""
+    return name.endswith("experts") and any(each.ndim == 3 for each in module.parameters(recurse=False))
+
+
 def why_unsupported(module: Any) -> str | None:
     has_own_gate = getattr(module._apply_gate, "__func__", None) is not _default_apply_gate
     return "the experts have a gate of their own" if has_own_gate else _why_not_these_settings(module, {})
+
+
+def why_not_these_fp8_experts(module: Any) -> str | None:
+    """For those of a checkpoint that transformers loaded in FP8 by itself."""
+    if tuple(module.block_size or ()) != (BLOCK, BLOCK) or module.intermediate_dim % BLOCK:
+        return "the experts must be made of whole 128x128 blocks; fusedfp8.load_pretrained takes ragged ones"
+    return _why_not_these_settings(module, PLAIN_FP8_EXPERTS)
 
 
 def _why_not_these_settings(module: Any, further_flags: Mapping[str, object]) -> str | None:
@@ -64,10 +85,7 @@ def fp8_experts_forward(
     self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """The same, for the experts of a checkpoint that transformers loaded in FP8 by itself."""
-    reason = _why_not_these_settings(self, PLAIN_FP8_EXPERTS)
-    if tuple(self.block_size or ()) != (BLOCK, BLOCK) or self.intermediate_dim % BLOCK:
-        reason = "the experts must be made of whole 128x128 blocks; fusedfp8.load_pretrained takes ragged ones"
-    if reason:
+    if reason := why_not_these_fp8_experts(self):
         raise ValueError(f"fusedfp8 cannot run {type(self).__name__}: {reason}")
     recipe = Recipe(power_of_two=self.down_proj_scale_inv.dtype == torch.float8_e8m0fnu)
     gate_up, down = (
@@ -85,6 +103,8 @@ class ConvertedExperts(FusedFP8Experts):
     the model's own.
     """
 
+    _pads = True  # unless a checkpoint has them stacked, and was quantized that way
+
     def _adopted(self) -> None:
         self.experts, self.hidden, self.stored_intermediate = self.down_proj.shape
         self.activation = GATED_FORMS[type(self.act_fn)]
@@ -99,25 +119,31 @@ class ConvertedExperts(FusedFP8Experts):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"activation": GATED_FORMS[type(state["_modules"]["act_fn"])], **state})
 
-    def _float_shape(self, name: str) -> torch.Size:
+    def _layout(self, name: str) -> Layout:
         size = self.stored_intermediate
-        matrix = (2 * size, self.hidden) if name == "gate_up_proj" else (self.hidden, size)
-        return torch.Size((self.experts, *matrix))
+        if size % BLOCK == 0 or not self._pads:
+            return Layout(self.recipe)
+        return Layout(self.recipe, padding=Padding(-2, 2, size) if name == "gate_up_proj" else Padding(-1, 1, size))
 
-    def _padded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        size, whole = self.stored_intermediate, round_up(self.stored_intermediate, BLOCK)
-        if size == whole or weight.shape != self._float_shape(name):
-            return weight
-        if name == "gate_up_proj":
-            padded = weight.new_zeros(self.experts, 2, whole, self.hidden)
-            padded[:, :, :size] = weight.unflatten(1, (2, size))
-            return padded.flatten(1, 2)
-        padded = weight.new_zeros(self.experts, self.hidden, whole)
-        padded[..., :size] = weight
-        return padded
+    def _piece(self, name: str, expert: int, half: int) -> Piece:
+        """One expert's gate, up or down matrix."""
+        size = self.stored_intermediate
+        if name == "down_proj":
+            return Piece((expert, slice(None), slice(size)), (expert,))
+        scale_rows = weight_scale_rows(self.recipe)
+        if size % scale_rows and not self._pads:
+            raise ValueError("these experts have blocks that hold rows of both gate and up, so they come only stacked")
+        first = half * (round_up(size, BLOCK) if self._pads else size)
+        scales = slice(first // scale_rows, ceil_div(first + size, scale_rows))
+        return Piece((expert, slice(first, first + size)), (expert, scales))
 
-    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
-        return super()._quantized(name, self._padded(name, weight.detach()))
+    def _pieces_in(self, keys: list[str]) -> dict[str, tuple[str, Piece]]:
+        pieces = {}
+        for match in filter(None, map(ONE_MATRIX.fullmatch, keys)):
+            expert, (name, half) = int(match["expert"]), MATRICES[match["matrix"]]
+            if self._is_frozen(name) and expert < self.experts:
+                pieces[match[0]] = name, self._piece(name, expert, half)
+        return pieces
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

@@ -2,18 +2,21 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from .scheme import Scheme, read_scheme
+from .scheme import Scheme, forget, read_scheme, stated
 
 Source = str | os.PathLike[str]
+DTYPES = {**str_to_torch_dtype, "F8_E8M0": torch.float8_e8m0fnu}
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 class Blueprint(NamedTuple):
@@ -26,41 +29,92 @@ class Blueprint(NamedTuple):
             return self.model_class._from_config(self.config, dtype=dtype)
 
 
-def fetch(source: Source, patterns: list[str]) -> Path:
-    if Path(source).is_dir():
-        return Path(source)
+def locate(source: Source) -> str:
+    """A folder with its `~` expanded, or a hub name."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return str(folder)
     if not isinstance(source, str) or source.startswith(("/", ".", "~")):
         raise FileNotFoundError(f"name_or_folder must be a folder or a hub name, and there is no folder {source}")
-    return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return source
 
 
-def read_blueprint(source: Source) -> Blueprint:
-    folder = fetch(source, ["config.json"])
-    if not (folder / "config.json").is_file():
+def read_blueprint(source: Source, **hub_options: Any) -> Blueprint:
+    """The class comes from `architectures`, as a publisher may have a `model_type` of its own for it."""
+    source = locate(source)
+    if Path(source).is_dir() and not Path(source, hub_options.get("subfolder") or "", "config.json").is_file():
         raise FileNotFoundError(f"{source} has no config.json")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    schemes = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
-    name = (config.architectures or [""])[0]
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub_options)
+    name = (settings.get("architectures") or [""])[0]
     model_class = getattr(transformers, name, None)
     if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
         raise ValueError(f"the config's architectures must name a model that transformers has, not {name!r}")
-    return Blueprint(model_class, config, next((read_scheme(each) for each in schemes if each is not None), None))
+    if settings.get("model_type") in transformers.CONFIG_MAPPING:
+        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    else:
+        config_class = getattr(transformers, name).config_class
+        config = config_class.from_dict(settings | {"model_type": config_class.model_type})
+    quantization = stated(config)
+    forget(config)
+    return Blueprint(model_class, config, None if quantization is None else read_scheme(quantization))
 
 
-def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    """They are mapped from the files, so they take no memory until they are read."""
-    index, names = folder / "model.safetensors.index.json", {"model.safetensors"}
-    if not (folder / "model.safetensors").is_file() and index.is_file():
-        try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"{index} must be JSON with a weight_map") from error
-    tensors: dict[str, torch.Tensor] = {}
-    for name in sorted(names):
-        if Path(name).name != name:
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor, if readers would take the folder's checkpoint from shards."""
+    index = folder / SAFE_WEIGHTS_INDEX_NAME
+    if (folder / SAFE_WEIGHTS_NAME).is_file() or not index.is_file():
+        return {}
+    try:
+        files = dict(json.loads(index.read_bytes())["weight_map"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{index} must be JSON with a weight_map") from error
+    for name in files.values():
+        if not isinstance(name, str) or Path(name).name != name:
             raise ValueError(f"{index} must name files in its own folder, not {name!r}")
-        try:
-            tensors |= load_file(folder / name)
-        except SafetensorError as error:
-            raise ValueError(f"{folder / name} is damaged: {error}") from error
-    return tensors
+    return files
+
+
+class Checkpoint:
+    """Reads a tensor at a time. The files are not mapped, since pages that were read would stay in memory."""
+
+    def __init__(self, files: Iterable[Source]) -> None:
+        self.files = [Path(file) for file in files]
+        self.tensors: dict[str, torch.Tensor] = {}  # on the meta device
+        self._sources: dict[str, Any] = {}
+        homes: set[tuple[str, str]] = set()
+        for file in self.files:
+            for key, source in _open(file).items():
+                if key in self._sources and not _same_bytes(self.read(key), source[...]):
+                    raise ValueError(f"{key} is in {file.name} and in another shard, with other values: one is stale")
+                self._sources[key], self.tensors[key] = source, _on_meta(source)
+                homes.add((key, file.name))
+        index = read_index(self.files[0].parent) if self.files else {}
+        if set(index.values()) == {file.name for file in self.files}:
+            for key, name in index.items():
+                if key in self.tensors and (key, name) not in homes:
+                    raise ValueError(f"{key} is not in {name}, where the index has it: the copy elsewhere may be stale")
+
+    def read(self, key: str) -> torch.Tensor:
+        return self._sources[key][...]  # type: ignore[no-any-return]
+
+    def is_modelopt_s(self) -> bool:
+        return any((file.parent / MODELOPT_FILE).is_file() for file in self.files)
+
+
+def _open(file: Path) -> dict[str, Any]:
+    if file.suffix != ".safetensors":
+        return load_state_dict(str(file))  # type: ignore[no-any-return]
+    try:
+        opened = safe_open(file, "pt", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from error
+    return {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118 (it is no mapping)
+
+
+def _on_meta(source: Any) -> torch.Tensor:
+    if isinstance(source, torch.Tensor):
+        return source.to("meta")
+    return torch.empty(source.get_shape(), dtype=DTYPES.get(source.get_dtype(), torch.uint8), device="meta")
+
+
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))

@@ -5,13 +5,15 @@ from transformers.pytorch_utils import Conv1D
 
 from .._modules.freezable import Freezable
 from .conv1d import FusedFP8Conv1D
-from .experts import ConvertedExperts, are_experts, why_unsupported
+from .experts import ConvertedExperts, are_experts, holds_stacks, why_unsupported
 
 
-def replacement(module: nn.Module) -> type[Freezable] | str | None:
+def replacement(name: str, module: nn.Module) -> type[Freezable] | str | None:
     """The class; or the reason why this layer has none; or None if it is no such layer."""
     if isinstance(module, Conv1D):
         return FusedFP8Conv1D if type(module) is Conv1D else f"{type(module).__name__} is a subclass of Conv1D"
     if are_experts(module):
         return why_unsupported(module) or ConvertedExperts
+    if holds_stacks(name, module):
+        return f"{type(module).__name__} has a forward pass of its own"
     return None

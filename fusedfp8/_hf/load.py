@@ -1,133 +1,177 @@
-"""Loading an FP8 checkpoint. transformers loads the float tensors, and the FP8 ones never pass through it."""
+"""Freezes weights as transformers loads a model. It loads the other tensors, and places, shards and ties them all."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
-import transformers
 from torch import nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.accelerate import get_device
 
-from .._base.blocks import FP8
-from .._base.fp8_tensor import SCALE_DTYPES
-from .._base.recipe import Recipe
-from .._modules.adopt import adopt
-from .._modules.freezable import SCALE_SUFFIX, Freezable, Parts
-from .._modules.linear import FusedFP8Linear
-from .._reference.cast import quantize_weight
-from .files import Source, fetch, read_blueprint, read_tensors
-from .layers import replacement
-from .pieces import Piece, padded_shape, stored_pieces
-from .scheme import Scheme, record
-
-Tensors = dict[str, torch.Tensor]
+from .._base.blocks import BLOCK
+from .._base.recipe import Recipe, has_whole_rows, weight_scale_rows
+from .._modules.forms import is_sharded, local, shard_of, sharded_like
+from .._modules.freezable import Freezable
+from .._modules.layout import SCALE_SUFFIX, Parts
+from .._modules.transparent import wrap
+from .experts import ConvertedExperts
+from .names import KEPT_UNPADDED_SCALES
+from .stored import Contents, freeze_floats
 
 
-class Stored(NamedTuple):
-    """One frozen weight, still in the checkpoint's pieces."""
+class Loader:
+    """For layers that have our classes already, and float weights on the meta device."""
 
-    shape: torch.Size
-    scale_shape: tuple[int, ...]
-    parts: list[tuple[Piece, Parts]]
+    def __init__(self, contents: Contents, layers: dict[str, Freezable], is_parallel: bool) -> None:
+        self.contents, self.layers = contents, layers
+        self.device_map: Any = None
+        self.missing_keys: set[str] = set()  # transformers' own set, once a weight has come through here
+        self.weights = {f"{path}.{leaf}" for path, layer in layers.items() for leaf in layer._weight_names}
+        self.claims: dict[str, str] = {}  # the stored tensors that we read ourselves, with their weights' names
+        for path, layer in layers.items():
+            self._prepare(path, layer, is_parallel)
 
-    def joined(self, device: torch.device, recipe: Recipe) -> Parts:
-        data = torch.zeros(self.shape, dtype=FP8, device=device)
-        of_padding = quantize_weight(torch.zeros(1, 1, device="cpu"), recipe)[1].item()
-        scale = data.new_full(self.scale_shape, of_padding, dtype=torch.float32)
-        for piece, (values, scales) in self.parts:
-            data[piece.values], scale[piece.scales] = values, scales.float()
-        return data, scale
+    def _prepare(self, path: str, layer: Any, is_parallel: bool) -> None:
+        contents, names = self.contents, [f"{path}.{leaf}" for leaf in layer._weight_names]
+        stored = {name: contents.weights[name] for name in names if name in contents.weights}
+        in_fp8 = any(each.is_fp8 for each in stored.values())
+        if isinstance(layer, ConvertedExperts):
+            gate_up = names[0]
+            is_stacked = in_fp8 and gate_up in stored and not stored[gate_up].is_apart
+            is_as_cast = is_stacked and contents.stored_shape(gate_up) == layer.gate_up_proj.shape
+            was_as_cast = contents.kept_scales.get(gate_up, "").startswith(KEPT_UNPADDED_SCALES)
+            layer._pads = not (is_as_cast or was_as_cast)
+        for name, weight in stored.items():
+            contents.check_weight(name, layer, in_fp8)
+            # transformers reads only a rank's own part of a float tensor, and stacks what our pieces cannot hold.
+            if in_fp8 or not (is_parallel or (weight.is_apart and not getattr(layer, "_pads", True))):
+                keys = [key for entry in weight.entries for key in (entry.key, entry.scale_key) if key]
+                self.claims |= {contents.names.renamed(key): name for key in keys}
+        layer._hf_quantized_needs_local_tp = True
+        # Or transformers would draw random numbers for a float copy of each weight.
+        if getattr(layer, "bias", None) is None or f"{path}.bias" in contents.present:
+            layer._is_hf_initialized = True
+
+    def load(self, name: str) -> dict[str, torch.Tensor]:
+        path, _, leaf = name.rpartition(".")
+        layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
+        assert empty is not None
+        device = torch.device(get_device(self.device_map, name, valid_torch_device=True))
+        parts = self.contents.read(name, layer, device, empty.dtype)
+        return self._place(name, self._own_part(name, parts, empty) if is_sharded(empty) else parts)
+
+    def cast(self, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+        """A float weight that transformers has read: this rank's part of it, if it is sharded."""
+        path, _, leaf = name.rpartition(".")
+        layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
+        if weight.shape != local(empty).shape:
+            raise ValueError(f"{name} must be {list(local(empty).shape)}, not {list(weight.shape)}")
+        self._note_own_sizes(layer)
+        kept_scale = None if is_sharded(empty) else self.contents.kept_scale(name)
+        return self._place(name, freeze_floats(weight, layer._layout(leaf), kept_scale))
+
+    def _note_own_sizes(self, layer: Any) -> None:
+        if isinstance(layer, ConvertedExperts) and is_sharded(layer.down_proj):
+            layer.experts, _, layer.stored_intermediate = local(layer.down_proj).shape
+
+    def _own_part(self, name: str, parts: Parts, empty: Any) -> Parts:
+        from torch.distributed.tensor import Replicate
+
+        layer = self.layers[name.rpartition(".")[0]]
+        recipe: Recipe = layer.recipe
+        blocks = [1, weight_scale_rows(recipe), 1 if has_whole_rows(recipe) else recipe.block_k][-empty.ndim :]
+        of_scale = list(empty.placements)
+        for dim, (size, own, block) in enumerate(zip(empty.shape, local(empty).shape, blocks)):
+            cuts = {
+                i: each
+                for i, each in enumerate(empty.placements)
+                if getattr(each, "dim", None) in (dim, dim - empty.ndim)
+            }
+            runs = math.prod(
+                empty.device_mesh.size(i) * int(getattr(each, "split_factor", 1)) for i, each in cuts.items()
+            )
+            if own != size and (size % (runs * block) or parts[0].shape[dim] != size):
+                raise ValueError(
+                    f"{name} is stored in FP8, so its shards must be whole blocks of {BLOCK}: "
+                    f"{list(empty.shape)} cannot be cut into {list(local(empty).shape)}"
+                )
+            if has_whole_rows(recipe) and dim == empty.ndim - 1:
+                of_scale = [Replicate() if i in cuts else each for i, each in enumerate(of_scale)]
+        data, scale = local(shard_of(parts[0], empty)), local(shard_of(parts[1], empty, of_scale))
+        return data.contiguous(), scale.contiguous()
+
+    def _place(self, name: str, parts: Parts) -> dict[str, torch.Tensor]:
+        """Gives the tensors that transformers must write to disk, if the weight is offloaded there."""
+        path, _, leaf = name.rpartition(".")
+        layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
+        assert empty is not None
+        layout = layer._layout(leaf)
+        is_on_disk = get_device(self.device_map, name) == "disk"
+        if is_on_disk:  # accelerate wants an offloaded weight in its stored shape
+            layout = layout._replace(padding=None)
+        data, scale = map(layout.for_kernels, parts)
+        weight = wrap(data.to("meta") if is_on_disk else data, scale, layout, empty.dtype)
+        parameter = nn.Parameter(sharded_like(empty, weight, whole_shape=True), requires_grad=False)
+        parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+        layer._parameters[leaf], layer._buffers[leaf + SCALE_SUFFIX], layer._transparent = parameter, scale, True
+        return {name: data.contiguous(), name + SCALE_SUFFIX: scale.contiguous()} if is_on_disk else {}
+
+    def finish(self) -> None:
+        """Gives tied layers their leader's scales, and freezes any weight that came by another way."""
+        owners: dict[int, Freezable] = {}
+        for layer in self.layers.values():
+            if isinstance(layer, ConvertedExperts) and is_sharded(layer.down_proj):
+                self._note_own_sizes(layer)
+                layer._pads = local(layer.down_proj).fp8_layout.padding is not None
+        for layer in sorted(self.layers.values(), key=lambda each: not each.frozen):
+            owner = owners.setdefault(id(layer._parameters[layer._weight_names[0]]), layer)
+            if owner is layer:
+                layer.freeze(transparent=True)
+            else:
+                layer._share_frozen_weights(owner)
 
 
-def load(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any:
-    blueprint = read_blueprint(source)
-    if (scheme := blueprint.scheme) is None:
-        raise ValueError(f"{source} has no quantization_config: load it with transformers, then call convert")
-    folder = fetch(source, ["generation_config.json", "model*.safetensors", "model.safetensors.index.json"])
-    tensors, dtype = read_tensors(folder), dtype or blueprint.config.dtype or torch.bfloat16
-    if any(key.endswith(SCALE_SUFFIX) for key in tensors):  # as a model's own `save_pretrained` names them
-        scheme = scheme._replace(scale_suffix=SCALE_SUFFIX)
-    _check_pairs(tensors, scheme.scale_suffix)
+class ClaimedWeights(WeightConverter):  # type: ignore[misc]
+    """Takes the loader's stored tensors out of transformers' hands, and loads each weight when its turn comes."""
 
-    skeleton = blueprint.on_meta(dtype)
-    layers: dict[str, tuple[type[Freezable], dict[str, Stored]]] = {}
-    for path, module in skeleton.named_modules(remove_duplicate=False):
-        cls = FusedFP8Linear if type(module) is nn.Linear else replacement(module)
-        if isinstance(cls, type) and (weights := _take_layer(skeleton, path, cls, tensors, scheme)):
-            layers[path] = cls, weights
-            for name in weights:  # a stand-in of one element, so that transformers neither allocates nor initializes
-                tensors[f"{path}.{name}"] = torch.zeros((), dtype=dtype).expand(getattr(module, name).shape)
+    PATTERN = "fusedfp8"
 
-    model, found = blueprint.model_class.from_pretrained(
-        None,
-        config=blueprint.config,
-        state_dict=tensors,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
-    _check_floats(found)
-    if not layers:
-        raise ValueError(f"{source} has a quantization_config but no FP8 weight: its files may be from two saves")
-    for path, (cls, weights) in layers.items():
-        layer = adopt(model.get_submodule(path), cls, scheme.recipe)
-        for name, stored in weights.items():
-            layer._keep(name, *stored.joined(device, scheme.recipe))
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    model.name_or_path = model.config.name_or_path = str(source)
-    record(model)
-    return model.to(device)
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(self.PATTERN, self.PATTERN, [Cast(loader)])
+        self.loader = loader
+
+    def __deepcopy__(self, memo: object) -> "ClaimedWeights":
+        """transformers copies a converter for each weight, to collect its tensors. This one collects none."""
+        return self
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        name = self.loader.claims.get(source_key)
+        return (source_key, None) if name is None else (name, self.PATTERN)
+
+    def add_tensor(self, *arguments: Any) -> None:
+        pass
+
+    @torch.inference_mode(False)
+    def convert(self, layer_name: str, loading_info: Any = None, **context: Any) -> dict[str, torch.Tensor]:
+        self.loader.missing_keys = loading_info.missing_keys
+        loading_info.missing_keys.discard(layer_name)
+        return self.loader.load(layer_name)
 
 
-def _check_pairs(tensors: Tensors, suffix: str) -> None:
-    for key, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.element_size() == 1 and not key.endswith(suffix):
-            if tensor.dtype != FP8:
-                raise ValueError(f"{key} must be {FP8}, not {tensor.dtype}")
-            if key + suffix not in tensors:
-                raise ValueError(f"{key} is FP8, but the checkpoint lacks {key + suffix}")
+class Cast(ConversionOps):  # type: ignore[misc]
+    """The last step for a float weight that transformers reads, because it is sharded, joined or cut."""
 
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
 
-def _take_layer(
-    model: nn.Module, path: str, cls: type[Freezable], tensors: Tensors, scheme: Scheme
-) -> dict[str, Stored]:
-    """Moves a layer's FP8 weights out of `tensors`. A layer that was stored as floats has none."""
-    shapes = {name: getattr(model.get_submodule(path), name).shape for name in cls._weight_names}
-    pieces = {}
-    for name, shape in shapes.items():
-        key = f"{path}.{name}"
-        pieces[name] = {key: Piece()} if key in tensors else stored_pieces(model, key, shape, scheme.recipe)
-    if not all(pieces.values()) or not any(
-        key + scheme.scale_suffix in tensors for each in pieces.values() for key in each
-    ):
-        return {}
-    weights = {}
-    for name, shape in shapes.items():
-        whole = torch.empty(padded_shape(name, shape), device="meta")
-        parts = [
-            (piece, _take(tensors, key, whole[piece.values].shape, cls, scheme)) for key, piece in pieces[name].items()
-        ]
-        weights[name] = Stored(whole.shape, cls._scale_shape(whole.shape, scheme.recipe), parts)
-    return weights
-
-
-def _take(tensors: Tensors, key: str, shape: torch.Size, cls: type[Freezable], scheme: Scheme) -> Parts:
-    scale_key, scale_shape = key + scheme.scale_suffix, cls._scale_shape(shape, scheme.recipe)
-    for each, wanted, dtypes in ((key, shape, (FP8,)), (scale_key, scale_shape, SCALE_DTYPES)):
-        if each not in tensors:
-            raise ValueError(f"the checkpoint lacks {each}")
-        if tensors[each].shape != wanted:
-            raise ValueError(f"{each} must be {list(wanted)}, not {list(tensors[each].shape)}")
-        if tensors[each].dtype not in dtypes:
-            raise ValueError(f"{each} must be {' or '.join(map(str, dtypes))}, not {tensors[each].dtype}")
-    return tensors.pop(key), tensors.pop(scale_key)
-
-
-def _check_floats(found: dict[str, Any]) -> None:
-    """transformers only warns of these, and leaves random or unscaled weights."""
-    for key in sorted(found["unexpected_keys"]):
-        if "scale" in key.rpartition(".")[2]:
-            raise ValueError(f"{key} scales a tensor that fusedfp8 cannot run in FP8")
-    for key, stored, wanted in sorted(found["mismatched_keys"]):
-        raise ValueError(f"{key} must be {list(wanted)}, not {list(stored)}")
-    for key in sorted(found["missing_keys"]):
-        raise ValueError(f"the checkpoint lacks {key}")
+    @torch.inference_mode(False)
+    def convert(self, input_dict: dict[str, Any], missing_keys: set[str], **context: Any) -> dict[str, Any]:
+        self.loader.missing_keys = missing_keys
+        result: dict[str, Any] = {}
+        for name, value in input_dict.items():
+            if name in self.loader.weights:
+                missing_keys.discard(name)
+                result |= self.loader.cast(name, value[0] if isinstance(value, list) else value)
+            else:
+                result[name] = value
+        return result

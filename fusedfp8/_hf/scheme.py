@@ -1,17 +1,22 @@
 """A checkpoint's `quantization_config`: the ones we read, and the one we write."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from .._base.blocks import BLOCK
 from .._base.recipe import Recipe, has_whole_rows
-from .._modules.freezable import SCALE_SUFFIX, Freezable
-from .experts import ConvertedExperts
-from .layers import replacement
+from .._modules.freezable import Freezable
+from .._modules.layout import FINER_BLOCKS
+from .experts import are_experts, holds_stacks
 
 COMPRESSED_SUFFIX = "_scale"
+CONFIG_KEYS = ("quantization_config", "compression_config")  # early versions of llm-compressor wrote the second
+# The recipe's block, where `weight_block_size` is one of `FINER_BLOCKS`.
+OWN_BLOCK = "fusedfp8_block_size"
 
 # For each key, the values that we compute as the publisher meant. None stands for a missing key.
 Rules = Mapping[str, tuple[object, ...]]
@@ -19,13 +24,12 @@ _SCALE_FORMAT: Rules = {"scale_fmt": ("float", "ue8m0", None)}
 DEEPSEEK: Rules = {
     "weight_block_size": ([BLOCK, BLOCK], [BLOCK, 2 * BLOCK]),
     "activation_scheme": ("dynamic", None),
-    "fmt": ("e4m3", None),
+    "fmt": ("e4m3", "float8_e4m3fn", None),
     "expert_dtype": ("fp8", None),
     **_SCALE_FORMAT,
 }
 COMPRESSED: Rules = {
     "kv_cache_scheme": (None,),
-    "sparsity_config": (None, {}),
     "transform_config": (None, {}),
     # These two are ours, for the recipes that the format has no word for.
     "block_k": (BLOCK, 2 * BLOCK, None),
@@ -43,11 +47,12 @@ COMPRESSED_GROUPS: Mapping[str, Mapping[str, Rules]] = {
         "input_activations": {**_E4M3, "strategy": ("token",), "dynamic": (True,)},
     },
 }
+KINDS = {"block": ("block", "block"), "channel": ("token", "channel")}  # a `Recipe`'s, by strategy
 
 
 class Scheme(NamedTuple):
     recipe: Recipe
-    scale_suffix: str  # what follows a weight's name in its scale's
+    finer_block: tuple[int, ...] | None = None  # that each stored scale is for, if it is not the recipe's
 
 
 def _require(path: str, settings: object, rules: Rules) -> None:
@@ -65,33 +70,52 @@ def read_scheme(config: Any) -> Scheme:
     _require(path, config, {"quant_method": ("fp8", "compressed-tensors")})
     power_of_two = config.get("scale_fmt") == "ue8m0"
     if config["quant_method"] == "fp8":
+        stored = config.get("weight_block_size")
+        if OWN_BLOCK in config:
+            _require(path, config, {"weight_block_size": tuple(map(list, FINER_BLOCKS))})
+            config = config | {"weight_block_size": config[OWN_BLOCK]}
         _require(path, config, DEEPSEEK)
-        return Scheme(Recipe(block_k=config["weight_block_size"][1], power_of_two=power_of_two), SCALE_SUFFIX)
+        recipe = Recipe(block_k=config["weight_block_size"][1], power_of_two=power_of_two)
+        return Scheme(recipe, tuple(stored) if OWN_BLOCK in config else None)
     _require(path, config, COMPRESSED)
+    _require(f"{path}.sparsity_config", config.get("sparsity_config") or {}, {"format": ("dense", None)})
+    if not config.get("config_groups"):
+        raise ValueError(f"{path} must have config_groups")
     strategies = tuple(COMPRESSED_GROUPS)
-    for name, group in config.get("config_groups", {}).items():
-        _require(f"{path}.config_groups.{name}", group, {"output_activations": (None,)})
-        _require(f"{path}.config_groups.{name}.weights", group.get("weights"), {"strategy": strategies})
-        strategies = (group["weights"]["strategy"],)  # a model has one recipe
-        for part, rules in COMPRESSED_GROUPS[strategies[0]].items():
-            _require(f"{path}.config_groups.{name}.{part}", group.get(part), rules)
-    kinds = ("token", "channel") if strategies == ("channel",) else ("block", "block")
-    return Scheme(Recipe(*kinds, config.get("block_k") or BLOCK, power_of_two), COMPRESSED_SUFFIX)
+    for name, group in config["config_groups"].items():  # a model has one recipe
+        strategies = (strategy_of(f"{path}.config_groups.{name}", group, strategies),)
+    return Scheme(Recipe(*KINDS[strategies[0]], config.get("block_k") or BLOCK, power_of_two))
+
+
+def strategy_of(path: str, group: Any, allowed: tuple[str, ...] = tuple(COMPRESSED_GROUPS)) -> str:
+    """Of one of compressed-tensors' groups."""
+    _require(path, group, {"output_activations": (None,)})
+    _require(f"{path}.weights", group.get("weights"), {"strategy": allowed})
+    strategy: str = group["weights"]["strategy"]
+    for part, rules in COMPRESSED_GROUPS[strategy].items():
+        _require(f"{path}.{part}", group.get(part), rules)
+    return strategy
+
+
+def frozen_layers(model: nn.Module) -> dict[str, Freezable]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if isinstance(module, Freezable) and module.frozen}
 
 
 def frozen_recipes(model: nn.Module) -> list[Recipe]:
-    return list(dict.fromkeys(each.recipe for each in model.modules() if isinstance(each, Freezable) and each.frozen))
+    return list(dict.fromkeys(each.recipe for each in frozen_layers(model).values()))
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
-    """The config of a model's frozen layers: DeepSeek-V3's for blocks, and compressed-tensors' for channels."""
-    recipe, *others = frozen_recipes(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    frozen = [name for name, module in modules.items() if isinstance(module, Freezable) and module.frozen]
-    layers = [name for name, each in modules.items() if isinstance(each, (nn.Linear, Freezable)) or replacement(each)]
-    floats = [name for name in layers if name not in frozen]
-    scale_format = {"scale_fmt": "ue8m0"} if recipe.power_of_two else {}
-    if has_whole_rows(recipe) and not others:
+def describe(recipe: Recipe | None, left: list[str], block: tuple[int, int] | None = None) -> dict[str, Any]:
+    """DeepSeek-V3's config for blocks, and compressed-tensors' for channels.
+
+    Args:
+        recipe: None for a mixture, which nothing should load.
+        left: the layers that are stored as floats.
+        block: that each stored scale is for, if it is smaller than the recipe's.
+    """
+    extras: dict[str, Any] = {"scale_fmt": "ue8m0"} if recipe and recipe.power_of_two else {}
+    if recipe and has_whole_rows(recipe):
         group = {
             part: {key: allowed[0] for key, allowed in rules.items()}
             for part, rules in COMPRESSED_GROUPS["channel"].items()
@@ -101,25 +125,61 @@ def describe(model: nn.Module) -> dict[str, Any]:
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], **group}},
-            "ignore": floats,
-            **scale_format,
+            "ignore": left,
+            **extras,
             **({} if recipe.block_k == BLOCK else {"block_k": recipe.block_k}),
         }
-    # Some versions of transformers match these as regular expressions from the start of a name, so that `mlp.gate`
-    # would also skip `mlp.gate_proj`. Other readers want plain names, so only such a one is anchored.
+    size = None if recipe is None else [BLOCK, recipe.block_k]
+    if block and list(block) != size:
+        size, extras[OWN_BLOCK] = list(block), size
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": None if others else [BLOCK, recipe.block_k],  # so that nothing loads a mixture wrongly
-        "modules_to_not_convert": [name + "$" * any(other.startswith(name) for other in frozen) for name in floats],
-        **scale_format,
+        "weight_block_size": size,
+        "modules_to_not_convert": left,
+        **extras,
     }
 
 
+def float_layers(model: nn.Module, in_fp8: Collection[str]) -> list[str]:
+    """Those that a reader would expect in FP8, unless it is told otherwise."""
+    return [
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name not in in_fp8
+        and (isinstance(module, (nn.Linear, Conv1D, Freezable)) or are_experts(module) or holds_stacks(name, module))
+    ]
+
+
+def anchored(name: str, in_fp8: Collection[str]) -> str:
+    """transformers also skips a layer whose name only starts or ends with a listed one, as `mlp.gate_proj` starts
+    with `mlp.gate`. Other readers want plain names, so only such a one becomes a regular expression."""
+    return name + "$" if any(other.startswith(name) or other.endswith(name) for other in in_fp8) else name
+
+
 def record(model: Any) -> None:
-    """Keeps the model's own `save_pretrained`, which `Trainer` calls, from parting FP8 values from their scales."""
-    if frozen_recipes(model):
-        model.config.quantization_config = describe(model)
-    if any(isinstance(module, ConvertedExperts) and module.frozen for module in model.modules()):
-        model._weight_conversions = []  # they would unstack the values alone
+    """Says in the config that the model is quantized, as transformers' own quantizers do. Its models branch on that."""
+    if not (recipes := frozen_recipes(model)):
+        return
+    frozen, recipe = frozen_layers(model), recipes[0] if len(recipes) == 1 else None
+    left = float_layers(model, frozen)
+    if not (recipe and has_whole_rows(recipe)):
+        left = [anchored(name, frozen) for name in left]
+    forget(model.config)
+    model.config.quantization_config = describe(recipe, left)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config._is_quantized = True
+
+
+def forget(config: Any) -> None:
+    for each in (config, config.get_text_config()):
+        for key in CONFIG_KEYS:
+            vars(each).pop(key, None)
+
+
+def stated(config: Any) -> Any:
+    """What a model's config says of its quantization, if anything."""
+    found = (vars(each).get(key) for key in CONFIG_KEYS for each in (config, config.get_text_config()))
+    return next((each for each in found if each is not None), None)

@@ -1,37 +1,29 @@
 """`convert`."""
 
+import contextlib
+import importlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
-from .._base.recipe import Recipe, check_recipe
+from .._base.blocks import FLOAT_DTYPES
+from .._base.recipe import Recipe
 from .._modules.adopt import adopt
-from .._modules.freezable import Freezable
+from .._modules.freezable import ON_JOINING_A_MODEL, Freezable, check_flags
 from .._modules.fuse import fuse_model
-from .selection import select, transformers_models
-
-
-@dataclass(frozen=True)
-class Report:
-    converted: list[str]  # the layers that now run in FP8
-    left: dict[str, str]  # the others, each with its reason
-    fused: list[str] = field(default_factory=list)  # the MLPs that are fused without torch.compile
-    unfused: dict[str, str] = field(default_factory=dict)  # modules like them that are not, each with its reason
-
-    def __str__(self) -> str:
-        lines = [f"  {name}: {reason}" for name, reason in self.left.items()]
-        if self.fused or self.unfused:
-            lines.append(f"Modules fused without torch.compile: {len(self.fused)}. Left: {len(self.unfused)}.")
-            lines += [f"  {name}: {reason}" for name, reason in self.unfused.items()]
-        return "\n".join([f"Layers converted: {len(self.converted)}. Left: {len(self.left)}.", *lines])
+from .readers import layers_whose_weight_is_read
+from .report import Report, report_on
+from .selection import checked_options, is_prequantized, select, transformers_models
 
 
 def convert(
     model: nn.Module,
     *,
     freeze: bool = False,
+    transparent: bool = False,
     skip: str | Iterable[str] = (),
     recipe: Recipe | None = None,
     min_features: int = 1024,
@@ -42,6 +34,7 @@ def convert(
     Args:
         model: its modules, parameters, ties and hooks stay the same objects.
         freeze: keep only FP8 weights. Each float weight is released before the next is cast.
+        transparent: make frozen weights look like the float ones to other code.
         skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
         recipe: for the layers that are not frozen yet. By default fusedfp8's own keep theirs.
         min_features: a layer with fewer inputs or outputs is left.
@@ -49,40 +42,66 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"skip must be a string or a list of strings, not {skip!r}")
-    if not isinstance(min_features, int) or min_features < 0:
-        raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
-    check_recipe(recipe)
-    if not isinstance(fuse, bool):
-        raise TypeError(f"fuse must be True or False, not {fuse!r}")
+    patterns = checked_options(skip, recipe, min_features)
+    check_flags(transparent=transparent, fuse=fuse)
 
-    report, taken = Report([], {}), []
+    converted: list[str] = []
+    left: dict[str, str] = {}
+    taken = []
+    dtype = next((each.dtype for each in model.parameters() if each.dtype in FLOAT_DTYPES), torch.bfloat16)
     for module, names, verdict in select(model, freeze, patterns, min_features):
         if isinstance(verdict, str):
-            report.left.update(dict.fromkeys(names, verdict))
+            left.update(dict.fromkeys(names, verdict))
         else:
-            layer = module if isinstance(module, Freezable) else adopt(module, verdict)
+            layer = _take(module, verdict, dtype)
             if recipe and not layer.frozen:
                 layer.recipe = recipe
             taken.append(layer)
-            report.converted.extend(names)
-    if freeze and taken:
-        _freeze_keeping_ties(taken)
-        for each in transformers_models(model).values():
-            from .._hf.scheme import record
-
-            record(each)
-    return Report(report.converted, report.left, *fuse_model(model, taken)) if fuse else report
-
-
-def _freeze_keeping_ties(modules: list[Freezable]) -> None:
-    sharers: dict[tuple[object, ...], list[Freezable]] = defaultdict(list)
-    for module in modules:
-        weights = (id(getattr(module, name)) for name in module._weight_names)
-        sharers[type(module), module.recipe, *weights].append(module)
-    for first, *others in sharers.values():
-        first.freeze()
+            converted.extend(names)
+    note_read_weights(model)
+    frozen = [layer for layer in taken if freeze or layer.frozen]
+    for first, *others in sharers(frozen):
+        first.freeze(transparent or any(other._weight_is_read for other in others))
         for other in others:
             other._share_frozen_weights(first)
+    take_over_saving()
+    for each in transformers_models(model).values():
+        from .._hf.scheme import record
+
+        record(each)
+    return report_on(model, converted, left, fuse_model(model, taken) if fuse else None)
+
+
+def _take(module: nn.Module, cls: type[Freezable], dtype: torch.dtype) -> Freezable:
+    if is_prequantized(module):
+        from .._hf.prequantized import take
+
+        return take(module, cls, dtype)
+    return module if isinstance(module, Freezable) else adopt(module, cls)
+
+
+def note_read_weights(model: nn.Module) -> None:
+    for layer in layers_whose_weight_is_read(model):
+        if isinstance(layer, Freezable):
+            layer._weight_is_read = True
+
+
+def sharers(layers: list[Freezable]) -> list[list[Freezable]]:
+    """The layers, in groups that have the same weights."""
+    groups: dict[tuple[object, ...], list[Freezable]] = defaultdict(list)
+    for layer in layers:
+        weights = (id(getattr(layer, name)) for name in layer._weight_names)
+        groups[type(layer), layer.recipe, *weights].append(layer)
+    return list(groups.values())
+
+
+def take_over_saving() -> None:
+    """Of the libraries that are in use. Their own `save_pretrained` would part FP8 values from their scales."""
+    if "transformers.modeling_utils" in sys.modules:
+        with contextlib.suppress(ImportError):  # our modules also work in the models of an older transformers
+            importlib.import_module("fusedfp8._hf")
+    if "diffusers.models.modeling_utils" in sys.modules:
+        importlib.import_module("fusedfp8._models.diffusion")
+
+
+ON_JOINING_A_MODEL.append(take_over_saving)

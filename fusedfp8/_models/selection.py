@@ -1,14 +1,16 @@
 """Which layers `convert` takes, and why it leaves the others."""
 
 import sys
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
+from .._base.recipe import Recipe, check_recipe
 from .._modules.adopt import has_accelerate_hook, is_own_forward
 from .._modules.experts import FusedFP8Experts
 from .._modules.freezable import Freezable
@@ -25,6 +27,17 @@ class Layer(NamedTuple):
     module: nn.Module
     names: list[str]  # one module may be in several places
     verdict: type[Freezable] | str  # the class that it takes, or the reason to leave it
+
+
+def checked_options(skip: str | Iterable[str], recipe: Recipe | None, min_features: int) -> list[str]:
+    """Gives `skip` as a list."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"skip must be a string or a list of strings, not {skip!r}")
+    if not isinstance(min_features, int) or min_features < 0:
+        raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
+    check_recipe(recipe)
+    return patterns
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -49,31 +62,51 @@ def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: in
         places[module].append(name)
     layers, roots = [], {"": model} | transformers_models(model)
     for module, names in places.items():
-        verdict = _replacement(module)
+        verdict = replacement(names[0], module)
         if isinstance(verdict, type) and not (isinstance(module, Freezable) and module.frozen):
-            by_place = next(filter(None, (_why_not_here(roots, name, skip) for name in names)), None)
-            verdict = by_place or _why_not_these_weights(module, verdict, freeze, min_features) or verdict
+            reasons = [_skipped_by(name, skip) for name in names]
+            if not is_prequantized(module):  # its publisher chose
+                reasons += [_why_not_here(roots, name) for name in names]
+                reasons.append(_why_not_these_weights(module, verdict, freeze, min_features))
+            verdict = next(filter(None, reasons), verdict)
         if verdict:
             layers.append(Layer(module, names, verdict))
+    for pattern in skip:
+        if not any(matches(name, pattern) for names in places.values() for name in names):
+            warnings.warn(f"the skip pattern {pattern!r} matches no module", stacklevel=3)
     return _keeping_ties(layers, places) if freeze else layers
 
 
-def _replacement(module: nn.Module) -> type[Freezable] | str | None:
+def is_prequantized(module: nn.Module) -> bool:
+    if "transformers" not in sys.modules:
+        return False
+    from .._hf import prequantized
+
+    return prequantized.is_prequantized(module)
+
+
+def replacement(name: str, module: nn.Module) -> type[Freezable] | str | None:
+    """The class; or the reason why this layer has none; or None if it is no layer."""
     if isinstance(module, Freezable):
         return type(module)
+    if is_prequantized(module):
+        from .._hf import prequantized
+
+        return prequantized.replacement(module)
     if isinstance(module, nn.Linear):
         return FusedFP8Linear if type(module) is nn.Linear else f"{type(module).__name__} is a subclass of nn.Linear"
     if "transformers" not in sys.modules:  # then the model holds none of its layers
         return None
-    from .._hf.layers import replacement
+    from .._hf import layers
 
-    return replacement(module)
+    return layers.replacement(name, module)
 
 
-def _why_not_here(roots: dict[str, nn.Module], name: str, skip: Sequence[str]) -> str | None:
-    for pattern in skip:
-        if matches(name, pattern):
-            return f"matches the skip pattern {pattern!r}"
+def _skipped_by(name: str, skip: Sequence[str]) -> str | None:
+    return next((f"matches the skip pattern {pattern!r}" for pattern in skip if matches(name, pattern)), None)
+
+
+def _why_not_here(roots: dict[str, nn.Module], name: str) -> str | None:
     reasons = (_role(root, name.removeprefix(prefix)) for prefix, root in roots.items() if name.startswith(prefix))
     return next(filter(None, reasons), None)
 

@@ -8,14 +8,14 @@ from .freezable import Freezable
 
 def adopt(module: nn.Module, cls: type[Freezable], recipe: Recipe = DEFAULT) -> Freezable:
     """Only the class changes, so parameters, ties, hooks and references to the module all stay."""
+    cls._adopted(module)  # type: ignore[arg-type]
+    vars(module)["recipe"] = recipe
     module.__class__ = cls
     assert isinstance(module, Freezable)
     if has_accelerate_hook(module):
         vars(module)["_old_forward"] = cls.forward.__get__(module)
     elif is_own_forward(module):
         del module.forward
-    module.recipe = recipe
-    module._adopted()
     return module
 
 

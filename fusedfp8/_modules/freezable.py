@@ -1,18 +1,22 @@
 """What every module with FP8 weights shares: freezing, and keeping frozen weights intact."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
-from .._base.blocks import FP8
-from .._base.fp8_tensor import check_dtypes
-from .._base.recipe import DEFAULT, Recipe, weight_scale_shape
-from .._torch.functional import quantize_weight
+from .._base.blocks import FLOAT_DTYPES, FP8
+from .._base.recipe import DEFAULT, Recipe
+from .forms import is_sharded, local, raw_form, transparent_part, with_parts
+from .layout import SCALE_SUFFIX, Layout, Parts
+from .reload import Reload
+from .transparent import TransparentWeight, values_for_forward, wrap
 
-SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
-Parts = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
+USE_TRANSPARENT = "pass transparent=True to convert, freeze or load_pretrained"
+# Run when a module is put in another, or unpickled. The layers above use them to prepare that model's library.
+ON_JOINING_A_MODEL: list[Callable[[], None]] = []
 
 
 def check_sizes(**sizes: int) -> None:
@@ -21,108 +25,268 @@ def check_sizes(**sizes: int) -> None:
             raise ValueError(f"{name} must be a positive int, not {size!r}")
 
 
+def check_flags(**flags: bool) -> None:
+    for name, flag in flags.items():
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+
+
 class Freezable(nn.Module):
-    """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it."""
+    """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it.
+
+    A frozen parameter is raw, the FP8 values themselves, or a `TransparentWeight`. Its scales are a buffer either way.
+    """
 
     _weight_names: ClassVar[tuple[str, ...]]
     recipe: Recipe = DEFAULT
+    _transparent = False
+    _weight_is_read = False  # by code that takes it for floats, so it must never be raw
+    _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
+    # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
+    _unpaired: Mapping[str, torch.Tensor | None] = {}
 
     @property
     def frozen(self) -> bool:
-        return self._weight_names[0] + SCALE_SUFFIX in self._buffers
+        return any(self._is_frozen(name) for name in self._weight_names)
 
-    def freeze(self) -> Self:
-        """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules."""
-        if not self.frozen:
-            for name in self._weight_names:
-                if not isinstance(getattr(self, name), nn.Parameter):
-                    raise TypeError(f"{name} must be a plain Parameter: remove its pruning or parametrization first")
-            # All are cast before any is replaced, so a failure leaves the module as it was.
-            for name, cast in [(name, self._quantized(name, getattr(self, name))) for name in self._weight_names]:
-                self._keep(name, *cast)
+    def freeze(self, transparent: bool = False) -> Self:
+        """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules.
+
+        Args:
+            transparent: make each weight look like the float one to other code. Otherwise it is the FP8 values,
+                without their scales.
+        """
+        check_flags(transparent=transparent)
+        floats = {name: getattr(self, name) for name in self._weight_names if not self._is_frozen(name)}
+        for name, weight in floats.items():
+            if not isinstance(weight, nn.Parameter):
+                raise TypeError(f"{name} must be a plain Parameter: remove its pruning or parametrization first")
+        with torch.inference_mode(False):  # or the weights could be reloaded only in inference mode
+            if floats:
+                dtype = next(iter(floats.values())).dtype
+                self._keep({name: self._layout(name).quantize(weight) for name, weight in floats.items()}, dtype)
+            self._set_transparent(transparent or self._transparent or self._weight_is_read)
         return self
 
+    def unfreeze(self) -> Self:
+        """Go back to float weights that train. They keep FP8's rounding, and stop being shared with other modules."""
+        names = [name for name in self._weight_names if self._is_frozen(name)]
+        if any(is_sharded(self._parameters.get(name)) for name in names):
+            raise TypeError("the weights are sharded: call unfreeze() before sharding the model")
+        with torch.inference_mode(False), torch.no_grad():
+            floats = {name: nn.Parameter(self._dequantized(name)) for name in names}
+        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _run_hooks()
+
     def _state_in_words(self) -> str:
-        return f"frozen={self.frozen}" + f", recipe={self.recipe}" * (self.recipe != DEFAULT)
+        words = [f"frozen={self.frozen}"]
+        if self._transparent:
+            words.append("transparent=True")
+        if self.recipe != DEFAULT:
+            words.append(f"recipe={self.recipe}")
+        return ", ".join(words)
 
     @property
     def _input_width(self) -> int:
         return self._weight_parts(self._weight_names[0])[0].shape[-1]
 
-    def _float_shape(self, name: str) -> torch.Size:
-        """A subclass may pad a weight as it freezes it."""
-        return self._weight_parts(name)[0].shape
-
-    @staticmethod
-    def _scale_shape(shape: tuple[int, ...], recipe: Recipe) -> tuple[int, ...]:
-        return weight_scale_shape(shape, recipe)
+    def _layout(self, name: str) -> Layout:
+        return Layout(self.recipe)
 
     def _adopted(self) -> None:
-        """Stands in for the constructor when another library's module takes this class."""
+        """Stands in for the constructor just before another library's module takes this class."""
 
-    def _quantized(self, name: str, weight: torch.Tensor) -> Parts:
-        cast = quantize_weight(weight, self.recipe)
-        return cast.data, cast.scale
+    def _is_frozen(self, name: str) -> bool:
+        """Floats may have taken a transparent weight's place. They then count, and its scales do not."""
+        if name + SCALE_SUFFIX not in self._buffers:
+            return False
+        weight = self._parameters.get(name)
+        return not self._transparent or weight is None or weight.dtype == FP8 or transparent_part(weight) is not None
 
-    def _keep(self, name: str, data: torch.Tensor, scale: torch.Tensor) -> None:
-        setattr(self, name, nn.Parameter(data, requires_grad=False))
-        self.register_buffer(name + SCALE_SUFFIX, scale)
+    def _dtype_of_floats(self) -> torch.dtype:
+        """A module that an older version pickled has no note of it, so its other parameters tell."""
+        transparent = [each.dtype for each in self._transparent_weights().values()]
+        dtypes = *transparent, self._float_dtype, *(each.dtype for each in self.parameters())
+        return next((each for each in dtypes if each in FLOAT_DTYPES), torch.bfloat16)
+
+    def _dequantized(self, name: str) -> torch.Tensor:
+        data, scale = self._weight_parts(name)
+        return data if scale is None else self._layout(name).dequantize(data, scale, self._dtype_of_floats())
+
+    def _set_at_once(self, weights: dict[str, Any], scales: dict[str, Any], **attributes: Any) -> None:
+        """In one step, so that an interrupt cannot part values from their scales. A scale of None is removed."""
+        buffers = self._buffers | {name + SCALE_SUFFIX: scale for name, scale in scales.items()}
+        for name in (name for name, scale in scales.items() if scale is None):
+            del buffers[name + SCALE_SUFFIX]
+        vars(self).update(attributes, _parameters=self._parameters | weights, _buffers=buffers)
+
+    def _keep(self, parts: dict[str, Parts], dtype: torch.dtype) -> None:
+        """As raw weights that stand for floats of this dtype."""
+        weights, scales = {}, {}
+        for name, pair in parts.items():
+            data, scales[name] = map(self._layout(name).for_kernels, pair)
+            weights[name] = nn.Parameter(data, requires_grad=False)
+        self._set_at_once(weights, scales, _float_dtype=dtype)
+
+    def _set_transparent(self, transparent: bool) -> None:
+        """For a frozen module. No values are copied."""
+        self._link_scales()
+        dtype = self._dtype_of_floats()
+        weights: dict[str, torch.Tensor] = {}
+        for name in self._weight_names:
+            weight, scale = getattr(self, name), self._buffers[name + SCALE_SUFFIX]
+            if transparent and transparent_part(weight) is None:
+                if is_sharded(weight):
+                    raise TypeError(f"{name} is raw and sharded: before sharding it, {USE_TRANSPARENT}")
+                weights[name] = nn.Parameter(wrap(weight.detach(), scale, self._layout(name), dtype), False)
+            elif not transparent and transparent_part(weight) is not None:
+                weights[name] = raw_form(weight)[0]
+        self._set_at_once(weights, {}, _transparent=transparent, _float_dtype=dtype)
+        self._link_scales()
 
     def _share_frozen_weights(self, owner: "Freezable") -> None:
-        for name in self._weight_names:
-            data, scale = owner._weight_parts(name)
-            setattr(self, name, data)
-            self.register_buffer(name + SCALE_SUFFIX, scale)
+        weights = {name: owner._parameters[name] for name in self._weight_names}
+        scales = {name: owner._buffers[name + SCALE_SUFFIX] for name in self._weight_names}
+        self._set_at_once(weights, scales, _transparent=owner._transparent, _float_dtype=owner._float_dtype)
 
     def _parameter(self, name: str) -> Any:
         """`getattr` finds one only after a failed lookup, which takes a twentieth of a small call's host time."""
         return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return self._parameter(name), self._buffers.get(name + SCALE_SUFFIX)
+        """What a forward pass multiplies by: floats and None, or FP8 values and their scales."""
+        if self._unpaired:
+            raise RuntimeError(
+                f"{type(self).__name__} was given values without their scales, or scales without their values: "
+                f"load {', '.join(self._unpaired)} before running it"
+            )
+        weight = self._parameter(name)
+        if type(weight) is TransparentWeight:
+            scale = weight.fp8_scale
+            return values_for_forward(weight), self._buffers[name + SCALE_SUFFIX] if scale is None else scale
+        scale = self._buffers.get(name + SCALE_SUFFIX)
+        if scale is None or weight.dtype is FP8:
+            return weight, scale
+        if self._transparent:
+            return self._layout(name).padded(weight), None
+        raise TypeError(f"other code has turned the raw frozen {name} into {weight.dtype}: {USE_TRANSPARENT}")
+
+    def _transparent_weights(self) -> dict[str, Any]:
+        weights = {name: self._parameters.get(name) for name in self._weight_names}
+        return {name: each for name, each in weights.items() if transparent_part(each) is not None}
+
+    def _link_scales(self) -> None:
+        """Makes each transparent weight's scales and its buffer one tensor, as other code may move them apart."""
+        for name, weight in self._transparent_weights().items():
+            part = local(weight)
+            if part.fp8_scale is None:  # accelerate has rebuilt it, and knows no recipe
+                part.fp8_layout = self._layout(name)._replace(padding=part.fp8_layout.padding)
+            if part.fp8_scale is None or part.is_meta:
+                part.fp8_scale = self._buffers[name + SCALE_SUFFIX]
+            self._buffers[name + SCALE_SUFFIX] = part.fp8_scale
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        """An assignment to a buffer comes here."""
+        super().register_buffer(name, tensor, persistent)
+        if (part := transparent_part(self._parameters.get(name.removesuffix(SCALE_SUFFIX)))) is not None:
+            part.fp8_scale = tensor
+
+    @contextlib.contextmanager
+    def _as_raw(self, dtype: torch.dtype | None = None) -> Iterator[None]:
+        """Lets `nn.Module`'s own code save, load and move the stored bytes. `dtype` is the floats' afterwards."""
+        self._link_scales()
+        weights = self._transparent_weights()
+        try:
+            for name, weight in weights.items():
+                self._parameters[name], self._buffers[name + SCALE_SUFFIX] = raw_form(weight)  # type: ignore[assignment]
+            yield
+        finally:
+            for name, weight in weights.items():
+                data, scale = self._parameters[name], self._buffers[name + SCALE_SUFFIX]
+                self._parameters[name] = with_parts(weight, data, scale, dtype or weight.dtype)  # type: ignore[assignment, arg-type]
+                self._buffers[name + SCALE_SUFFIX] = local(scale)
+            self._link_scales()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)` would convert FP8 values and round their scales. They follow only a change of device."""
-        kept = [part for name in self._weight_names for part in self._weight_parts(name)] if self.frozen else []
+        names = [name for name in self._weight_names if self._is_frozen(name)]
+        if not names:
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        scale = self._buffers[names[0] + SCALE_SUFFIX]
+        assert scale is not None
+        dtype = fn(local(scale).new_empty(0, dtype=self._dtype_of_floats())).dtype
 
         def apply(tensor: torch.Tensor) -> torch.Tensor:
             if not any(tensor is each for each in kept):
                 return fn(tensor)
-            probe = fn(tensor.new_empty(0))
+            probe = fn(local(tensor).new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        return super()._apply(apply, recurse)  # type: ignore[no-any-return]
+        with torch.inference_mode(False), self._as_raw(dtype):
+            kept = [getattr(self, name + suffix) for name in names for suffix in ("", SCALE_SUFFIX)]
+            super()._apply(apply, recurse)
+        self._float_dtype = dtype
+        return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        with contextlib.nullcontext() if keep_vars else self._as_raw():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._weight_names:
+            if not self._is_frozen(name):
+                destination.pop(prefix + name + SCALE_SUFFIX, None)
+
+    def _stored_parts(self, name: str) -> Parts:
+        """A frozen weight as the state dict has it."""
+        with self._as_raw():
+            return getattr(self, name).detach(), getattr(self, name + SCALE_SUFFIX)
+
+    def _pieces_in(self, keys: list[str]) -> dict[str, tuple[str, Any]]:
+        """Of these keys below the module, those that name a part of a weight: that weight's name, and the `Piece`."""
+        return {}
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
         """A plain copy between FP8 and floats would drop the scales. A module that refuses is left unchanged."""
         try:
-            for name in self._weight_names:
-                state_dict.update(self._entries_to_load(state_dict, prefix, name))
+            reload = Reload(self, state_dict, prefix)
         except (TypeError, ValueError) as error:
-            errors: list[str] = rest[-1]
-            errors.append(f"{prefix}{name}: {error}")
-        else:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
+            errors.append(str(error))
+            return
+        lacking: list[str] = []
+        # Should the copy be interrupted, these weights count as half loaded.
+        self._unpaired = {**reload.unpaired, **dict.fromkeys(reload.whole_weights)}
+        with self._as_raw():
+            super()._load_from_state_dict(reload.entries, prefix, metadata, strict, lacking, unexpected, errors)
+            reload.write_pieces()
+        self._unpaired = reload.unpaired
+        missing.extend(key for key in lacking if key not in reload.taken)
 
-    def _entries_to_load(self, state_dict: dict[str, Any], prefix: str, name: str) -> dict[str, torch.Tensor]:
-        key, scale_key = prefix + name, prefix + name + SCALE_SUFFIX
-        weight, scale = state_dict.get(key), state_dict.get(scale_key)
-        own, own_scale = self._weight_parts(name)
-        if weight is None:
-            if scale is not None:
-                raise ValueError(f"the checkpoint has {scale_key} but not the values it scales")
-            return {}
-        if own_scale is None:
-            if weight.dtype == FP8:
-                raise ValueError("the checkpoint is FP8, so call freeze() on the module before loading it")
-            return {}
-        if weight.shape != own.shape and (weight.dtype == FP8 or weight.shape != self._float_shape(name)):
-            raise ValueError(f"the checkpoint's shape must be {list(own.shape)}, not {list(weight.shape)}")
-        if scale is None and weight.dtype == FP8:
-            raise ValueError(f"the checkpoint is FP8 but lacks {scale_key}")
-        if scale is not None and scale.shape != own_scale.shape:
-            raise ValueError(f"{scale_key} must be {list(own_scale.shape)}, not {list(scale.shape)}")
-        if scale is None:
-            weight, scale = self._quantized(name, weight if own.is_meta else weight.to(own.device))
-        check_dtypes(weight, scale)
-        return {key: weight, scale_key: scale.float()}
+
+def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(child, Freezable):
+        return
+    _run_hooks()
+    if name == "base_layer":  # peft's name. It goes on to copy the weight's dtype, take its norm and add to it.
+        child._weight_is_read = True
+        if child.frozen:
+            child.freeze()
+
+
+def _run_hooks() -> None:
+    for hook in ON_JOINING_A_MODEL:
+        hook()
+
+
+nn.modules.module.register_module_module_registration_hook(_when_placed)

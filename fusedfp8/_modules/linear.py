@@ -5,11 +5,12 @@ from typing import Self, cast
 import torch
 from torch import nn
 
+from .._base.blocks import FP8
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
 from .._fusion.marker import mark_for_fusion
 from .._torch.functional import linear_of_parts, recipe_for
-from .freezable import Freezable
+from .freezable import USE_TRANSPARENT, Freezable
 
 
 class FusedFP8Linear(Freezable, nn.Linear):
@@ -51,14 +52,19 @@ class FusedFP8Linear(Freezable, nn.Linear):
         if isinstance(layer, FusedFP8Linear) and layer.frozen:
             if fused.recipe != layer.recipe:
                 raise ValueError(f"recipe must be the frozen layer's own, {layer.recipe}, not {recipe}")
-            fused.register_buffer("weight_scale_inv", layer._weight_parts("weight")[1])
+            fused._share_frozen_weights(layer)
         return fused.train(layer.training)
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
         (weight, scale), bias = self._weight_parts("weight"), self._parameter("bias")
-        out = linear_of_parts(
-            input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
-        )
+        try:
+            out = linear_of_parts(
+                input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
+            )
+        except TypeError as error:
+            if getattr(input, "dtype", None) == self.weight.dtype == FP8:
+                raise TypeError(f"{error}. If it was cast to this weight's dtype, {USE_TRANSPARENT}") from None
+            raise
         return mark_for_fusion(out) if self._fuses else cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:

@@ -1,0 +1,96 @@
+"""What `convert` did, for programs and for people."""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from .._modules.freezable import Freezable
+
+WIDTH = 120
+NAMES_SHOWN = 8  # for each reason, once the layers of a stack count as one
+
+
+@dataclass(frozen=True)
+class Report:
+    converted: list[str]  # the layers that now run in FP8
+    left: dict[str, str]  # the others, each with its reason
+    fused: list[str] = field(default_factory=list)  # the MLPs that are fused without torch.compile
+    unfused: dict[str, str] = field(default_factory=dict)  # modules like them that are not, each with its reason
+    other: dict[str, str] = field(default_factory=dict)  # the parameters of two or more dimensions that are no layer's
+    sizes: dict[str, int] = field(default_factory=dict)  # the parameters under each of those names; shared ones once
+    total: int = 0  # the model's parameters
+
+    @property
+    def share(self) -> float:
+        """Of the model's parameters, those that are in converted layers."""
+        return self._share_of(self.converted)
+
+    def _share_of(self, names: Iterable[str]) -> float:
+        return sum(self.sizes.get(name, 0) for name in names) / max(1, self.total)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Layers converted: {len(self.converted)}. Left: {len(self.left)}. "
+            f"In FP8: {self.share:.1%} of {self.total:,} parameters."
+        ]
+        groups = _by_reason(self.left | self.other)
+        for reason, names in sorted(groups.items(), key=lambda group: -self._share_of(group[1])):
+            lines.append(_line(f"{self._share_of(names):.1%}", names, reason))
+        if (rest := 1 - self._share_of(self.sizes)) >= 0.0005 and self.total:
+            lines.append(f"{rest:6.1%}  norms and other vectors")
+        if not self.converted and any("min_features" in reason for reason in groups):
+            lines.append("Pass min_features=0 to convert small layers too.")
+        if self.fused or self.unfused:
+            lines.append(f"Modules fused without torch.compile: {len(self.fused)}. Left: {len(self.unfused)}.")
+            groups = _by_reason(dict.fromkeys(self.fused, "fused") | self.unfused)
+            lines += [_line("", names, reason) for reason, names in groups.items()]
+        return "\n".join(lines)
+
+
+def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name, reason in reasons.items():
+        groups[reason].append(name)
+    return groups
+
+
+def _line(share: str, names: list[str], reason: str) -> str:
+    text = f"{share:>6}  {abbreviate(names)}: {reason}"
+    return textwrap.fill(text, WIDTH, subsequent_indent=" " * 8, break_long_words=False)
+
+
+def abbreviate(names: list[str]) -> str:
+    """Names that differ only in their numbers become one, with a count."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    words = [each[0] if len(each) == 1 else f"{pattern} ({len(each)})" for pattern, each in alike.items()]
+    unshown = sum(map(len, list(alike.values())[NAMES_SHOWN:]))
+    return ", ".join(words[:NAMES_SHOWN]) + (f" and {unshown} more" if unshown else "")
+
+
+def report_on(
+    model: nn.Module, converted: list[str], left: dict[str, str], fusion: tuple[list[str], dict[str, str]] | None = None
+) -> Report:
+    """`fusion` is what `fuse_model` gave."""
+    sizes, other, layers = dict.fromkeys([*converted, *left], 0), {}, {*converted, *left}
+    total = 0
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            continue
+        path, _, leaf = name.rpartition(".")
+        module, size = model.get_submodule(path), parameter.numel()
+        if isinstance(module, Freezable) and leaf in module._weight_names and not hasattr(parameter, "device_mesh"):
+            size = module._layout(leaf).float_shape(parameter.shape).numel()
+        total += size
+        if path in layers:
+            sizes[path] += size
+        elif parameter.ndim > 1:
+            is_embedding = isinstance(module, nn.Embedding)
+            sizes[name], other[name] = size, "an embedding" if is_embedding else f"part of a {type(module).__name__}"
+    fused, unfused = fusion or ([], {})
+    return Report(converted, left, fused, unfused, other, sizes, total)

@@ -1,0 +1,303 @@
+"""`TransparentWeight`: a frozen weight that other code can treat as a float one."""
+
+import copy
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._base.blocks import FLOAT_DTYPES, FP8
+from .._base.recipe import key_of
+from .._torch.functional import linear_of_parts
+from .layout import Layout, Parts, overwrite
+from .shards import WeightShard, Whole
+
+aten = torch.ops.aten
+# Their callers go on to read memory directly, so they get a float copy.
+NEED_MEMORY = (Tensor.contiguous, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+
+
+class Window(NamedTuple):
+    """Where a view lies in the contiguous float weight."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class TransparentWeight(Tensor):
+    """It has the float weight's dtype and shape, and holds only FP8 values and their scales.
+
+    `F.linear` runs on those. Any other read sees the floats that they stand for, and a write is cast back in place.
+    """
+
+    fp8_data: Tensor
+    fp8_scale: Tensor | None  # None while only the module's buffer has the scales, as when accelerate offloads it
+    fp8_layout: Layout
+    writable = True
+    # `requires_grad`, which costs a forward pass a microsecond to read through `__torch_function__`.
+    wants_gradient = False
+
+    @staticmethod
+    def __new__(cls: Any, data: Tensor, requires_grad: bool = False) -> Any:
+        """accelerate rebuilds a parameter as `type(parameter)(data)`, from a moved one or from the state dict."""
+        if isinstance(data, TransparentWeight):
+            if data.is_meta:  # offloaded, so it must have the shape that the state dict has
+                data = wrap(data.fp8_data, None, data.fp8_layout._replace(padding=None), data.dtype)
+            return nn.Parameter(data, requires_grad)
+        values = data.to(FP8)
+        if not data.is_meta and not torch.equal(values.to(data.dtype), data):
+            raise ValueError("a frozen weight cannot be replaced by floats this way: use load_state_dict")
+        return nn.Parameter(wrap(values, None, Layout(), data.dtype), requires_grad)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    def like(self, data: Tensor, scale: Tensor | None, dtype: torch.dtype | None = None) -> "TransparentWeight":
+        return wrap(data, scale, self.fp8_layout, dtype or self.dtype)
+
+    def parts(self) -> Parts:
+        if self.fp8_scale is None:
+            raise RuntimeError("this frozen weight was loaded apart from its scales: call freeze(transparent=True)")
+        return self.fp8_data, self.fp8_scale
+
+    def whole_floats(self) -> Tensor:
+        if self.fp8_data.is_meta:
+            return self.fp8_data.new_empty(self.fp8_layout.float_shape(self.fp8_data.shape), dtype=self.dtype)
+        return self.fp8_layout.dequantize(*self.parts(), self.dtype)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def dequantize(self) -> Tensor:
+        return self.part_of(self.whole_floats())
+
+    def store(self, floats: Tensor) -> None:
+        """Casts them into the same memory, so that captured graphs see them."""
+        if self.fp8_data.is_meta:
+            return
+        whole = self.whole_floats().to(torch.promote_types(self.dtype, floats.dtype))
+        # Casting again would round a publisher's scales, though nothing changed.
+        if torch.equal(self.part_of(whole), floats):
+            return
+        self.part_of(whole).copy_(floats)
+        if not self.writable:
+            raise RuntimeError("a weight that FSDP has gathered cannot be changed: use load_state_dict")
+        overwrite(self.parts(), self.fp8_layout.quantize(whole))
+
+    def data_ptr(self) -> int:
+        """accelerate tells tied weights by it. It is no address, since a kernel would read the values as floats."""
+        return -self.fp8_data.data_ptr()
+
+    def element_size(self) -> int:
+        """Libraries count a model's memory by it."""
+        return 1
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        """FSDP2 makes a shard's memory with this call, which only its caller tells from a model's."""
+        by_fsdp = sys._getframe(1).f_globals["__name__"].startswith("torch.distributed.fsdp")
+        if by_fsdp and self.fp8_layout.is_plain and size[0][1:] == self.shape[1:]:
+            whole = Whole(self.parts()[1], self.fp8_layout, self.shape, wrap)
+            return WeightShard(self.fp8_data.new_zeros(size[0]), whole, self.dtype)
+        return super().new_zeros(*size, **options)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def _metadata(self) -> tuple[Any, ...]:
+        return self.fp8_layout, self.dtype, None, self.wants_gradient
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["fp8_data"] if self.fp8_scale is None else ["fp8_data", "fp8_scale"], self._metadata()
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], metadata: tuple[Any, ...], shape: Any, strides: Any) -> Tensor:
+        *described, wants_gradient = metadata
+        weight = wrap(inner["fp8_data"], inner.get("fp8_scale"), *described)
+        weight.wants_gradient = wants_gradient
+        return weight
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        described = self._metadata()[:3]
+        return restore, (self.fp8_data, self.fp8_scale, *described, isinstance(self, nn.Parameter), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return restore(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            return _linear(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in NEED_MEMORY:
+                return func(args[0].clone(), *args[1:], **kwargs)
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                return _assign_data(*args)
+            result = func(*args, **kwargs)
+            if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+                args[0].wants_gradient = args[0].requires_grad
+            return result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if WeightShard in types:
+            return NotImplemented
+        # In inference mode, composite ops arrive whole.
+        if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in (aten.record_stream.default, aten.is_pinned.default):  # they are about its memory
+            data, scale = args[0].parts()
+            func(scale, *args[1:], **kwargs)
+            return func(data, *args[1:], **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(f"a frozen weight cannot take {func}: call unfreeze() on its module first")
+        if func.is_view and func is not aten.view.dtype:
+            return _view(func, *args, **kwargs)
+        if func._schema.is_mutable or func.namespace == "c10d":
+            return _write(func, args, kwargs)
+        if func in (aten._to_copy.default, aten._pin_memory.default) and _is_a_move(args[0], kwargs):
+            return _move(func, args[0], kwargs)
+        if func is torch.ops.fusedfp8.linear.default and _fits(args[2], args[10]):
+            args = *args[:2], *args[2].parts(), *args[4:]
+        args, kwargs = tree_map_only(TransparentWeight, lambda each: each.dequantize(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+class TransparentView(TransparentWeight):
+    """A slice, transpose or reshape. Were it a float copy, a write to it would be lost."""
+
+    window: Window
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(*self.window)
+
+    def _metadata(self) -> tuple[Any, ...]:
+        return self.fp8_layout, self.dtype, self.window, self.wants_gradient
+
+
+def wrap(
+    data: Tensor,
+    scale: Tensor | None,
+    layout: Layout,
+    dtype: torch.dtype,
+    window: Window | None = None,
+    writable: bool = True,
+) -> TransparentWeight:
+    cls = TransparentWeight if window is None else TransparentView
+    shape, strides, offset = window or (layout.float_shape(data.shape), None, None)
+    weight: Any = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=data.device)
+    weight.fp8_data, weight.fp8_scale, weight.fp8_layout, weight.writable = data, scale, layout, writable
+    torch._C._set_throw_on_mutable_data_ptr(weight)  # it has no memory, so C++ that asks for that would crash
+    if window:
+        weight.window = window
+    return weight  # type: ignore[no-any-return]
+
+
+def restore(*arguments: Any) -> Tensor:
+    """Pickles name this function."""
+    *described, is_parameter, requires_grad = arguments
+    weight = wrap(*described)
+    return nn.Parameter(weight, requires_grad) if is_parameter else weight
+
+
+def values_for_forward(weight: TransparentWeight) -> Tensor:
+    """Values that need a gradient are refused in the backward pass, so a wish for one must reach them."""
+    return weight.fp8_data.detach().requires_grad_() if weight.wants_gradient else weight.fp8_data
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if type(weight) is TransparentWeight and weight.fp8_layout.is_plain and weight.fp8_scale is not None:
+        values, recipe = values_for_forward(weight), weight.fp8_layout.recipe
+        return linear_of_parts(input, values, weight.fp8_scale, bias, recipe=recipe, name="input")
+    with torch._C.DisableTorchFunctionSubclass():
+        return nn.functional.linear(input, weight, bias)
+
+
+def _fits(weight: Tensor, recipe_key: str) -> bool:
+    """Whether a product with this recipe can take the stored values."""
+    if type(weight) is not TransparentWeight:
+        return False
+    return weight.fp8_layout.is_plain and key_of(weight.fp8_layout.recipe) == recipe_key
+
+
+def _view(func: Any, weight: TransparentWeight, *args: Any, **kwargs: Any) -> Any:
+    data, scale, layout = weight.fp8_data, weight.fp8_scale, weight.fp8_layout
+    is_one_expert = func is aten.select.int and type(weight) is TransparentWeight and data.ndim == 3 and args[0] == 0
+    if is_one_expert and scale is not None:  # so that a read of it dequantizes no other
+        data, scale = data[args[1]], scale[args[1]]
+    elif scale is not None:  # an assignment to the base's `data` must not reach it
+        data, scale = data.detach(), scale.detach()
+    whole = torch.empty(layout.float_shape(data.shape), device="meta")
+
+    def of(view: Tensor) -> TransparentWeight:
+        is_whole = view.shape == whole.shape and view.is_contiguous()
+        window = None if is_whole else Window(tuple(view.shape), view.stride(), view.storage_offset())  # type: ignore[arg-type]
+        return wrap(data, scale, layout, weight.dtype, window, weight.writable)
+
+    views = whole if is_one_expert and scale is not None else func(weight.part_of(whole), *args, **kwargs)
+    # A view shares its base's version counter, which a tensor made in inference mode lacks.
+    with torch.inference_mode(weight.is_inference()):
+        return tree_map_only(Tensor, of, views)
+
+
+def _is_a_move(weight: TransparentWeight, options: dict[str, Any]) -> bool:
+    """A copy on the same device, or in another dtype, is a read."""
+    if type(weight) is not TransparentWeight or options.get("dtype") not in (None, weight.dtype):
+        return False
+    return not options or options.get("device") not in (None, weight.device)
+
+
+def _move(func: Any, weight: TransparentWeight, options: dict[str, Any]) -> TransparentWeight:
+    options = {key: value for key, value in options.items() if key != "dtype"}
+    data = func(weight.fp8_data, **options)
+    return weight.like(data, None if weight.fp8_scale is None or data.is_meta else func(weight.fp8_scale, **options))
+
+
+def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op on float copies, and stores those that it writes. A collective does not declare which those are."""
+    if any(isinstance(each, Tensor) and each.dtype == FP8 for each in tree_leaves((args, kwargs))):
+        raise TypeError("FP8 values mean nothing without their scales: give both to load_state_dict")
+    is_collective, schema = func.namespace == "c10d", func._schema.arguments
+    given = dict(zip((each.name for each in schema), args)) | kwargs
+    written = tree_leaves([given.get(each.name) for each in schema if each.is_write or is_collective])
+    weights = {id(each): each for each in tree_leaves(given) if isinstance(each, TransparentWeight)}
+    copies = {key: each.dequantize() for key, each in weights.items()}
+
+    args, kwargs = tree_map_only(TransparentWeight, lambda each: copies[id(each)], (args, kwargs))
+    result = func(*args, **kwargs)
+    if is_collective:
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    for weight in written:
+        if isinstance(weight, TransparentWeight):
+            weight.store(copies[id(weight)])
+    originals = {id(copies[key]): each for key, each in weights.items()}
+    return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+
+
+def _assign_data(target: Tensor, new: Any) -> None:
+    """`target.data = new`, by which peft merges, and other libraries move a parameter or change its dtype."""
+    if not isinstance(target, TransparentWeight):
+        target.data = new.dequantize()
+        return
+    if type(target) is not TransparentWeight or new.shape != target.shape or new.dtype not in FLOAT_DTYPES:
+        raise RuntimeError(
+            f"a frozen weight takes only floats of its shape, {list(target.shape)}, not {new.dtype} "
+            f"{list(new.shape)}: call unfreeze() on its module first"
+        )
+    if type(new) is not TransparentWeight or new.fp8_layout != target.fp8_layout:
+        floats = new.dequantize() if isinstance(new, TransparentWeight) else new.detach()
+        # As with floats, whoever kept the old `data` keeps the old values.
+        data, scale = (each.to(floats.device, copy=True) for each in target.parts())
+        kept = target.like(data, scale)
+        kept.writable = target.writable
+        kept.store(floats)
+        new = kept.like(data, scale, floats.dtype)
+    target.data, buffer = new, target.fp8_scale
+    vars(target).update(fp8_data=new.fp8_data, fp8_scale=new.fp8_scale)
+    if buffer is not None and new.fp8_scale is not None:  # it stays one object with the module's buffer
+        buffer.data = new.fp8_scale
+        target.fp8_scale = buffer

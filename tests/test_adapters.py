@@ -1,0 +1,160 @@
+"""peft over frozen weights, and models that read a layer's weight for themselves."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny_models import ALL_EXPERTS, SIZES, TOKENS, build, distance, logits
+from torch import nn
+
+import fusedfp8
+
+peft = pytest.importorskip("peft")
+NEAR = 0.15  # FP8 against float, through a whole tiny model
+TARGETS = {"target_modules": ["v_proj", "down_proj"]}
+
+
+@pytest.fixture(params=[True, False], ids=["transparent", "raw"])
+def freeze(request):
+    def freeze(model):
+        fusedfp8.convert(model, freeze=True, transparent=request.param, min_features=0)
+        return model
+
+    return freeze
+
+
+def save_adapter(folder, model, **settings):
+    """One that matters, made on the float model. Gives the logits with it."""
+    plain = logits(model)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, **settings)).eval()
+    for name, each in tuned.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(each, std=0.1)
+    tuned.save_pretrained(folder)
+    assert distance(plain, logits(tuned)) > 2 * NEAR
+    return logits(tuned)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("route", ["wrap", "wrap_then_freeze", "load_adapter"])
+def test_a_stored_adapter_loads_by_each_route(tmp_path, freeze, route, use_dora, device):
+    expected, model = save_adapter(tmp_path, build("llama"), **TARGETS, use_dora=use_dora), build("llama").to(device)
+    if route == "wrap":
+        model = peft.PeftModel.from_pretrained(freeze(model), tmp_path)
+    elif route == "wrap_then_freeze":
+        model = freeze(peft.PeftModel.from_pretrained(model, tmp_path))
+    else:
+        freeze(model).load_adapter(tmp_path)
+    assert distance(logits(model.eval()), expected) < NEAR
+
+
+@pytest.mark.parametrize("add", [peft.get_peft_model, lambda model, config: model.add_adapter(config) or model])
+def test_a_new_adapter_is_the_float_model_s(freeze, add):
+    adapters = []
+    for model in (build("llama"), freeze(build("llama"))):
+        torch.manual_seed(1)
+        model = add(model, peft.LoraConfig(**TARGETS))
+        adapters.append({name: each for name, each in model.named_parameters() if each.requires_grad})
+    assert adapters[0] and adapters[0].keys() == adapters[1].keys()
+    assert all(torch.equal(adapters[1][name], each) for name, each in adapters[0].items())
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", TARGETS), ("llama", TARGETS | {"use_dora": True}), ("gpt2", {"target_modules": ["c_proj"]})],
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_merging_casts_the_sum(tmp_path, freeze, kind, settings, safe_merge, device):
+    expected, model = save_adapter(tmp_path, build(kind), **settings), freeze(build(kind).to(device))
+    plain, keys = logits(model), list(model.state_dict())
+    tuned = peft.PeftModel.from_pretrained(model, tmp_path)
+    tuned.merge_adapter()
+    tuned.unmerge_adapter()
+    with tuned.disable_adapter():
+        assert distance(logits(tuned), plain) < NEAR
+    merged = tuned.merge_and_unload(safe_merge=safe_merge)
+    assert list(merged.state_dict()) == keys and distance(logits(merged), expected) < NEAR
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(fusedfp8.load_pretrained(tmp_path / "merged", device=device)), logits(merged))
+
+
+@pytest.mark.parametrize("targets", [["gate_up_proj", "down_proj"], ["gate_up_proj"]])
+@pytest.mark.parametrize("size", [384, 328])
+def test_lora_on_experts(tmp_path, freeze, size, targets, device):
+    sizes = ALL_EXPERTS | {"moe_intermediate_size": size, "mlp_only_layers": []}
+    settings = {"target_modules": [], "target_parameters": [f"experts.{each}" for each in targets]}
+    expected = save_adapter(tmp_path, build("qwen3_moe", **sizes), **settings)
+    tuned = peft.PeftModel.from_pretrained(freeze(build("qwen3_moe", **sizes).to(device)), tmp_path)
+    assert all(distance(logits(tuned), expected) < NEAR for _ in range(2))
+    merged = tuned.merge_and_unload()
+    assert merged.model.layers[0].mlp.experts.frozen and distance(logits(merged), expected) < NEAR
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: peft.LoraConfig(**TARGETS, use_dora=True),
+        lambda: peft.LoraConfig(**TARGETS, init_lora_weights="pissa"),
+        lambda: peft.IA3Config(**TARGETS, feedforward_modules=["down_proj"]),
+        lambda: peft.LoHaConfig(**TARGETS),
+    ],
+    ids=["dora", "pissa", "ia3", "loha"],
+)
+def test_an_adapter_starts_at_the_base_model_and_trains(freeze, config):
+    model = peft.prepare_model_for_kbit_training(freeze(build("llama")))
+    plain = logits(model)
+    tuned = peft.get_peft_model(model, config())
+    assert distance(logits(tuned), plain) < NEAR
+    before = tuned(TOKENS, labels=TOKENS).loss
+    before.backward()
+    torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], lr=3e-3).step()
+    assert tuned(TOKENS, labels=TOKENS).loss < before
+    assert tuned.base_model.model.model.layers[0].mlp.down_proj.base_layer.frozen
+
+
+T5 = dict(vocab_size=96, d_model=256, d_ff=256, d_kv=64, num_heads=2, num_layers=1)
+GEMMA_VISION = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2, head_dim=64)
+READERS = {
+    "umt5": ("UMT5EncoderModel", T5),
+    "longt5": ("LongT5EncoderModel", T5),
+    "mamba": ("MambaModel", dict(vocab_size=96, hidden_size=128, num_hidden_layers=1)),
+    "rwkv": ("RwkvModel", dict(vocab_size=96, hidden_size=128, num_hidden_layers=2, rescale_every=1)),
+    "jamba": ("JambaModel", SIZES | dict(num_experts=1, use_mamba_kernels=False, attn_layer_offset=1)),
+    "gemma4_vision": ("Gemma4VisionModel", GEMMA_VISION | dict(num_key_value_heads=2, patch_size=4)),
+}
+
+
+@pytest.mark.parametrize("kind", READERS)
+@torch.no_grad()
+def test_a_model_that_reads_weights_stays_close(freeze, kind):
+    name, sizes = READERS[kind]
+    model = getattr(transformers, name)(transformers.AutoConfig.for_model(kind, **sizes)).eval().bfloat16()
+    positions = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
+    inputs = (torch.rand(1, 36, 48), positions) if kind == "gemma4_vision" else (TOKENS,)
+    expected = copy.deepcopy(model)(*inputs)[0]
+    assert 0 < distance(freeze(model)(*inputs)[0], expected) < NEAR
+
+
+class Reads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, self.placed, self.cast = (nn.Linear(128, 128) for _ in range(3))
+        self.inner = nn.ModuleDict({"deep": nn.Linear(128, 128)})
+
+    def helper(self, x):
+        return x @ self.inner.deep.weight.T
+
+    @torch.no_grad()
+    def forward(self, x):
+        x = self.placed(self.plain(x).to(self.placed.weight.device))
+        return self.helper(self.cast(x.to(self.cast.weight.dtype)))
+
+
+def test_only_the_weights_that_a_model_reads_stop_being_raw():
+    model, x = Reads(), torch.randn(4, 128)
+    expected = copy.deepcopy(model)(x)
+    fusedfp8.convert(model, freeze=True, min_features=0)
+    raw = [name for name, each in model.named_parameters() if each.dtype == torch.float8_e4m3fn]
+    assert raw == ["plain.weight", "placed.weight"] and distance(model(x), expected) < NEAR

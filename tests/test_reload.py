@@ -1,0 +1,147 @@
+"""New weights in any order and grouping, as RL trainers and sharded checkpoints send them."""
+
+import copy
+import itertools
+import random
+import sys
+
+import pytest
+import torch
+from publishing import apart
+from safetensors.torch import load_file
+from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, transparent
+from transformers.trainer_utils import load_sharded_checkpoint
+
+from fusedfp8 import FusedFP8Linear, FusedFP8MLP, save_pretrained
+
+NEWER = {"initializer_range": 0.05}
+FORMS = pytest.mark.parametrize("new", [frozen, transparent])
+
+
+def send(model, tensors, bucket):
+    items = list(tensors.items())
+    random.Random(bucket).shuffle(items)
+    for start in range(0, len(items), bucket):
+        sent = {key: each.clone() for key, each in items[start : start + bucket]}
+        assert not model.load_state_dict(sent, strict=False).unexpected_keys
+        for each in sent.values():  # a sender reuses its buffers
+            each.zero_()
+
+
+@FORMS
+@pytest.mark.parametrize("bucket", [1, 7])
+@pytest.mark.parametrize("source", [build, frozen])
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", RAGGED)])
+def test_any_order_gives_the_new_model_in_place(new, kind, sizes, source, bucket, device):
+    model, expected = new(kind, **sizes).to(device), frozen(kind, **sizes, **NEWER).to(device)
+    places = model.state_dict()
+    send(model, source(kind, **sizes, **NEWER).state_dict(), bucket)
+    assert_same_bits(places, expected.state_dict())
+    assert torch.equal(logits(model), logits(expected))
+
+
+@FORMS
+@pytest.mark.parametrize("sizes", [{}, RAGGED])
+def test_experts_come_one_matrix_at_a_time(tmp_path, new, sizes, device):
+    expected = frozen("qwen3_moe", **sizes, **NEWER)
+    save_pretrained(expected, tmp_path, portable=False)
+    for tensors in (
+        load_file(tmp_path / "model.safetensors"),
+        apart(build("qwen3_moe", **sizes, **NEWER).state_dict()),
+    ):
+        send(model := new("qwen3_moe", **sizes).to(device), tensors, 3)
+        assert_same_bits(model.state_dict(), expected.state_dict())
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("llama", {"tie_word_embeddings": False}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", HALF_BLOCKS),
+        ("qwen3_moe", RAGGED),
+        ("gpt2", {}),
+    ],
+)
+def test_a_sharded_checkpoint_reloads(tmp_path, new, kind, sizes):
+    (expected := frozen(kind, **sizes, **NEWER)).save_pretrained(tmp_path, max_shard_size=256 * 384)
+    load_sharded_checkpoint(model := new(kind, **sizes), tmp_path, strict=kind == "llama")
+    assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("transparent", [False, True])
+@pytest.mark.parametrize(("first", "second"), itertools.permutations(["weight", "weight_scale_inv"]))
+def test_half_a_weight_changes_nothing_and_stops_the_layer(transparent, first, second, device):
+    layer, newer = (FusedFP8Linear(256, 200, False, device).freeze(transparent) for _ in range(2))
+    x, before, state = torch.randn(3, 256, device=device), copy.deepcopy(layer.state_dict()), newer.state_dict()
+    with pytest.raises(RuntimeError, match=f'Missing key.*: "{second}"\\.'):
+        layer.load_state_dict({first: state[first]})
+    assert_same_bits(layer.state_dict(), before)
+    with pytest.raises(RuntimeError, match=f"load {second} before"):
+        layer(x)
+    layer.load_state_dict({second: state[second]}, strict=False)
+    assert torch.equal(layer(x), newer(x))
+
+    layer.load_state_dict({first: before[first]}, strict=False)
+    layer.load_state_dict({"weight": torch.zeros(200, 256)})  # a whole weight replaces what was waiting
+    assert not layer(x).any()
+
+
+def test_a_half_reloaded_model_is_not_saved(tmp_path):
+    model, key = frozen("llama"), "model.layers.0.mlp.up_proj.weight"
+    model.load_state_dict({key: model.state_dict()[key]}, strict=False)
+    with pytest.raises(ValueError, match="half reloaded"):
+        model.save_pretrained(tmp_path)
+
+
+def test_transparent_parameters_load_into_any_layer():
+    source, x = FusedFP8Linear(256, 200).freeze(transparent=True), torch.randn(3, 256)
+    for layer in (FusedFP8Linear(256, 200).freeze(), FusedFP8Linear(256, 200).freeze(True), FusedFP8Linear(256, 200)):
+        layer.load_state_dict(dict(source.named_parameters()))
+        torch.testing.assert_close(layer(x), source(x))
+
+
+def interrupt(run, lines):
+    """Runs it until this many of the modules' lines have run. Gives whether it finished."""
+    counter = itertools.count()
+
+    def trace(frame, event, argument):
+        if "_modules" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(counter) == lines:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    with torch.inference_mode(False), torch.enable_grad():
+        sys.settrace(trace)
+        try:
+            run()
+        except KeyboardInterrupt:
+            return False
+        finally:
+            sys.settrace(previous)
+    return True
+
+
+@pytest.mark.parametrize("transparent", [False, True])
+@pytest.mark.parametrize("step", ["freeze", "unfreeze", "load"])
+def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
+    old, newer = (FusedFP8MLP(16, 16, dtype=torch.bfloat16) for _ in range(2))
+    newer.down.data *= 5
+    x, state = torch.randn(3, 16).bfloat16(), newer.freeze().state_dict()
+    right = old(x), newer(x)
+    steps = {
+        "freeze": lambda module: module.freeze(transparent),
+        "unfreeze": lambda module: module.unfreeze(),
+        "load": lambda module: module.load_state_dict(state),
+    }
+    for lines in itertools.count():
+        module = copy.deepcopy(old) if step == "freeze" else copy.deepcopy(old).freeze(transparent)
+        if interrupt(lambda module=module: steps[step](module), lines):
+            break
+        if not module._unpaired:
+            assert any(torch.equal(module(x), each) for each in right), lines
+        assert torch.equal((steps[step](module), module(x))[1], right[step == "load"]), lines
+    assert lines > 10
