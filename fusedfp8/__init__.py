@@ -8,6 +8,7 @@ from ._base.fp8_tensor import FP8Tensor
 from ._base.recipe import Recipe
 from ._base.settings import set_batch_invariant, set_sm_limit
 from ._jit.compiler import CompileError
+from ._models.compare import compare
 from ._models.convert import convert
 from ._models.pretrained import load_pretrained, register_experts, save_pretrained
 from ._modules.experts import FusedFP8Experts
@@ -36,6 +37,7 @@ __all__ = [
     "Recipe",
     "Scalar",
     "check_op",
+    "compare",
     "convert",
     "epilogue",
     "epilogues",

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._jit.compiler import CompileError
-from . import bench, demo, info, precompile
+from . import bench, compare, demo, info, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="fusedfp8", description="FP8 GEMMs for Hopper that do their own cast.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"demo": demo, "bench": bench, "precompile": precompile, "info": info}.items():
+    modules = {"demo": demo, "bench": bench, "compare": compare, "precompile": precompile, "info": info}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
