@@ -186,3 +186,29 @@ def test_smollm2_keeps_its_loss():
     losses = {kind: float(run(text, labels=text, use_cache=False).loss) for kind, run in runs.items()}
     print(text.shape, losses)
     assert len(set(losses.values())) == 4 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
+@torch.no_grad()
+def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, device, kind):
+    changes, expected = ARCHITECTURES[kind]
+    model = build(kind, device, **changes)
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, device_map=device)
+    config = fusedfp8.FusedFP8Config(min_features=0, fuse=True)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config, device_map=device)
+    transparent = converted(model, transparent=True)
+    report = fusedfp8.convert(model, freeze=True, min_features=0, fuse=True)
+    assert loaded.hf_quantizer.report.fused == report.fused
+    assert ("model.layers.*.mlp (2): fused" in str(report)) == (kind == "qwen3")
+
+    def run(model):
+        return model(TOKENS.to(device)).logits
+
+    eager, compiled = launches_of(run, model), run(through_the_pass(model))
+    for each in transparent, loaded:
+        for (logits, launches), wanted in (
+            (launches_of(run, each), eager),
+            (launches_of(run, through_the_pass(each)), (compiled, expected)),
+        ):
+            assert launches == wanted[1] and torch.equal(logits, wanted[0])
