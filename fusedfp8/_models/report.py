@@ -1,7 +1,6 @@
 """What `convert` did, for programs and for people."""
 
 import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from torch import nn
 
 from .._modules.freezable import Freezable
 
-WIDTH = 120
 NAMES_SHOWN = 8  # for each reason, once the layers of a stack count as one
 
 
@@ -59,8 +57,7 @@ def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
 
 
 def _line(share: str, names: list[str], reason: str) -> str:
-    text = f"{share:>6}  {abbreviate(names)}: {reason}"
-    return textwrap.fill(text, WIDTH, subsequent_indent=" " * 8, break_long_words=False)
+    return f"{share:>6}  {abbreviate(names)}: {reason}"
 
 
 def abbreviate(names: list[str]) -> str:
