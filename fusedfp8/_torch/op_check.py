@@ -34,6 +34,8 @@ def check_op(
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     numbers = {each.name: value for each, value in zip(op.parameters, given) if isinstance(value, (int, float))}
     inputs = _inputs(op, numbers)
+    # An activation's error is multiplied by `up`.
+    largest_input = torch.stack([*inputs.values()][: 1 + op.gated]).abs().nan_to_num().amax(0).clamp(min=1)
 
     def meaning(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         result = op.meaning(*(numbers.get(name, value.to(dtype, copy=True)) for name, value in inputs.items()))
@@ -49,7 +51,7 @@ def check_op(
         for (part, (values, actual)), exact, rounded in zip(
             found.items(), meaning(torch.float64), meaning(torch.float32)
         ):
-            size = 0 if part != "body" else next(iter(values.values())).abs().nan_to_num().clamp(min=1)
+            size = largest_input if part == "body" else 0
             # Where FP32 itself loses digits, the body may lose as many.
             slack = rtol * exact.abs() + atol * size + 4 * (rounded - exact).abs().nan_to_num(0, 0, 0)
             is_right = (actual - exact).abs() <= slack.nan_to_num(0, 0, 0)
