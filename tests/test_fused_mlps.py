@@ -3,7 +3,9 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
+import fake_driver
 import pytest
 import torch
 from fusing import converted, error, launches_of
@@ -14,6 +16,7 @@ from torch.nn import functional as F
 
 import fusedfp8
 from fusedfp8 import Recipe, convert
+from fusedfp8._torch import dispatch
 
 K, FUSED, UNFUSED = 128, ["2 swiglu fp8", "1"], ["1", "1", "1"]
 CALLS = []
@@ -96,6 +99,62 @@ def test_a_later_change_counts(change, expected):
     assert_alike(fused, unfused, x, FUSED)
     change(fused), change(unfused)
     assert_alike(fused, unfused, x, expected)
+
+
+class Biased(MLP):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(K, 200), nn.Linear(200, K)
+
+
+KEPT = pytest.mark.parametrize(("build", "freeze"), [(MLP, True), (Biased, False), (Joined, True)])
+
+
+def aligned(build):
+    """With widths at which no weight is copied for a call."""
+    model = build()
+    for name, layer in model.named_children():
+        if isinstance(layer, nn.Linear):
+            sizes = ({200: 208, 400: 416}.get(size, size) for size in (layer.in_features, layer.out_features))
+            setattr(model, name, nn.Linear(*sizes, layer.bias is not None))
+    return model
+
+
+@KEPT
+@torch.no_grad()
+def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
+    def described(launch):
+        name, ctas, arguments, _ = launch
+        moving = [each.matrix for each in (arguments.tokens, *arguments.products)]
+        strides = [(each.rows, each.float_stride, each.value_stride, each.scale_block_stride) for each in moving]
+        weights = [each.matrix.floats for each in arguments.weights]
+        return name, ctas, bytes(arguments.plan), bytes(arguments.operands), strides, weights
+
+    fused = pair(lambda: aligned(build), freeze=freeze)[0]
+    with fake_driver.installed() as fake:
+        for m in (1, 7, 40):
+            x = torch.empty(m, K, dtype=torch.bfloat16)
+            launches_of(fused, x), fused(x)
+            with mock.patch.object(dispatch, "launcher_of", side_effect=AssertionError):
+                fused(x)
+            assert [*map(described, fake.launches[-2:])] == [*map(described, fake.launches[-6:-4])]
+            inner, read = fake.launches[-2].arguments.products[0].matrix, fake.launches[-1].arguments.tokens.matrix
+            assert (inner.values, inner.scales) == (read.values, read.scales)
+        with pytest.raises(ValueError):
+            fused(x[:, :64])
+
+
+@pytest.mark.gpu
+@KEPT
+@torch.no_grad()
+def test_kept_launches_follow_the_tokens_and_the_weights(build, freeze):
+    fused = pair(lambda: aligned(build), "cuda", freeze=freeze)[0]
+    other = pair(lambda: aligned(build), "cuda", freeze=freeze)[0]
+    for change in (lambda: None, lambda: setattr(fused.down.weight, "data", other.down.weight.data)):
+        change()
+        for m in (1, 7, 300):
+            x = torch.randn(m, 2 * K, device="cuda").bfloat16()[:, :K]
+            assert torch.equal(fused(x), launches_of(fused, x)[0])
 
 
 def test_dropout_global_hooks_and_keywords_get_the_modules_own_forward():

@@ -152,8 +152,7 @@ def test_strict_mode_needs_no_kernel_after_precompile(monkeypatch, tmp_path):
 
 
 CACHED = """
-import json
-from pydoc_data.topics import topics, torch, fusing
+import json, torch, fusing
 from torch._dynamo.utils import counters
 
 torch.manual_seed(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from .freezable import Freezable
-from .fused_mlp import fuse_mlp, layers_and_weights, mismatch, unfused_class
+from .fused_mlp import fuse_mlp, mlp_of, unfused_class
 from .linear import FusedFP8Linear
 from .mlp_tracing import trace_mlp
 
@@ -53,5 +53,4 @@ def _fuse(module: nn.Module) -> str:
     if trace.mlp is None:
         return trace.obstacle
     fuse_mlp(module)  # a hook or a dropout may be gone by the time it is called
-    layers, weights = layers_and_weights(module, trace.mlp)
-    return trace.obstacle or mismatch(layers[:-1], weights)
+    return trace.obstacle or mlp_of(module, trace.mlp).obstacle

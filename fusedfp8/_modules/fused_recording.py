@@ -11,11 +11,10 @@ from torch import nn
 from torch.utils import _pytree
 
 from .._base.blocks import FP8
-from .._base.call import Weight
 from .._torch import library, schemas
 from .freezable import Freezable
 from .fuse import fused_layers
-from .fused_mlp import launch_mlp, layers_and_weights, mismatch, unfused_class
+from .fused_mlp import mlp_of, unfused_class
 from .mlp_tracing import trace_mlp
 from .recording import Recorder, input_dtypes, on_meta
 
@@ -65,17 +64,17 @@ def record_fusions(
 
 def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
     for module in model.modules():
-        if unfused_class(module) is type(module) or not (mlp := trace_mlp(module, unfused_class(module)).mlp):
+        if unfused_class(module) is type(module) or not (found := trace_mlp(module, unfused_class(module)).mlp):
             continue
-        layers, weights = layers_and_weights(module, mlp)
-        if mismatch(layers[:-1], weights):
+        mlp = mlp_of(module, found)
+        if mlp.obstacle:
             continue
-        weights = [Weight._make(map(on_meta, weight)) for weight in weights]
+        mlp = mlp._replace(tensors=[*map(on_meta, mlp.tensors)])
         for x_dtype in input_dtypes(dtype, autocast):
-            x = torch.empty(1, layers[0].in_features, dtype=x_dtype, device="meta")
+            x = torch.empty(1, mlp.weights[0].data.shape[-1], dtype=x_dtype, device="meta")
             if x_dtype != FP8:
                 with recorder, torch.no_grad():
-                    launch_mlp(mlp, layers, weights, x, autocast or x_dtype)
+                    mlp.run(x, autocast or x_dtype)
 
 
 def _guess_inputs(model: nn.Module, first_layer: Freezable, dtype: torch.dtype, device: torch.device) -> Examples:

@@ -65,9 +65,8 @@ class Seen:
 
 
 class MLP(NamedTuple):
-    first: tuple[Path, ...]  # one layer, or a gate and an up projection
+    layers: tuple[Path, ...]  # one layer, or a gate and an up projection; then the last
     activation: Chain
-    down: Path
 
 
 @dataclass
@@ -227,7 +226,7 @@ def _match(graph: fx.Graph) -> MLP:
     swapped = substitute(formula, {GATE: UP, UP: GATE})
     if len(paths) == 2 and built_in_epilogue(swapped):
         formula, paths = swapped, paths[::-1]
-    return MLP(tuple(paths), flatten((), [epilogue_for(formula)()]), down.args[1])
+    return MLP((*paths, down.args[1]), flatten((), [epilogue_for(formula)()]))
 
 
 def _halves(layer: fx.Node) -> list[fx.Node]:
