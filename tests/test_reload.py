@@ -18,6 +18,10 @@ NEWER = {"initializer_range": 0.05}
 FORMS = pytest.mark.parametrize("new", [frozen, transparent])
 
 
+def addresses(model):
+    return [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
+
+
 def send(model, tensors, bucket):
     items = list(tensors.items())
     random.Random(bucket).shuffle(items)
@@ -34,9 +38,10 @@ def send(model, tensors, bucket):
 @pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", RAGGED)])
 def test_any_order_gives_the_new_model_in_place(new, kind, sizes, source, bucket, device):
     model, expected = new(kind, **sizes).to(device), frozen(kind, **sizes, **NEWER).to(device)
-    places = model.state_dict()
+    places = addresses(model)
     send(model, source(kind, **sizes, **NEWER).state_dict(), bucket)
-    assert_same_bits(places, expected.state_dict())
+    assert_same_bits(model.state_dict(), expected.state_dict())
+    assert addresses(model) == places
     assert torch.equal(logits(model), logits(expected))
 
 
@@ -71,7 +76,7 @@ def test_a_sharded_checkpoint_reloads(tmp_path, new, kind, sizes):
 
 
 @pytest.mark.parametrize("transparent", [False, True])
-@pytest.mark.parametrize(("first", "second"), itertools.permutations(["weight", "weight_scale_inv"]))
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(["weight", "weight_scale_inv"])))
 def test_half_a_weight_changes_nothing_and_stops_the_layer(transparent, first, second, device):
     layer, newer = (FusedFP8Linear(256, 200, False, device).freeze(transparent) for _ in range(2))
     x, before, state = torch.randn(3, 256, device=device), copy.deepcopy(layer.state_dict()), newer.state_dict()
@@ -144,4 +149,4 @@ def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
         if not module._unpaired:
             assert any(torch.equal(module(x), each) for each in right), lines
         assert torch.equal((steps[step](module), module(x))[1], right[step == "load"]), lines
-    assert lines > 10
+    assert lines > 10 and torch._C._is_torch_function_enabled()

@@ -16,6 +16,24 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def needs_padded_rows(values: torch.Tensor) -> bool:
+    """Whether the kernels would copy these values on every call, were they contiguous."""
+    return values.dtype == FP8 and values.is_cuda and values.shape[-1] % ROW_ALIGNMENT != 0
+
+
+def has_padded_rows(values: torch.Tensor) -> bool:
+    stride = round_up(values.shape[-1], ROW_ALIGNMENT)
+    return stride != values.shape[-1] and values.stride()[-2:] == (stride, 1)
+
+
+def with_padded_rows(values: torch.Tensor) -> torch.Tensor:
+    """The same shape, with each row on a boundary that TMA can address."""
+    if not needs_padded_rows(values) or has_padded_rows(values):
+        return values
+    *rows, width = values.shape
+    return values.new_empty((*rows, round_up(width, ROW_ALIGNMENT)))[..., :width].copy_(values)
+
+
 def scale_block_stride(tokens: int) -> int:
     """Token scales are stored block by block, on 16-byte boundaries: TMA reads one block of many tokens at a time."""
     return round_up(tokens, 4)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from .blocks import BLOCK, FLOAT_DTYPES, FP8
+from .blocks import BLOCK, FLOAT_DTYPES, FP8, with_padded_rows
 from .recipe import (
     DEFAULT,
     Recipe,
@@ -77,7 +77,9 @@ class FP8Tensor:
 
     def to(self, device: torch.device | str | int) -> "FP8Tensor":
         """The same tensor on another device."""
-        moved = FP8Tensor(self.data.to(device=device), self.scale.to(device=device), self.recipe)
+        data = self.data.to(device=device)
+        data = data if data is self.data else with_padded_rows(data)
+        moved = FP8Tensor(data, self.scale.to(device=device), self.recipe)
         moved._anchor = None if self._anchor is None else self._anchor.to(device=device)
         return moved
 

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
 from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import DEFAULT, Recipe
+from .copies import StateDictCopies
 from .forms import is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
 from .reload import Reload
@@ -44,6 +45,7 @@ class Freezable(nn.Module):
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
+    _copies: StateDictCopies | None = None
 
     @property
     def frozen(self) -> bool:
@@ -75,11 +77,15 @@ class Freezable(nn.Module):
             raise TypeError("the weights are sharded: call unfreeze() before sharding the model")
         with torch.inference_mode(False), torch.no_grad():
             floats = {name: nn.Parameter(self._dequantized(name)) for name in names}
-        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False)
+        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False, _copies=None)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_copies"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._pad_rows()
         _run_hooks()
 
     def _state_in_words(self) -> str:
@@ -132,6 +138,14 @@ class Freezable(nn.Module):
             weights[name] = nn.Parameter(data, requires_grad=False)
         self._set_at_once(weights, scales, _float_dtype=dtype)
 
+    def _pad_rows(self) -> None:
+        """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied."""
+        for name in self._weight_names:
+            weight, layout = self._parameters.get(name), self._layout(name)
+            values = weight.fp8_data if type(weight) is TransparentWeight else weight
+            if _is_plain_fp8(values) and not layout.has_padded_rows(values):
+                values.data = layout.for_kernels(values.data)
+
     def _set_transparent(self, transparent: bool) -> None:
         """For a frozen module. No values are copied."""
         self._link_scales()
@@ -164,6 +178,8 @@ class Freezable(nn.Module):
                 f"{type(self).__name__} was given values without their scales, or scales without their values: "
                 f"load {', '.join(self._unpaired)} before running it"
             )
+        if self._copies is not None and not torch.compiler.is_compiling():
+            self._copies.check_unchanged()
         weight = self._parameter(name)
         if type(weight) is TransparentWeight:
             scale = weight.fp8_scale
@@ -229,6 +245,7 @@ class Freezable(nn.Module):
         with torch.inference_mode(False), self._as_raw(dtype):
             kept = [getattr(self, name + suffix) for name in names for suffix in ("", SCALE_SUFFIX)]
             super()._apply(apply, recurse)
+            self._pad_rows()
         self._float_dtype = dtype
         return self
 
@@ -236,8 +253,12 @@ class Freezable(nn.Module):
         with contextlib.nullcontext() if keep_vars else self._as_raw():
             super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._weight_names:
+            values = destination.get(prefix + name)
             if not self._is_frozen(name):
                 destination.pop(prefix + name + SCALE_SUFFIX, None)
+            elif not keep_vars and _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
+                self._copies = self._copies or StateDictCopies()
+                destination[prefix + name] = self._copies.of(values)
 
     def _stored_parts(self, name: str) -> Parts:
         """A frozen weight as the state dict has it."""
@@ -270,8 +291,16 @@ class Freezable(nn.Module):
         with self._as_raw():
             super()._load_from_state_dict(reload.entries, prefix, metadata, strict, lacking, unexpected, errors)
             reload.write_pieces()
+            if metadata.get("assign_to_params_buffers"):
+                self._pad_rows()
+        if reload.whole_weights:
+            self._copies = None
         self._unpaired = reload.unpaired
         missing.extend(key for key in lacking if key not in reload.taken)
+
+
+def _is_plain_fp8(values: Any) -> TypeGuard[torch.Tensor]:
+    return type(values) in (torch.Tensor, nn.Parameter) and values.dtype == FP8
 
 
 def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, round_up
+from .._base.blocks import BLOCK, FP8, ceil_div, has_padded_rows, needs_padded_rows, round_up, with_padded_rows
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows, weight_scale_shape
 from .._torch.functional import quantize_weight
@@ -85,8 +85,15 @@ class Layout(NamedTuple):
         return torch.unflatten(tensor, dim, (sections, -1)).narrow(dim, 0, size)
 
     def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Values or scales, in the order in memory that the kernels read without a copy."""
-        return tensor.T.contiguous().T if self.transposed else tensor
+        """Values or scales, laid out in memory so that the kernels read them without a copy."""
+        rows = tensor.T if self.transposed else tensor
+        # FSDP and collectives take only contiguous parameters.
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rows = with_padded_rows(rows) if needs_padded_rows(rows) and not is_distributed else rows.contiguous()
+        return rows.T if self.transposed else rows
+
+    def has_padded_rows(self, values: torch.Tensor) -> bool:
+        return has_padded_rows(values.T if self.transposed else values)
 
     def quantize(self, weight: torch.Tensor) -> Parts:
         if self.transposed:

@@ -131,15 +131,14 @@ class TransparentWeight(Tensor):
         kwargs = kwargs or {}
         if func is nn.functional.linear:
             return _linear(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in NEED_MEMORY:
-                return func(args[0].clone(), *args[1:], **kwargs)
-            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                return _assign_data(*args)
-            result = func(*args, **kwargs)
-            if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
-                args[0].wants_gradient = args[0].requires_grad
-            return result
+        if func in NEED_MEMORY:
+            return func(args[0].clone(), *args[1:], **kwargs)
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            return _plainly(_assign_data, args, kwargs)
+        result = _plainly(func, args, kwargs)
+        if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            args[0].wants_gradient = args[0].requires_grad
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -213,8 +212,15 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if type(weight) is TransparentWeight and weight.fp8_layout.is_plain and weight.fp8_scale is not None:
         values, recipe = values_for_forward(weight), weight.fp8_layout.recipe
         return linear_of_parts(input, values, weight.fp8_scale, bias, recipe=recipe, name="input")
+    return _plainly(nn.functional.linear, (input, weight, bias), {})
+
+
+def _plainly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls it without `__torch_function__`. Were that left off by an interrupt, `data = floats` would be lost."""
+    if not torch.compiler.is_dynamo_compiling():
+        return torch._C._disabled_torch_function_impl(func, (), args, kwargs)
     with torch._C.DisableTorchFunctionSubclass():
-        return nn.functional.linear(input, weight, bias)
+        return func(*args, **kwargs)
 
 
 def _fits(weight: Tensor, recipe_key: str) -> bool:
@@ -292,6 +298,7 @@ def _assign_data(target: Tensor, new: Any) -> None:
         floats = new.dequantize() if isinstance(new, TransparentWeight) else new.detach()
         # As with floats, whoever kept the old `data` keeps the old values.
         data, scale = (each.to(floats.device, copy=True) for each in target.parts())
+        data = target.fp8_layout.for_kernels(data)
         kept = target.like(data, scale)
         kept.writable = target.writable
         kept.store(floats)
