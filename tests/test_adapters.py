@@ -114,6 +114,29 @@ def test_an_adapter_starts_at_the_base_model_and_trains(freeze, config):
     assert tuned.base_model.model.model.layers[0].mlp.down_proj.base_layer.frozen
 
 
+@pytest.mark.parametrize("trained", ["down_proj", "mlp"])
+@pytest.mark.parametrize("freezes_first", [True, False])
+def test_modules_to_save_load_and_train_as_floats(tmp_path, freeze, trained, freezes_first, device):
+    expected = save_adapter(tmp_path, build("llama"), target_modules=["v_proj", "o_proj"], modules_to_save=[trained])
+    model = build("llama").to(device)
+    tuned = peft.PeftModel.from_pretrained(freeze(model) if freezes_first else model, tmp_path, is_trainable=True)
+    tuned = tuned if freezes_first else freeze(tuned)
+    assert distance(logits(tuned), expected) < NEAR
+    tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+    copies = [each for name, each in tuned.named_parameters() if "modules_to_save" in name]
+    assert copies and all(each.grad.any() for each in copies)
+
+
+def test_a_model_is_not_saved_with_its_adapter_in_it(tmp_path, freeze):
+    wrapped, added = freeze(build("llama")), freeze(build("llama"))
+    peft.get_peft_model(wrapped, peft.LoraConfig(**TARGETS))
+    added.add_adapter(peft.LoraConfig(**TARGETS))
+    for save in (lambda: wrapped.save_pretrained(tmp_path), lambda: fusedfp8.save_pretrained(added, tmp_path)):
+        with pytest.raises(ValueError, match="v_proj has a peft adapter"):
+            save()
+    assert not list(tmp_path.iterdir())
+
+
 T5 = dict(vocab_size=96, d_model=256, d_ff=256, d_kv=64, num_heads=2, num_layers=1)
 GEMMA_VISION = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2, head_dim=64)
 READERS = {

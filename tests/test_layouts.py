@@ -203,6 +203,14 @@ def test_a_uint8_weight_is_named(tmp_path, key, with_scale):
         load_pretrained(tmp_path)
 
 
+def test_a_norm_that_holds_integers_is_named(tmp_path):
+    model = build("llama")
+    tensors = quantized(model.state_dict(), is_projection)
+    publish(tmp_path, model, tensors | {"model.norm.weight": tensors["model.norm.weight"].view(torch.int16)})
+    with pytest.raises(ValueError, match=re.escape("model.norm.weight must hold floats")):
+        load_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("stated", [None, {"quant_method": "modelopt"}, {"quant_method": "fbgemm_fp8"}])
 def test_a_foreign_checkpoint_is_refused_by_name(tmp_path, stated):
     model = build("llama")

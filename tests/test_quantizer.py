@@ -114,6 +114,16 @@ def test_floats_load_from_a_pickle_or_a_state_dict(tmp_path):
     assert_same_bits(given.state_dict(), expected)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "zamba2"])
+def test_a_dequantized_model_has_floats_and_keeps_its_ties(tmp_path, kind):
+    (plain := build(kind)).save_pretrained(tmp_path)
+    model = load(tmp_path)
+    expected = logits(model)
+    assert torch.equal(logits(model.dequantize()), expected) and model.num_parameters() == plain.num_parameters()
+    model.save_pretrained(tmp_path)
+    assert_same_bits(type(plain).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
 def test_a_pipeline_generates(tmp_path):
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -131,7 +131,7 @@ def interrupt(run, lines):
 
 
 @pytest.mark.parametrize("transparent", [False, True])
-@pytest.mark.parametrize("step", ["freeze", "unfreeze", "load"])
+@pytest.mark.parametrize("step", ["freeze", "unfreeze", "load", "cast", "save"])
 def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
     old, newer = (FusedFP8MLP(16, 16, dtype=torch.bfloat16) for _ in range(2))
     newer.down.data *= 5
@@ -141,6 +141,8 @@ def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
         "freeze": lambda module: module.freeze(transparent),
         "unfreeze": lambda module: module.unfreeze(),
         "load": lambda module: module.load_state_dict(state),
+        "cast": lambda module: module.bfloat16(),
+        "save": lambda module: module.state_dict(),
     }
     for lines in itertools.count():
         module = copy.deepcopy(old) if step == "freeze" else copy.deepcopy(old).freeze(transparent)
@@ -149,4 +151,5 @@ def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
         if not module._unpaired:
             assert any(torch.equal(module(x), each) for each in right), lines
         assert torch.equal((steps[step](module), module(x))[1], right[step == "load"]), lines
+        assert (module.down.dtype == torch.bfloat16) == (transparent or step == "unfreeze"), lines
     assert lines > 10 and torch._C._is_torch_function_enabled()

@@ -96,8 +96,8 @@ class Checkpoint:
     def read(self, key: str) -> torch.Tensor:
         return self._sources[key][...]  # type: ignore[no-any-return]
 
-    def is_modelopt_s(self) -> bool:
-        return any((file.parent / MODELOPT_FILE).is_file() for file in self.files)
+    def has_file(self, name: str) -> bool:
+        return any((file.parent / name).is_file() for file in self.files)
 
 
 def _open(file: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from .._base.blocks import FP8
+from .._modules.adapters import BASE_LAYER, TRAINED_COPIES
 from .._modules.forms import is_sharded
 from .._modules.freezable import Freezable
 from .._modules.layout import SCALE_SUFFIX
@@ -87,6 +88,11 @@ def save(
 
 def _check_layers(model: Any) -> None:
     for name, module in model.named_modules():
+        if name.endswith((f".{BASE_LAYER}", f".{TRAINED_COPIES}")):
+            raise ValueError(
+                f"{name.rpartition('.')[0]} has a peft adapter, which no reader would build from the config: "
+                "merge or unload it first, or save the adapter alone"
+            )
         if isinstance(module, Freezable) and not isinstance(module, READABLE_LAYERS):
             raise ValueError(
                 f"{name} is a {type(module).__name__}, which no reader would build from the config: "

@@ -116,15 +116,15 @@ class Contents:
             raise ValueError(f"{key} scales a tensor that fusedfp8 cannot run in FP8")
 
     def _check_dtype(self, key: str, scale_key: str | None, name: str, is_readable: bool) -> None:
-        dtype, own = self.checkpoint.tensors[key].dtype, self.names.tensors[name].dtype
-        if dtype == own and not scale_key:
+        dtype, own = self.checkpoint.tensors[key].dtype, self.names.tensors[name]
+        if dtype == own.dtype and not scale_key:
             return
         is_narrow = dtype.is_floating_point and dtype.itemsize == 1
         if (is_narrow or scale_key) and self.scheme is None:
-            source = f"its {MODELOPT_FILE} is ModelOpt's, which" if self.checkpoint.is_modelopt_s() else "that"
+            is_modelopt_s = self.checkpoint.has_file(MODELOPT_FILE)
             raise ValueError(
-                f"{key} is quantized, but config.json has no quantization_config for fp8 or compressed-tensors, "
-                f"and {source} fusedfp8 cannot read"
+                f"{key} is quantized, but config.json has no quantization_config for fp8 or compressed-tensors"
+                + (f", and fusedfp8 cannot read ModelOpt's {MODELOPT_FILE}" if is_modelopt_s else "")
             )
         if scale_key and not is_readable:
             raise ValueError(f"{scale_key} scales a tensor that fusedfp8 cannot run in FP8")
@@ -132,7 +132,7 @@ class Contents:
             raise ValueError(f"{key} must be {FP8}, not {dtype}")
         if is_narrow and not scale_key:
             raise ValueError(f"{key} is FP8, but the checkpoint lacks {key + self._usual_suffix()}")
-        if own.is_floating_point and not dtype.is_floating_point and self.names.tensors[name].ndim > 1:
+        if isinstance(own, torch.nn.Parameter) and own.is_floating_point() and not dtype.is_floating_point:
             raise ValueError(f"{key} must hold floats, not {dtype}")
 
     def _usual_suffix(self) -> str:

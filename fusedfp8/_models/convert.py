@@ -45,6 +45,7 @@ def convert(
     patterns = checked_options(skip, recipe, min_features)
     check_flags(transparent=transparent, fuse=fuse)
 
+    take_over_saving()
     converted: list[str] = []
     left: dict[str, str] = {}
     taken = []
@@ -64,7 +65,6 @@ def convert(
         first.freeze(transparent or any(other._weight_is_read for other in others))
         for other in others:
             other._share_frozen_weights(first)
-    take_over_saving()
     for each in transformers_models(model).values():
         from .._hf.scheme import record
 

@@ -17,12 +17,12 @@ from .._base.recipe import DEFAULT, Recipe
 from .._hf.files import Checkpoint
 from .._hf.load import Cast, ClaimedWeights, Loader
 from .._hf.names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
-from .._hf.scheme import Scheme, forget, read_scheme, record
+from .._hf.scheme import Scheme, forget, frozen_layers, read_scheme, record
 from .._hf.stored import Contents
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable, check_flags
 from .._modules.fuse import fuse_model
-from .convert import note_read_weights
+from .convert import note_read_weights, sharers
 from .report import Report, report_on
 from .selection import Layer, checked_options, matches, replacement, select
 
@@ -213,6 +213,14 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         self.report = report_on(model, list(loader.layers), self.left, fusion)
         if not loader.layers:
             warnings.warn(f"FusedFP8Config converted nothing. {self.report}", stacklevel=2)
+        return model
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """The layers still multiply in FP8, as after `convert(model)`."""
+        for first, *others in sharers(list(dict.fromkeys(frozen_layers(model).values()))):
+            first.unfreeze().to(dtype)
+            for other in others:
+                other.unfreeze()._parameters.update({name: first._parameters[name] for name in first._weight_names})
         return model
 
     def _check_missing(self, model: Any, loader: Loader) -> None:

@@ -11,6 +11,7 @@ from types import CodeType
 
 from torch import nn
 
+from .._modules.adapters import BASE_LAYER
 from .._modules.layout import SCALE_SUFFIX
 
 LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -23,7 +24,7 @@ def layers_whose_weight_is_read(model: nn.Module) -> set[nn.Module]:
         if endings := _endings_of_read_layers(type(module)):  # type: ignore[arg-type]
             inside = module.named_modules(remove_duplicate=False)
             found |= {layer for name, layer in inside if f".{name}".endswith(endings)}
-        if isinstance(base := module._modules.get("base_layer"), nn.Module):  # peft's adapters
+        if isinstance(base := module._modules.get(BASE_LAYER), nn.Module):
             found.add(base)
     return found
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
 from .._base.recipe import Recipe, check_recipe
+from .._modules.adapters import TRAINED_COPIES
 from .._modules.adopt import has_accelerate_hook, is_own_forward
 from .._modules.experts import FusedFP8Experts
 from .._modules.freezable import Freezable
@@ -67,6 +68,8 @@ def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: in
             reasons = [_skipped_by(name, skip) for name in names]
             if not is_prequantized(module):  # its publisher chose
                 reasons += [_why_not_here(roots, name) for name in names]
+                if freeze and matches(names[0], TRAINED_COPIES):
+                    reasons.append("peft trains it")
                 reasons.append(_why_not_these_weights(module, verdict, freeze, min_features))
             verdict = next(filter(None, reasons), verdict)
         if verdict:

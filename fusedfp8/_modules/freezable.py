@@ -1,7 +1,7 @@
 """What every module with FP8 weights shares: freezing, and keeping frozen weights intact."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
@@ -138,11 +138,12 @@ class Freezable(nn.Module):
             weights[name] = nn.Parameter(data, requires_grad=False)
         self._set_at_once(weights, scales, _float_dtype=dtype)
 
+    @torch.inference_mode(False)
     def _pad_rows(self) -> None:
         """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied."""
         for name in self._weight_names:
             weight, layout = self._parameters.get(name), self._layout(name)
-            values = weight.fp8_data if type(weight) is TransparentWeight else weight
+            values = weight.fp8_data if isinstance(weight, TransparentWeight) else weight
             if _is_plain_fp8(values) and not layout.has_padded_rows(values):
                 values.data = layout.for_kernels(values.data)
 
@@ -153,7 +154,7 @@ class Freezable(nn.Module):
         weights: dict[str, torch.Tensor] = {}
         for name in self._weight_names:
             weight, scale = getattr(self, name), self._buffers[name + SCALE_SUFFIX]
-            if transparent and transparent_part(weight) is None:
+            if transparent and weight.dtype == FP8:
                 if is_sharded(weight):
                     raise TypeError(f"{name} is raw and sharded: before sharding it, {USE_TRANSPARENT}")
                 weights[name] = nn.Parameter(wrap(weight.detach(), scale, self._layout(name), dtype), False)
@@ -211,18 +212,24 @@ class Freezable(nn.Module):
         if (part := transparent_part(self._parameters.get(name.removesuffix(SCALE_SUFFIX)))) is not None:
             part.fp8_scale = tensor
 
-    @contextlib.contextmanager
-    def _as_raw(self, dtype: torch.dtype | None = None) -> Iterator[None]:
-        """Lets `nn.Module`'s own code save, load and move the stored bytes. `dtype` is the floats' afterwards."""
+    def _run_on_raw(self, action: Callable[[], object], dtype: torch.dtype | None = None) -> None:
+        """Lets `nn.Module`'s own code load and move the stored bytes. `dtype` is the floats' afterwards.
+
+        It is no context manager, because an interrupted one would finish at any later time, when it is collected.
+        """
+        if self._transparent and any(_is_plain_fp8(self._parameters.get(name)) for name in self._weight_names):
+            self._set_transparent(True)  # an interrupt has left it raw
         self._link_scales()
         weights = self._transparent_weights()
         try:
             for name, weight in weights.items():
                 self._parameters[name], self._buffers[name + SCALE_SUFFIX] = raw_form(weight)  # type: ignore[assignment]
-            yield
+            action()
         finally:
             for name, weight in weights.items():
                 data, scale = self._parameters[name], self._buffers[name + SCALE_SUFFIX]
+                if data is weight:  # interrupted before its turn
+                    continue
                 self._parameters[name] = with_parts(weight, data, scale, dtype or weight.dtype)  # type: ignore[assignment, arg-type]
                 self._buffers[name + SCALE_SUFFIX] = local(scale)
             self._link_scales()
@@ -237,33 +244,37 @@ class Freezable(nn.Module):
         dtype = fn(local(scale).new_empty(0, dtype=self._dtype_of_floats())).dtype
 
         def apply(tensor: torch.Tensor) -> torch.Tensor:
-            if not any(tensor is each for each in kept):
+            if not any(tensor is getattr(self, name + suffix) for name in names for suffix in ("", SCALE_SUFFIX)):
                 return fn(tensor)
             probe = fn(local(tensor).new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        with torch.inference_mode(False), self._as_raw(dtype):
-            kept = [getattr(self, name + suffix) for name in names for suffix in ("", SCALE_SUFFIX)]
-            super()._apply(apply, recurse)
-            self._pad_rows()
+        with torch.inference_mode(False):
+            self._run_on_raw(functools.partial(super()._apply, apply, recurse), dtype)
+        self._pad_rows()
         self._float_dtype = dtype
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        with contextlib.nullcontext() if keep_vars else self._as_raw():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._weight_names:
-            values = destination.get(prefix + name)
+            key = prefix + name
             if not self._is_frozen(name):
-                destination.pop(prefix + name + SCALE_SUFFIX, None)
-            elif not keep_vars and _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
-                self._copies = self._copies or StateDictCopies()
-                destination[prefix + name] = self._copies.of(values)
+                destination.pop(key + SCALE_SUFFIX, None)
+            elif not keep_vars and key in destination:
+                values, scale = self._stored_parts(name)
+                if _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
+                    self._copies = self._copies or StateDictCopies()
+                    values = self._copies.of(values)
+                destination[key], destination[key + SCALE_SUFFIX] = values, scale.detach()
 
     def _stored_parts(self, name: str) -> Parts:
-        """A frozen weight as the state dict has it."""
-        with self._as_raw():
-            return getattr(self, name).detach(), getattr(self, name + SCALE_SUFFIX)
+        """A frozen weight's values and scales, whichever form it has."""
+        self._link_scales()
+        weight, scale = getattr(self, name), getattr(self, name + SCALE_SUFFIX)
+        if transparent_part(weight) is not None:
+            weight, scale = raw_form(weight)
+        return weight.detach(), scale
 
     def _pieces_in(self, keys: list[str]) -> dict[str, tuple[str, Any]]:
         """Of these keys below the module, those that name a part of a weight: that weight's name, and the `Piece`."""
@@ -288,11 +299,11 @@ class Freezable(nn.Module):
         lacking: list[str] = []
         # Should the copy be interrupted, these weights count as half loaded.
         self._unpaired = {**reload.unpaired, **dict.fromkeys(reload.whole_weights)}
-        with self._as_raw():
-            super()._load_from_state_dict(reload.entries, prefix, metadata, strict, lacking, unexpected, errors)
-            reload.write_pieces()
-            if metadata.get("assign_to_params_buffers"):
-                self._pad_rows()
+        arguments = reload.entries, prefix, metadata, strict, lacking, unexpected, errors
+        self._run_on_raw(functools.partial(super()._load_from_state_dict, *arguments))
+        reload.write_pieces()
+        if metadata.get("assign_to_params_buffers"):
+            self._pad_rows()
         if reload.whole_weights:
             self._copies = None
         self._unpaired = reload.unpaired
@@ -304,13 +315,8 @@ def _is_plain_fp8(values: Any) -> TypeGuard[torch.Tensor]:
 
 
 def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not isinstance(child, Freezable):
-        return
-    _run_hooks()
-    if name == "base_layer":  # peft's name. It goes on to copy the weight's dtype, take its norm and add to it.
-        child._weight_is_read = True
-        if child.frozen:
-            child.freeze()
+    if isinstance(child, Freezable):
+        _run_hooks()
 
 
 def _run_hooks() -> None:

@@ -40,11 +40,11 @@ class Reload:
         for key, (name, piece) in module._pieces_in(keys).items():
             self._add_piece(key, name, piece)
 
+    @torch.no_grad()
     def write_pieces(self) -> None:
-        with torch.no_grad():
-            for name, piece, parts in self.pieces:
-                data, scale = getattr(self.module, name), getattr(self.module, name + SCALE_SUFFIX)
-                overwrite((data[piece.values], scale[piece.scales]), parts)
+        for name, piece, parts in self.pieces:
+            data, scale = self.module._stored_parts(name)
+            overwrite((data[piece.values], scale[piece.scales]), parts)
 
     def _add_weight(self, name: str) -> None:
         key, layout = self.prefix + name, self.module._layout(name)
