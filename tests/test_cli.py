@@ -120,6 +120,7 @@ def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder,
         ("precompile 128*128", "must be two sizes"),
         ("precompile ./absent", "there is no folder ./absent"),
         ("precompile 128x128 --workers 1.5", "--workers: must be a whole number"),
+        ("precompile 128x128 --fuse", "--fuse needs a model"),
         ("precompile --mlp 128x128 --dtype fp8", "--dtype cannot be fp8"),
         ("bench --shapes 1x2x3", "--shapes must have 2 sizes each"),
         ("bench --json no/such/folder.json", "--json must name a file in an existing folder"),
@@ -150,6 +151,14 @@ def test_precompile_needs_only_a_model_s_config(command, folder, stub_compiler, 
     out = command(f"precompile {checkpoint}")
     kernels, missing = fusedfp8.precompile(model)
     assert missing == 0 and out.startswith(f"{kernels} kernels")
+
+
+def test_precompile_covers_a_fused_model_from_its_config(command, folder, stub_compiler, tmp_path_factory):
+    model, checkpoint = tiny_models.build("llama", num_hidden_layers=1), tmp_path_factory.mktemp("checkpoint")
+    model.save_pretrained(checkpoint)
+    command(f"precompile {checkpoint} --fuse")
+    fusedfp8.convert(model, freeze=True, min_features=0, fuse=True)
+    assert fusedfp8.precompile(model).compiled == 0
 
 
 def test_precompile_covers_training_under_autocast(command, folder, stub_compiler):

@@ -2,16 +2,19 @@
 
 import json
 from pydoc_data.topics import topics
+from unittest import mock
 
+import fake_driver
 import pytest
 import torch
 from fusing import Launches, converted, error, launches_of, through_the_pass
 from processes import run_python
 
 import fusedfp8
-from fusedfp8._jit import cache
-from fusedfp8._kernels.problem import Problem
+from fusedfp8._jit import cache, driver
+from fusedfp8._kernels import cast_apart
 from fusedfp8._modules import precompile as precompile_module
+from fusedfp8._torch import dispatch
 
 transformers = pytest.importorskip("transformers")
 import tiny_models  # noqa: E402
@@ -95,26 +98,51 @@ def test_compiled_generate_runs_fused_decoding_steps(device):
     assert error(torch.stack(out.logits, 1), model(out.sequences).logits[:, 4:-1]) < 0.1
 
 
-@pytest.fixture
-def listed_problems(monkeypatch, stub_compiler, tmp_path):
-    monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
-    problems = set()
-    monkeypatch.setattr(precompile_module, "_sources", lambda problem, dtype: problems.add(problem) or ())
-    return problems
-
-
-@pytest.mark.parametrize(("kind", "place"), [("llama", "cpu"), ("gemma3_text", "meta")])
+@pytest.mark.gpu
 @torch.no_grad()
-def test_precompile_lists_what_a_fused_model_launches(listed_problems, kind, place):
-    model = build(kind, num_hidden_layers=1)
+def test_generate_replays_fused_decoding_steps_as_cuda_graphs():
+    model = converted(build("llama", "cuda", attention_bias=False, num_hidden_layers=1))
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    out = model.generate(TOKENS[:1, :5].cuda(), cache_implementation="static", **options)
+    assert counters["stats"]["unique_graphs"] > 0 and counters["inductor"]["cudagraph_skips"] == 0
+    assert error(torch.stack(out.logits, 1), model(out.sequences).logits[:, 4:-1]) < 0.1
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    programs = set()
+    monkeypatch.setattr(precompile_module, "compile_all", lambda sources, **options: programs.update(sources) or [])
+    return programs
+
+
+def programs_of(calls):
+    """That a GPU would load, with the cast apart and without."""
+    programs = set()
+    for apart in (False, True):
+        with (
+            fake_driver.installed(),
+            mock.patch.object(driver, "load", lambda program, *_: programs.add(program) or program),
+            mock.patch.object(cast_apart, "apart_is_faster", return_value=mock.Mock(return_value=apart)),
+        ):
+            for call in calls:
+                dispatch.linear(call)
+    return programs
+
+
+@torch.no_grad()
+def test_precompile_lists_what_a_fused_model_launches(listed):
+    """This model's cache reads a norm's result, so what is fused differs between calls."""
+    model = build("deepseek_v3", num_hidden_layers=1)
     fused = converted(model)
-    fusedfp8.precompile(converted(model).to(place), progress=False)
+    fusedfp8.precompile(converted(model).to("meta"), progress=False)
     with Launches() as launches:
         fused(TOKENS)
         through_the_pass(fused)(TOKENS[:1, :1])
-        through_the_pass(fused, dynamic=True)(TOKENS)
-    assert len(launches.calls) == 6 + 4 + 4
-    assert {Problem.of(call) for call in launches.calls} <= listed_problems
+        through_the_pass(fused, dynamic=True)(TOKENS, use_cache=False)
+    assert len(launches.calls) == 7 + 6 + 6
+    assert programs_of(launches.calls) <= listed
 
 
 class TwoInputs(torch.nn.Module):
@@ -126,7 +154,7 @@ class TwoInputs(torch.nn.Module):
         return self.layer(self.norm(x)) + rest
 
 
-def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed_problems):
+def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
     model, x = converted(TwoInputs()), torch.randn(4, 128)
     with pytest.raises(ValueError, match="pass example_inputs"):
         fusedfp8.precompile(model, progress=False)
@@ -135,7 +163,7 @@ def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed_problem
     with Launches() as launches:
         through_the_pass(model)(x, x).sum().backward()
     assert launches.in_words() == ["1 bias residual", "1"]
-    assert {Problem.of(call) for call in launches.calls} <= listed_problems
+    assert programs_of(launches.calls) <= listed
 
 
 @pytest.mark.gpu

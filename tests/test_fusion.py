@@ -4,6 +4,7 @@ import pytest
 import torch
 from fusing import converted, error, launches_of, through_the_pass
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -212,10 +213,11 @@ def test_an_epsilon_that_changes_is_followed(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
-def test_cuda_graphs_replay_the_same_bits():
+def test_cuda_graphs_replay_the_same_bits(dynamic):
     fused = models(block, "cuda")[2]
-    plain, graphs = torch.compile(fused, dynamic=False), torch.compile(fused, dynamic=False, mode="reduce-overhead")
+    plain, graphs = (torch.compile(fused, dynamic=dynamic, mode=mode) for mode in ("default", "reduce-overhead"))
     torch._dynamo.utils.counters.clear()
     for shape in [(3, 7)] * 4 + [(2, 300)] * 4:
         x = tokens("cuda", shape)
@@ -254,6 +256,19 @@ def test_gradients_are_right_when_the_backward_pass_computes_the_block_again():
     x, dy = tokens().requires_grad_(), tokens()
     runs = through_the_pass(fused), unfused, lambda x: exact(x.float()).bfloat16()
     assert_as_right(*(torch.autograd.grad(run(x), x, dy) for run in runs))
+
+
+@torch.no_grad()
+def test_layers_in_a_branch_fuse_but_cannot_be_explained():
+    def branch(m, x):
+        return torch.cond(x.isfinite().all(), lambda x: m.b(m.a(x).relu()) + x, torch.neg, (x,))
+
+    (exact, unfused, fused), x = models(branch), tokens()
+    actual, (code,) = run_and_get_code(torch.compile(fused, fullgraph=True), x)
+    assert "epilogue.residual" in code and "fusable.default" not in code
+    assert_as_right(actual, *(each.b(each.a(h).relu()) + h for each, h in ((unfused, x), (exact, x.float()))))
+    with pytest.raises(RuntimeError, match="cannot follow fused layers into"):
+        explain_fusion(fused, x)
 
 
 @torch.no_grad()

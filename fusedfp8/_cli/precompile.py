@@ -23,16 +23,26 @@ def shape_or_model(text: str) -> tuple[int, ...] | str:
     return shape(text) if re.fullmatch("[-0-9xX,* ]*", text) else text
 
 
-def converted_model(source: str, dtype: torch.dtype, freeze: bool, recipe: Recipe | None) -> nn.Module:
-    """With every layer that `convert` or `load_pretrained` could take, however small."""
+def converted_models(
+    source: str, dtype: torch.dtype, freeze: bool, recipe: Recipe | None, fuse: bool
+) -> list[nn.Module]:
+    """The first has every layer that `convert` or `load_pretrained` could take, however small.
+
+    What is fused depends on the layers that are left, so a second has only those that `convert` takes by default.
+    """
     from .._hf.files import read_blueprint
 
     blueprint = read_blueprint(source)
     if (stored := blueprint.config.dtype) not in (None, dtype):
         print(f"{source} loads in {stored}, but these kernels are for {dtype}: see --dtype", file=sys.stderr)
-    model: nn.Module = blueprint.on_meta(dtype).requires_grad_(False)
-    convert(model, freeze=freeze, recipe=recipe or (blueprint.scheme and blueprint.scheme.recipe), min_features=0)
-    return model if freeze else model.requires_grad_()
+    recipe = recipe or (blueprint.scheme and blueprint.scheme.recipe)
+    models: dict[tuple[str, ...], nn.Module] = {}
+    limits: list[dict[str, Any]] = [{"min_features": 0}, {}] if fuse else [{"min_features": 0}]
+    for limit in limits:
+        model = blueprint.on_meta(dtype).requires_grad_(False).eval()
+        report = convert(model, freeze=freeze, recipe=recipe, fuse=fuse, **limit)
+        models[tuple(report.converted)] = model if freeze else model.requires_grad_()
+    return list(models.values())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--experts", nargs="+", type=stack, default=[], metavar="ExHxI", help="FusedFP8Experts")
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
+    parser.add_argument("--fuse", action="store_true", help="the models are converted with fuse=True")
     add_dtypes(parser)
     add_recipe(parser, "a checkpoint's own, or block")
     parser.add_argument("--autocast", choices=("bf16", "fp16"), help="the layers run under autocast to this dtype")
@@ -62,6 +73,8 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("name at least one weight, as in 4096x7168, a model, an --mlp or --experts")
     sources = [each for each in options.layers if isinstance(each, str)]
     shapes = [each for each in options.layers if not isinstance(each, str)]
+    if options.fuse and not sources:
+        raise ValueError("--fuse needs a model")
     dtype, weight_dtype = DTYPES[options.dtype], DTYPES[options.weight_dtype]
     if (sources or options.mlp or options.experts) and dtype == FP8:
         raise ValueError("models, --mlp and --experts take float activations, so --dtype cannot be fp8")
@@ -71,7 +84,8 @@ def run(options: argparse.Namespace) -> None:
     mlps = [FusedFP8MLP(hidden, intermediate, **settings) for hidden, intermediate in options.mlp]
     experts = [FusedFP8Experts(*sizes, **settings) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
-    model.extend(converted_model(source, floats, weight_dtype == FP8, options.recipe) for source in sources)
+    for source in sources:
+        model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, options.fuse))
     autocast = DTYPES.get(options.autocast)
     result = precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)
     print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")

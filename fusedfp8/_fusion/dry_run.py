@@ -14,6 +14,7 @@ from torch._inductor.fx_passes import post_grad
 from torch.utils import _pytree
 
 from .graph_pass import fuse
+from .marker import MARKER
 from .summary import SUMMARY, Summary
 
 # It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
@@ -31,6 +32,12 @@ class _Interpreter(fx.Interpreter):
 
 def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What Inductor does to a graph ahead of the pass, and the pass."""
+    inner = [each.graph for each in module.modules() if each is not module and isinstance(each, fx.GraphModule)]
+    if any(graph.find_nodes(op="call_function", target=MARKER) for graph in inner):
+        raise NotImplementedError(
+            "explain_fusion and precompile cannot follow fused layers into torch.cond, torch.while_loop or a nested "
+            "compile region: give them the module inside"
+        )
     post_grad.view_to_reshape(module)
     module.graph.eliminate_dead_code()
     if options.get("is_inference") and config.reorder_for_locality:
@@ -42,8 +49,13 @@ def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options:
 
 
 def fusing_backend(module: fx.GraphModule, example_inputs: list[torch.Tensor]) -> Any:
-    # A cached graph would be Inductor's own, with no summaries.
-    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    on_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs)
+    with (
+        # A cached graph would be Inductor's own, with no summaries.
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        # Constant folding replaces results on the meta device by empty tensors, and drops all that made them.
+        config.patch(joint_graph_constant_folding=config.joint_graph_constant_folding and not on_meta),
+    ):
         return compile_fx(module, example_inputs, inner_compile=_fuse_only)  # type: ignore[arg-type]
 
 

@@ -24,6 +24,8 @@ Examples = torch.Tensor | Sequence[Any] | Mapping[str, Any]
 class _WithoutKernels(Recorder):
     """The model runs on its own device, where a GEMM would be slow or would need a kernel. So each gives zeros."""
 
+    supports_higher_order_operators = True  # such as flex attention
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
@@ -43,15 +45,27 @@ class _WithoutKernels(Recorder):
 def record_fusions(
     recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None, examples: Examples | None
 ) -> None:
-    model = getattr(model, "_orig_mod", model)
+    """`recorder` has the layers' own problems already."""
+    if not fused_layers(model):
+        return
+    # Another call may give a value one more reader, such as a cache, which leaves a layer by itself.
+    for problem in dict.fromkeys(recorder.problems):
+        recorder.add_cast_apart(problem)
+    _record_mlps(recorder, model, dtype, autocast)
+    for each in model if type(model) is nn.ModuleList else [model]:
+        _record_graphs(recorder, getattr(each, "_orig_mod", each), dtype, autocast, examples)
+
+
+def _record_graphs(
+    recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None, examples: Examples | None
+) -> None:
     layers = list(fused_layers(model).values())
     if not layers:
         return
-    _record_mlps(recorder, model, dtype, autocast)
     device = layers[0]._weight_parts("weight")[0].device
     try:
         inputs = _guess_inputs(model, layers[0], dtype, device) if examples is None else examples
-        found = _record_graphs(model, inputs, device, autocast, recorder.training)
+        found = _trace(model, inputs, device, autocast, recorder.training)
     except Exception as error:  # the forward is the user's code
         if examples is not None:
             raise
@@ -80,13 +94,13 @@ def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autoc
 def _guess_inputs(model: nn.Module, first_layer: Freezable, dtype: torch.dtype, device: torch.device) -> Examples:
     if getattr(model, "main_input_name", None) == "input_ids":  # transformers
         inputs = {name: each.to(device) for name, each in model.dummy_inputs.items()}  # type: ignore[operator, union-attr]
-        return inputs | {"use_cache": False} if device.type == "meta" else inputs  # Dynamo cannot start a cache there
+        return inputs | {"use_cache": False}  # Dynamo cannot start a cache on the meta device
     x = torch.zeros(2, 3, first_layer._input_width, dtype=dtype, device=device)
     inspect.signature(model.forward).bind(x)
     return x
 
 
-def _record_graphs(
+def _trace(
     model: nn.Module, inputs: Examples, device: torch.device, autocast: torch.dtype | None, training: bool
 ) -> Recorder:
     from .._fusion.dry_run import run_fused  # Inductor takes seconds to import

@@ -73,10 +73,14 @@ class Recorder(TorchDispatchMode):
     def _record(self, call: LinearCall) -> Outputs:
         if call.weight.numel():
             self.problems.append(problem := Problem.of(call))
-            if call.may_cast_apart and can_cast_apart(problem):
-                self.problems.append(after_the_cast(problem))
-                self.casts.append(cast_program(problem))
+            if call.may_cast_apart:
+                self.add_cast_apart(problem)
         return empty_outputs(call)
+
+    def add_cast_apart(self, problem: Problem) -> None:
+        if can_cast_apart(problem):
+            self.problems.append(after_the_cast(problem))
+            self.casts.append(cast_program(problem))
 
 
 def _meta_tokens(shape: tuple[int, ...], dtype: torch.dtype, recipe: Recipe) -> Tokens:
