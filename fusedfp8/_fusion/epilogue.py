@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -10,15 +10,13 @@ from torch import fx
 from .._base.contract import Kind
 from .._base.formula_ops import operand_name
 from .._lowering.aten import lower, name_of
-from .._lowering.formula import CannotLower, Formula, constant, parts_of, substitute, variable, variables_of
+from .._lowering.formula import CannotLower, Formula, parts_of, variable, variables_of
 from . import nodes
 from .launch import Launch
-from .nodes import Builder, same, value, width
-from .ops import GATE, UP, X, built_in_epilogue, epilogue_for
+from .nodes import Builder, real_constant, same, uniform_value, value, width
+from .ops import GATE, MAX_OPERANDS, UP, X, built_in_epilogue, epilogue_for
 
-# The tensor cores idle while an epilogue runs, and its operands take registers.
-MAX_PARTS = 48
-MAX_OPERANDS = 4
+MAX_PARTS = 48  # the tensor cores idle while an epilogue runs
 
 
 class Operand(NamedTuple):
@@ -109,53 +107,6 @@ class Growth:
 
 def _is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def real_constant(number: object) -> Formula:
-    if not isinstance(number, (int, float)):
-        raise CannotLower(f"the number {number}")
-    return constant(number)
-
-
-def uniform_value(node: fx.Node) -> Formula | None:
-    """Of a tensor that is filled with a number."""
-    number = node.args[-1] if name_of(node.target) in ("full", "scalar_tensor") else None
-    if not isinstance(number, (int, float)) or not value(node).is_floating_point():
-        return None
-    return constant(number)
-
-
-def halves_of(product: fx.Node) -> list[fx.Node] | None:
-    """The two halves of its columns, if nothing else of it is read."""
-    pieces = [each for reader in nodes.readers(product) for each in _column_pieces(reader)]
-    half = width(product) // 2
-    if len(pieces) != 2 or not all(piece and same(2 * width(piece), width(product)) for _, piece in pieces):
-        return None
-    by_start = {start: piece for start, piece in pieces if piece}
-    return [by_start[0], by_start[half]] if by_start.keys() == {0, half} else None
-
-
-def _column_pieces(node: fx.Node) -> list[tuple[int, fx.Node | None]]:
-    """Each with its first column. A node that does anything else gives a piece of None."""
-    name, args = name_of(node.target), node.args
-    if name in ("slice", "split", "split_with_sizes") and not node.kwargs:
-        last = -1, value(nodes.source(node)).ndim - 1
-        if name == "slice":
-            _, dimension, start, _, step = (*args, None, None, None, None)[:5]
-            if dimension in last and step in (None, 1) and isinstance(start or 0, int):
-                return [(slice(start, None).indices(int(width(nodes.source(node))))[0], node)]
-        elif args[2:] and args[2] in last:
-            widths = [int(piece.shape[-1]) for piece in node.meta["val"]]
-            return [(sum(widths[: cast(int, each.args[1])]), each) for each in node.users]
-    return [(0, None)]
-
-
-def gate_comes_second(region: Region) -> bool:
-    return built_in_epilogue(swap_gate(region).formula) is not None
-
-
-def swap_gate(region: Region) -> Region:
-    return region._replace(formula=substitute(region.formula, {GATE: UP, UP: GATE}))
 
 
 def take_epilogue(launch: Launch, region: Region, builder: Builder) -> None:

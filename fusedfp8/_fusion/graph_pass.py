@@ -21,10 +21,12 @@ from .._base.recipe import has_plain_blocks
 from .._lowering.aten import name_of
 from .._lowering.formula import CannotLower
 from . import epilogue, nodes
+from .halves import halves_of
 from .launch import Launch, launch_of, read_launch, write_launch
 from .marker import MARKER
 from .nodes import Builder, source, value
 from .norm import find_norm
+from .ops import built_in_when_swapped
 
 
 @register_graph_pattern(CallFunctionVarArgs(MARKER), pass_dict=pass_patterns[0])
@@ -87,14 +89,14 @@ class _Pass:
             if not (gate.can_join(up) and nodes.same_matrix(gate.outputs[0], up.outputs[0])):
                 continue
             if region := epilogue.Growth([*gate.outputs, *up.outputs], self._may_take).region:
-                if epilogue.gate_comes_second(region):
-                    gate, up, region = up, gate, epilogue.swap_gate(region)
+                if swapped := built_in_when_swapped(region.formula):
+                    gate, up, region = up, gate, region._replace(formula=swapped)
                 gate.add_weights_of(up)
                 epilogue.take_epilogue(gate, region, self.builder)
                 group.remove(up)
 
     def _take_epilogue(self, launch: Launch, siblings: list[Launch]) -> None:
-        growth = epilogue.Growth(epilogue.halves_of(launch.outputs[0]) or launch.outputs, self._may_take)
+        growth = epilogue.Growth(halves_of(launch.outputs[0]) or launch.outputs, self._may_take)
         region, obstacle = growth.region, growth.obstacle
         has_partner = any(each is not launch and each.epilogue is None and launch.can_join(each) for each in siblings)
         # Joined layers have no epilogues of their own. Only the first layer of an MLP gains more by keeping its.

@@ -54,7 +54,8 @@ class Launch:
             return {value(each).dtype for each in (*self[name], *other[name]) if each is not None}
 
         same_output = value(self.outputs[0]).dtype == value(other.outputs[0]).dtype
-        return self.recipe == other.recipe and same_output and len(dtypes("weights")) == 1 >= len(dtypes("biases"))
+        same_operands = len(dtypes("weights")) == 1 and len(dtypes("biases")) <= 1
+        return self.recipe == other.recipe and same_output and same_operands
 
     def add_weights_of(self, other: "Launch") -> None:
         for name in ("weights", "scales", "biases"):

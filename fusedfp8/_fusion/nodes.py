@@ -12,6 +12,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from .._base.blocks import FLOAT_DTYPES
 from .._lowering.aten import name_of
+from .._lowering.formula import CannotLower, Formula, constant
 
 RESHAPES = ("reshape", "view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias")
 CASTS = ("convert_element_type", "_to_copy")
@@ -75,6 +76,20 @@ def is_exact_cast(node: fx.Node) -> bool:
 def is_copy(node: fx.Node) -> bool:
     """It holds the same matrix as its source."""
     return keeps_rows(node) or is_exact_cast(node)
+
+
+def real_constant(number: object) -> Formula:
+    if not isinstance(number, (int, float)):
+        raise CannotLower(f"the number {number}")
+    return constant(number)
+
+
+def uniform_value(node: fx.Node) -> Formula | None:
+    """Of a tensor that is filled with a number."""
+    number = node.args[-1] if name_of(node.target) in ("full", "scalar_tensor") else None
+    if not isinstance(number, (int, float)) or not value(node).is_floating_point():
+        return None
+    return constant(number)
 
 
 def original(node: fx.Node, through: Callable[[fx.Node], bool] = is_copy) -> fx.Node:

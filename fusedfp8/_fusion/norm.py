@@ -11,12 +11,10 @@ from .._lowering.aten import lower, name_of
 from .._lowering.formula import ONE, CannotLower, Formula, apply, substitute, variable, variables_of
 from .._lowering.tracing import WIDTH
 from . import nodes
-from .epilogue import real_constant, uniform_value
-from .nodes import same, source, value, width
-from .ops import SUM, Chosen, X, norm_for
+from .nodes import real_constant, same, source, uniform_value, value, width
+from .ops import MAX_OPERANDS, SUM, Chosen, X, norm_for
 
 MAX_NODES = 64
-MAX_OPERANDS = 4
 
 
 class Norm(NamedTuple):

@@ -7,11 +7,12 @@ from .. import epilogues, prologues
 from .._base.contract import Op
 from .._base.formula_ops import op_of_formulas
 from .._lowering.activations import with_fast_activations
-from .._lowering.formula import Formula, apply, variable
+from .._lowering.formula import Formula, apply, substitute, variable
 from .._lowering.tracing import WIDTH
 from ..epilogues.geglu import geglu_exact, geglu_tanh
 from ..epilogues.gelu import gelu_exact, gelu_tanh
 
+MAX_OPERANDS = 4  # each takes registers
 X, GATE, UP, SUM = map(variable, ("x", "gate", "up", "sum"))
 COLUMN, ROW, ELEMENT = map(variable, ("column0", "row0", "element0"))
 
@@ -42,6 +43,12 @@ _EPILOGUES = {
 
 def built_in_epilogue(formula: Formula) -> Op | None:
     return _EPILOGUES.get(with_fast_activations(formula))
+
+
+def built_in_when_swapped(formula: Formula) -> Formula | None:
+    """With `gate` and `up` exchanged, if that gives a built-in op. A model may compute either first."""
+    swapped = substitute(formula, {GATE: UP, UP: GATE})
+    return swapped if built_in_epilogue(swapped) else None
 
 
 def epilogue_for(formula: Formula) -> Op:

@@ -51,7 +51,7 @@ def _fused_class(cls: type[nn.Module]) -> type[nn.Module]:
 
 
 def mlp_of(module: nn.Module, found: MLP) -> MLPOperands:
-    tensors, recipes = [], []
+    tensors, recipes = list[torch.Tensor | None](), []
     for path in found.layers:
         layer: Any = module
         for name in path:

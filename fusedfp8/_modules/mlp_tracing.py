@@ -19,8 +19,8 @@ from torch.nn import functional
 from .._base.blocks import FLOAT_DTYPES
 from .._base.chain import Chain, flatten
 from .._base.fingerprint import fingerprint
-from .._fusion.ops import GATE, UP, built_in_epilogue, epilogue_for
-from .._lowering.formula import CannotLower, parts_of, substitute, variables_of
+from .._fusion.ops import built_in_when_swapped, epilogue_for
+from .._lowering.formula import CannotLower, parts_of, variables_of
 from .._lowering.tracing import COLUMNS, ROW_SUM, ROWS, trace
 from .linear import FusedFP8Linear
 
@@ -223,8 +223,7 @@ def _match(graph: fx.Graph) -> MLP:
     for dtype in FLOAT_DTYPES:
         if activation(*torch.ones(len(inputs), 1, 1, dtype=dtype, device="cpu")).dtype != dtype:
             raise NotAnMLP("its activation changes the dtype")
-    swapped = substitute(formula, {GATE: UP, UP: GATE})
-    if len(paths) == 2 and built_in_epilogue(swapped):
+    if len(paths) == 2 and (swapped := built_in_when_swapped(formula)):
         formula, paths = swapped, paths[::-1]
     return MLP((*paths, down.args[1]), flatten((), [epilogue_for(formula)()]))
 
