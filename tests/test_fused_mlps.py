@@ -110,16 +110,6 @@ class Biased(MLP):
 KEPT = pytest.mark.parametrize(("build", "freeze"), [(MLP, True), (Biased, False), (Joined, True)])
 
 
-def aligned(build):
-    """With widths at which no weight is copied for a call."""
-    model = build()
-    for name, layer in model.named_children():
-        if isinstance(layer, nn.Linear):
-            sizes = ({200: 208, 400: 416}.get(size, size) for size in (layer.in_features, layer.out_features))
-            setattr(model, name, nn.Linear(*sizes, layer.bias is not None))
-    return model
-
-
 @KEPT
 @torch.no_grad()
 def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
@@ -130,8 +120,9 @@ def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
         weights = [each.matrix.floats for each in arguments.weights]
         return name, ctas, bytes(arguments.plan), bytes(arguments.operands), strides, weights
 
-    fused = pair(lambda: aligned(build), freeze=freeze)[0]
+    fused = pair(build, freeze=freeze)[0]
     with fake_driver.installed() as fake:
+        fused = copy.deepcopy(fused)  # which pads its rows, as on a GPU
         for m in (1, 7, 40):
             x = torch.empty(m, K, dtype=torch.bfloat16)
             launches_of(fused, x), fused(x)
@@ -148,8 +139,8 @@ def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
 @KEPT
 @torch.no_grad()
 def test_kept_launches_follow_the_tokens_and_the_weights(build, freeze):
-    fused = pair(lambda: aligned(build), "cuda", freeze=freeze)[0]
-    other = pair(lambda: aligned(build), "cuda", freeze=freeze)[0]
+    fused = pair(build, "cuda", freeze=freeze)[0]
+    other = pair(build, "cuda", freeze=freeze)[0]
     for change in (lambda: None, lambda: setattr(fused.down.weight, "data", other.down.weight.data)):
         change()
         for m in (1, 7, 300):

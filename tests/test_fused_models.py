@@ -158,6 +158,8 @@ def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
     model, x = converted(TwoInputs()), torch.randn(4, 128)
     with pytest.raises(ValueError, match="pass example_inputs"):
         fusedfp8.precompile(model, progress=False)
+    with pytest.raises(ValueError, match="meta device"):
+        fusedfp8.precompile(converted(TwoInputs()).to("meta"), out_dtype=torch.bfloat16)
     fusedfp8.precompile(model, example_inputs={"x": x, "rest": x}, training=True, progress=False)
     assert model.norm.num_batches_tracked == 0 and all(each.grad is None for each in model.parameters())
     with Launches() as launches:

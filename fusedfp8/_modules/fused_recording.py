@@ -63,6 +63,8 @@ def _record_graphs(
     if not layers:
         return
     device = layers[0]._weight_parts("weight")[0].device
+    if autocast and device.type == "meta":
+        raise ValueError("autocast changes what is fused, and does not work on the meta device: use a model on the CPU")
     try:
         inputs = _guess_inputs(model, layers[0], dtype, device) if examples is None else examples
         found = _trace(model, inputs, device, autocast, recorder.training)

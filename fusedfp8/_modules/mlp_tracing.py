@@ -123,7 +123,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # A stand-in would fail a test of its type, and the answer to `torch.is_grad_enabled()` would not stay true.
     asks = [name for name in function.__code__.co_names if name.startswith(("isinstance", "is_", "hasattr"))]
     if asks or "type" in function.__code__.co_names:
-        raise NotAnMLP(f"its forward asks {[*asks, 'type'][0]}()")
+        raise NotAnMLP(f"its forward asks {[*asks, 'type'][0]}")
     if fingerprint(function, "").mutable:
         raise NotAnMLP("its forward reads state outside the module")
     return function(*args, **kwargs)
