@@ -13,11 +13,14 @@ def row_error(out, expected):
     return ((out.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max()
 
 
-def test_the_unfused_layer_gives_our_result():
+@pytest.mark.parametrize("cast", ["ours", "the engine's"])
+def test_the_unfused_layer_gives_our_result(cast):
     x, w = linear.random_bf16(64, 1024), fusedfp8.quantize_weight(linear.random_bf16(512, 1024))
     out = x.new_empty(64, 512)
-    baselines.run_cublaslt(baselines.CastTokens(64, 1024).fill(x), w, out)
-    assert row_error(out, fusedfp8.linear(x, w)) < 0.005
+    tokens = baselines.CastTokens(64, 1024).fill(x) if cast == "ours" else engine.launch_cast("cast", x)
+    baselines.run_cublaslt(tokens, w, out)
+    # The engine's division is approximate, which moves a few values by a step.
+    assert row_error(out, fusedfp8.linear(x, w)) < (0.005 if cast == "ours" else 0.02)
 
 
 @torch.no_grad()

@@ -39,7 +39,7 @@ def small_kernel(function: str) -> Program:
     return render("engine.cu.j2", f"engine_{function}", function=function, eps=EPS, rows_per_thread=ROWS_PER_THREAD)
 
 
-def _cast(function: str, x: Tensor, residual: Tensor | None = None, gamma: Tensor | None = None) -> CastTokens:
+def launch_cast(function: str, x: Tensor, residual: Tensor | None = None, gamma: Tensor | None = None) -> CastTokens:
     """A function of `engine.cu.j2`, on contiguous BF16."""
     rows, width = len(x), x.shape[1] // 2 if function == "swiglu_cast" else x.shape[1]
     cast, row_threads = CastTokens(rows, width), width // VALUES_PER_THREAD
@@ -68,10 +68,10 @@ class EngineBlock:
         self.gate_up, self.down = _joined(mlp.gate_proj, mlp.up_proj), _joined(mlp.down_proj)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        qkv = self._product(_cast("add_norm_cast", x, residual, self.attention_norm), self.qkv)
-        x = self._product(_cast("cast", copy_queries(qkv[:, : self.queries])), self.out)
-        gate_up = self._product(_cast("add_norm_cast", x, residual, self.mlp_norm), self.gate_up)
-        return self._product(_cast("swiglu_cast", gate_up), self.down)
+        qkv = self._product(launch_cast("add_norm_cast", x, residual, self.attention_norm), self.qkv)
+        x = self._product(launch_cast("cast", copy_queries(qkv[:, : self.queries])), self.out)
+        gate_up = self._product(launch_cast("add_norm_cast", x, residual, self.mlp_norm), self.gate_up)
+        return self._product(launch_cast("swiglu_cast", gate_up), self.down)
 
     def _product(self, x: CastTokens, weight: FP8Tensor) -> Tensor:
         out = x.values.new_empty(len(x.values), weight.shape[0], dtype=torch.bfloat16)

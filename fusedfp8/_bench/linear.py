@@ -1,6 +1,7 @@
 """One linear layer: fusedfp8 beside BF16 and the unfused FP8 pipelines."""
 
 import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -11,13 +12,14 @@ from .._modules.linear import FusedFP8Linear
 from .._modules.precompile import precompile
 from .._torch.functional import linear, quantize_weight
 from ..epilogues import gelu, relu, silu
-from . import baselines
+from . import baselines, engine
 from .baselines import CastTokens
-from .timing import Contender, Method, Row, copies_for, host_microseconds, race
+from .timing import Contender, Method, Row, copies_for, host_microseconds, race, race_after_a_kernel
+from .warming import Job
 
 STANDARD_WEIGHTS = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 NEW_COUNTS = 3000
-STANDARD_TOKENS = (1, 16, 64, 128, 512, 4096)
+STANDARD_TOKENS = (1, 16, 64, 128, 256, 512, 4096)
 
 
 def random_bf16(*shape: int) -> torch.Tensor:
@@ -31,32 +33,55 @@ def cold_operands(m: int, n: int, k: int) -> tuple[list[torch.Tensor], list[FP8T
     return [random_bf16(m, k) for _ in copies], [quantize_weight(random_bf16(n, k)) for _ in copies]
 
 
-def contenders(m: int, n: int, k: int) -> tuple[dict[str, Contender], int]:
-    copies = copies_for((m + n) * k)
-    x, w = ([random_bf16(rows, k) for _ in range(copies)] for rows in (m, n))
+def contenders(x: list[torch.Tensor], n: int) -> dict[tuple[str, str], Contender]:
+    """By a pipeline's name and its cast's. There is a weight for each entry of `x`."""
+    m, k = x[0].shape
+    w = [random_bf16(n, k) for _ in x]
     frozen = [quantize_weight(each) for each in w]
-    out, scratch = torch.empty(m, n, dtype=torch.bfloat16, device="cuda"), CastTokens(m, k)
+    out = torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
 
-    runs: dict[str, Contender] = {
-        "frozen": lambda i: linear(x[i], frozen[i]),
-        "unfrozen": lambda i: linear(x[i], w[i]),
-        "BF16": lambda i: torch.mm(x[i], w[i].T, out=out),
+    def unfused(cast: Callable[[torch.Tensor], CastTokens], gemm: baselines.Gemm) -> Contender:
+        return lambda i: gemm(cast(x[i]), frozen[i], out)
+
+    runs: dict[tuple[str, str], Contender] = {
+        ("frozen", ""): lambda i: linear(x[i], frozen[i]),
+        ("unfrozen", ""): lambda i: linear(x[i], w[i]),
+        ("BF16", ""): lambda i: torch.mm(x[i], w[i].T, out=out),
     }
-    if baselines.cublaslt_accepts(m, n, k):
-        runs["cast + cuBLASLt"] = lambda i: baselines.run_cublaslt(scratch.fill(x[i]), frozen[i], out)
+    casts = {"ours": CastTokens(m, k).fill, "the engine's": functools.partial(engine.launch_cast, "cast")}
+    for name, cast in casts.items():
+        if baselines.cublaslt_accepts(m, n, k):
+            runs["cast + cuBLASLt", name] = unfused(cast, baselines.run_cublaslt)
+        if baselines.deep_gemm_accepts(n, k):
+            runs["cast + DeepGEMM", name] = unfused(cast, baselines.run_deep_gemm)
     if baselines.deep_gemm_accepts(n, k):
-        already_cast = [CastTokens(m, k).fill(each) for each in x]
-        runs["cast + DeepGEMM"] = lambda i: baselines.run_deep_gemm(scratch.fill(x[i]), frozen[i], out)
-        runs["DeepGEMM alone"] = lambda i: baselines.run_deep_gemm(already_cast[i], frozen[i], out)
-    return runs, copies
+        already_cast = {each: CastTokens(m, k).fill(each) for each in set(x)}
+        runs["DeepGEMM alone", ""] = lambda i: baselines.run_deep_gemm(already_cast[x[i]], frozen[i], out)
+    return runs
 
 
 def against_unfused(m: int, n: int, k: int, method: Method) -> Row:
-    times = race(*contenders(m, n, k), method)
+    if method.back_to_back or method.kernel_between:
+        x = [random_bf16(m, k) for _ in range(copies_for((m + n) * k))]
+        every_time = race(contenders(x, n), len(x), method)
+    else:
+        x = [random_bf16(m, k)] * copies_for(n * k)
+        every_time = race_after_a_kernel(contenders(x, n), x[0], len(x), method)
+    times = {name: min(time for (each, _), time in every_time.items() if each == name) for name, _ in every_time}
     unfused = [time for name, time in times.items() if name.startswith("cast +")]
     ratios = {"vs unfused": min(unfused) / times["frozen"]} if unfused else {}
     ratios |= {"vs BF16": times["BF16"] / times["frozen"], "unfrozen vs BF16": times["BF16"] / times["unfrozen"]}
     return Row(m, (n, k), times, ratios)
+
+
+def _compile_case(m: int, n: int, k: int) -> None:
+    for run in contenders([random_bf16(m, k)], n).values():
+        run(0)
+    torch.cuda.synchronize()
+
+
+def compile_jobs(cases: Iterable[tuple[int, ...]]) -> list[Job]:
+    return [functools.partial(_compile_case, *case) for case in cases]
 
 
 def epilogue_cost(m: int, n: int, k: int, method: Method) -> Row:

@@ -15,7 +15,7 @@ from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
 from .._kernels.tiling import Tiling
 from .linear import cold_operands
-from .timing import Contender, Method, Row, race
+from .timing import Contender, Method, Row, race_after_a_kernel
 
 # Attention's input and output projections, then the MLP's; DeepSeek-V3's are its low-rank ones and an expert's.
 MODELS = {
@@ -38,7 +38,8 @@ def rivals(problem: Problem, m: int, sms: int) -> list[Tiling]:
 
 
 def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
-    calls = [LinearCall(x, None, [Weight(w.data, w.scale)], NO_OPS, x.dtype) for x, w in zip(*cold_operands(m, n, k))]
+    (x, *_), weights = cold_operands(m, n, k)
+    calls = [LinearCall(x, None, [Weight(w.data, w.scale)], NO_OPS, x.dtype) for w in weights]
     problem, sms = Problem.of(calls[0]), sm_count(torch.cuda.current_device())
     pick = choose(problem, m, sms)
     options = [pick, *rivals(problem, m, sms)]
@@ -50,7 +51,7 @@ def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
         return lambda i: launcher(calls[i])
 
     quick = dataclasses.replace(method, rounds=3, pause_ms=2)
-    times = race({each: contender(each) for each in options}, len(calls), quick)
+    times = race_after_a_kernel({each: contender(each) for each in options}, x, len(calls), quick)
     best = min(times, key=times.__getitem__)
     shown = {"predicted": predict(problem, m, pick), "pick": times[pick], "best": times[best]}
     return Row(

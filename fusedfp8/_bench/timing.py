@@ -27,6 +27,7 @@ class Method:
     sustain_ms: float = 0
     pause_ms: float = 15
     kernel_between: bool = False  # an ordinary kernel after each call, which dependent launch cannot overlap
+    back_to_back: bool = False  # for a suite that would otherwise use `race_after_a_kernel`
 
 
 class Row(NamedTuple):
@@ -75,6 +76,20 @@ def race(contenders: Mapping[Name, Contender], copies: int, method: Method) -> d
                 time.sleep(method.pause_ms / 1000)
             samples[name].append(_milliseconds(graph, replays) * 1000 / (calls * replays))
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def race_after_a_kernel(
+    contenders: Mapping[Name, Contender], x: torch.Tensor, copies: int, method: Method
+) -> dict[Name, float]:
+    """As in a model: an ordinary kernel writes `x` just before each call. That kernel's own time is taken off."""
+    source = x.clone()
+
+    def after_writing(contender: Contender) -> Contender:
+        return lambda index: (torch.neg(source, out=x), contender(index))
+
+    runs: dict[Name | None, Contender] = {name: after_writing(each) for name, each in contenders.items()}
+    times = race(runs | {None: after_writing(lambda _: None)}, copies, method)
+    return {name: times[name] - times[None] for name in contenders}
 
 
 def _milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:

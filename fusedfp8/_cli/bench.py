@@ -44,7 +44,12 @@ SUITES = {
         "a fused and compiled decoder block against a serving engine's, hidden x queries x keys x intermediate",
         block.compile_jobs,
     ),
-    "linear": Suite(linear.against_unfused, every(linear.STANDARD_TOKENS, linear.STANDARD_WEIGHTS), "one NxK layer"),
+    "linear": Suite(
+        linear.against_unfused,
+        every(linear.STANDARD_TOKENS, linear.STANDARD_WEIGHTS),
+        "one NxK layer, after an ordinary kernel that wrote its input",
+        linear.compile_jobs,
+    ),
     "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
     "moe": Suite(experts.layer_against_unfused, experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
     "moe-skewed": Suite(
@@ -89,6 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", nargs="+", type=count, metavar="M")
     parser.add_argument("--sustained", action="store_true", help="run at the power limit, not in short bursts")
     parser.add_argument("--kernel-between", action="store_true", help="put an ordinary kernel after each call")
+    parser.add_argument("--back-to-back", action="store_true", help="in the linear suite, put no kernel between calls")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there; - prints only JSON")
 
 
@@ -100,7 +106,7 @@ def run(options: argparse.Namespace) -> None:
     if not has_hopper():
         raise ValueError("it needs a Hopper GPU; `fusedfp8 demo` runs without one")
     suite = SUITES[options.suite]
-    method = Method(kernel_between=options.kernel_between)
+    method = Method(kernel_between=options.kernel_between, back_to_back=options.back_to_back)
     if options.sustained:
         method = dataclasses.replace(method, rounds=3, sustain_ms=SUSTAIN_MS)
     if suite.compile_jobs:
