@@ -51,6 +51,7 @@ struct Divisor {
 };
 
 DEVICE u32 operator/(u32 n, const Divisor& by) { return (__umulhi(n, by.multiplier) + n) >> by.shift; }
+DEVICE u32 operator%(u32 n, const Divisor& by) { return n - n / by * by.value; }
 
 // Numbers the positions of a grid in raster groups: a few rows across all columns, column by column, then the next few.
 struct Raster {
@@ -93,7 +94,9 @@ enum class NextKernel { AT_END, AT_START, AFTER_LOADS };
 // All that follows from the token count.
 struct Plan {
     Raster tiles;
-    Divisor split;  // CTAs that divide one tile's K
+    Divisor split;    // CTAs of a cluster that divide one tile's K
+    Divisor slices;   // clusters that divide it further
+    Divisor k_parts;  // the product of those two
     PassPlan token_pass, weight_pass;
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
     NextKernel next_may_start;
@@ -112,6 +115,7 @@ struct Counters {
     u32 departures, padding[31];  // the CTAs that are done with these counters
     PassCounters<1216> tokens;
     PassCounters<736> weights;
+    u32 slice_arrivals[640];  // see `split_k.cuh`
 };
 
 struct ExpertRows {
@@ -135,9 +139,10 @@ struct OpOperand {
 template <int WEIGHTS, int PRODUCTS, int OPERANDS> struct GemmArguments {
     Input tokens;
     Input weights[WEIGHTS];
-    Product products[PRODUCTS];
+    Product products[PRODUCTS];  // and then an operand of their shape, if it is staged
     Plan plan;
     Counters* counters;
+    void* slice_sums;
     ExpertRows expert_rows;
     TrainingOutputs training;
     OpOperand operands[OPERANDS];  // the ops', and then the biases of several weights

@@ -13,7 +13,7 @@ from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
 from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands, plain_layer
-from fusedfp8._kernels.arguments import gemm_arguments
+from fusedfp8._kernels.source import argument_type
 from fusedfp8._torch import dispatch
 
 SMS, MOST_SHARED_BYTES = 132, 227 * 1024
@@ -88,9 +88,10 @@ class FakeDriver:
 def forget_arguments():
     for cached in (
         operands.tokens_argument,
+        operands._fp8_token_maps,
         operands.weight_argument,
         operands.product_argument,
-        plain_layer._parameters,
+        plain_layer._prepared,
         tensor_map.matrix_map,
     ):
         cached.cache_clear()
@@ -106,14 +107,13 @@ def installed():
 
     def noted_source(problem, config):
         program = gemm_source(problem, config)
-        counts = len(problem.heights), len(problem.product_widths), problem.operand_count
-        fake.argument_types[program] = gemm_arguments(*counts)
+        fake.argument_types[program] = argument_type(problem, config)
         return program
 
     functions = {
         "cuTensorMapEncodeTiled": _encode_map,
         "cuLaunchKernelEx": fake.launch,
-        "cuStreamGetCaptureInfo": lambda *_: 0,
+        "cuStreamIsCapturing": lambda *_: 0,
         "cuStreamGetId": fake.get_stream_id,
     }
     with (

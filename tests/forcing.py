@@ -7,7 +7,7 @@ import torch
 
 from fusedfp8._jit.parallel import compile_all
 from fusedfp8._kernels import choice, launcher
-from fusedfp8._kernels.config import legal_configs, splits_of
+from fusedfp8._kernels.config import MAX_CLUSTER, legal_configs, splits_of
 from fusedfp8._kernels.problem import Grouping
 from fusedfp8._kernels.source import gemm_source
 from fusedfp8._torch import dispatch, shortcut
@@ -77,12 +77,12 @@ def one_of_each_family(configs):
 
 
 def on_every_kernel(run, select=list, gradient=""):
-    """Yields `(config, split, run())` for the legal kernels, at splits of 1, 2, 3 and the largest."""
+    """Yields `(config, split, run())` for the legal kernels, at splits of 1, 2, 3 and the largest cluster."""
     problem = problem_of(run, gradient)
     configs = select(legal_configs(problem))
     compile_all(gemm_source(problem, config) for config in configs)
     for config in configs:
-        splits = splits_of(problem, config)
+        splits = [split for split in splits_of(problem, config) if split <= MAX_CLUSTER]
         for split in sorted({*splits[:3], splits[-1]}):
             with forced(problem, config, split):
                 yield config, split, run()

@@ -7,7 +7,7 @@ from oracle import FP8
 
 from fusedfp8 import epilogues, prologues
 from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
-from fusedfp8._kernels.arguments import PASS_COUNTERS
+from fusedfp8._kernels.arguments import PASS_COUNTERS, SLICE_COUNTERS
 from fusedfp8._kernels.choice import cheapest, choose, menu
 from fusedfp8._kernels.config import Source, layout_of, legal_configs, unit_rows
 from fusedfp8._kernels.cost import predict
@@ -60,9 +60,10 @@ def test_the_choice_is_on_the_menu_covers_the_output_and_fits_the_card(problem, 
         assert tiling.config in menu(problem)
         assert tiling.down == ceil_div(m, tiling.cluster_tokens)
         assert tiling.across == ceil_div(problem.out_width, tiling.cluster_columns)
-        assert tiling.clusters <= tiling.down * tiling.across <= tiling.clusters * tiling.waves
+        assert tiling.clusters <= tiling.down * tiling.across * tiling.slices <= tiling.clusters * tiling.waves
+        assert tiling.slices == 1 or (tiling.waves == 1 and tiling.ctas // tiling.slices * 8 <= SLICE_COUNTERS)
         assert 1 <= tiling.cluster <= min(MAX_CLUSTER, sms) and 1 <= tiling.ctas <= sms * tiling.config.ctas_per_sm
-        assert 1 <= tiling.split <= (1 if batch_invariant else min(tiling.cluster, problem.k_blocks))
+        assert 1 <= tiling.split <= (1 if batch_invariant else min(tiling.cluster * tiling.slices, problem.k_blocks))
 
 
 @seeded

@@ -6,7 +6,10 @@ import torch
 from forcing import forced, on_every_kernel, one_of_each_family, problem_of
 
 import fusedfp8
-from fusedfp8._kernels.config import Config, Source
+from fusedfp8._jit.parallel import compile_all
+from fusedfp8._kernels.config import MAX_CLUSTER, Config, Source, legal_configs, splits_of
+from fusedfp8._kernels.source import gemm_source
+from fusedfp8._kernels.tiling import tile
 
 pytestmark = pytest.mark.gpu
 
@@ -81,3 +84,52 @@ def test_k_can_be_split_whichever_operand_is_a():
             with forced(problem, Config(m, 128, Source.SHARED_PASS, Source.FP8, swap_ab, split_k=True), split):
                 results.append(run())
         oracle.assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_long_k_is_sliced_over_clusters(gated):
+    k = 122 * 128 + 72
+    w, gamma = oracle.cast_weights(oracle.weights(240, k, "cuda")), torch.rand(k, device="cuda")
+    ops = {"prologue": fusedfp8.prologues.rms_norm(gamma), "epilogue": fusedfp8.epilogues.swiglu()} if gated else {}
+    for m in (3, 37):
+        x = oracle.tokens(m, k, "cuda")
+
+        def run(x=x):
+            oracle.poison_free_memory()
+            return fusedfp8.linear(x, w, out_dtype=torch.float32, **ops)
+
+        problem, by_split = problem_of(run), {}
+        configs = one_of_each_family([each for each in legal_configs(problem) if each.split_k])
+        compile_all(gemm_source(problem, config) for config in configs)
+        for config in configs:
+            sliced = [split for split in splits_of(problem, config) if split > MAX_CLUSTER]
+            for split in (1, *(each for each in sliced if tile(problem, m, config, each, 132))):
+                with oracle.naming(f"{config.name}, split {split}"), forced(problem, config, split):
+                    out = run()
+                    oracle.assert_same_bits(out, by_split.setdefault(split, out))
+                    oracle.assert_same_bits(out, run())  # the counters were left zeroed
+                    assert ((out - by_split[1]).norm(dim=1) <= 1e-5 * out.norm(dim=1)).all()
+        assert {12, 28} < set(by_split)
+        if not gated:
+            oracle.assert_product(by_split[28], x, w)
+
+
+@pytest.mark.parametrize("fp8_tokens", [False, True])
+def test_a_residual_that_comes_through_the_pipeline(fp8_tokens):
+    fusedfp8.set_sm_limit(8)  # so that the buffers are used again
+    x, w = oracle.tokens(777, 2232, "cuda"), oracle.cast_weights(oracle.weights(1096, 2232, "cuda"))
+    x = oracle.cast_tokens(x) if fp8_tokens else x
+    residual = oracle.tokens(777, 1200, "cuda")[:, 8:1104]
+    fusedfp8.set_batch_invariant(True)
+    expected = (fusedfp8.linear(x, w, out_dtype=torch.float32) + residual).bfloat16()
+
+    def run():
+        oracle.poison_free_memory()
+        return fusedfp8.linear(x, w, epilogue=fusedfp8.epilogues.residual(residual))
+
+    def unswapped(configs):
+        return [each for each in configs if not each.swap_ab and (each.multicast != "tokens" or each.tile_m == 256)]
+
+    for config, _, out in on_every_kernel(run, unswapped):
+        with oracle.naming(config.name):
+            oracle.assert_same_bits(out, expected)

@@ -28,6 +28,7 @@ _PARAMETERS = {
     "cuCtxGetDevice": [ctypes.POINTER(c_int)],
     "cuLaunchKernelEx": [c_void_p] * 4,
     "cuStreamGetCaptureInfo": [c_void_p, ctypes.POINTER(c_int), ctypes.POINTER(ctypes.c_uint64), *[c_void_p] * 3],
+    "cuStreamIsCapturing": [c_void_p, ctypes.POINTER(c_int)],
     "cuStreamGetId": [c_void_p, ctypes.POINTER(ctypes.c_uint64)],
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4],
 }
@@ -122,11 +123,19 @@ def _launch_config(grid: Grid, stream: int) -> Any:
     return config
 
 
+def prepare(kernel: int, grid: Grid, stream: int, parameters: Any) -> Callable[[], None]:
+    """A launch, to be made while the device is current. `parameters` points to the address of each."""
+    launch_kernel, config = function("cuLaunchKernelEx"), _launch_config(grid, stream)
+
+    def run() -> None:
+        if status := launch_kernel(config.getPtr(), kernel, parameters, None):
+            checked((status,))
+
+    return run
+
+
 def launch(kernel: int, grid: Grid, stream: int, parameters: Any) -> None:
-    """`parameters` points to the address of each. The device must be current."""
-    config = _launch_config(grid, stream)
-    if status := function("cuLaunchKernelEx")(config.getPtr(), kernel, parameters, None):
-        checked((status,))
+    prepare(kernel, grid, stream, parameters)()
 
 
 def launch_once(

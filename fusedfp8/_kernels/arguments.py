@@ -11,6 +11,7 @@ import torch
 from .._jit.tensor_map import MAP_BYTES
 
 PASS_COUNTERS = {"tokens": 1216, "weights": 736}
+SLICE_COUNTERS = 640
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -74,7 +75,10 @@ def raster(rows: int, columns: int, group_rows: int) -> Raster:
 
 
 class PassPlan(ctypes.Structure):
-    _fields_ = (("units", Raster), *_fields(c_int, "counter_shift batch first_help later_help prefetch"))
+    _fields_ = (
+        ("units", Raster),
+        *_fields(c_int, "counter_shift batch first_help later_help prefetch"),
+    )
 
 
 class NextKernel(enum.IntEnum):
@@ -86,9 +90,10 @@ class NextKernel(enum.IntEnum):
 class Plan(ctypes.Structure):
     _fields_ = (
         ("tiles", Raster),
-        ("split", Divisor),
+        *_fields(Divisor, "split slices k_parts"),
         *_fields(PassPlan, "token_pass weight_pass"),
         *_fields(c_int, "prefetch_blocks next_may_start weights_read_once k rows_per_expert"),
+        ("alignment", c_void_p * 0),  # for the pointer that follows
     )
 
 
@@ -108,6 +113,7 @@ class Counters(ctypes.Structure):
     _fields_ = (
         ("departures", c_uint32 * 32),
         *((name, c_uint32 * (32 + count)) for name, count in PASS_COUNTERS.items()),
+        ("slice_arrivals", c_uint32 * SLICE_COUNTERS),
     )
 
 
@@ -130,7 +136,7 @@ def gemm_arguments(weights: int, products: int, operands: int) -> type[ctypes.St
             ("weights", MappedInput * weights),
             ("products", MappedProduct * products),
             ("plan", Plan),
-            ("counters", c_void_p),
+            *_fields(c_void_p, "counters slice_sums"),
             ("expert_rows", ExpertRows),
             ("training", TrainingOutputs),
             ("operands", OpOperand * max(1, operands)),

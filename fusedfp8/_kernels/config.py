@@ -15,7 +15,10 @@ MATH_WARPS = 8
 STRIP_ROWS = 16
 TRANSPOSED_STRIP_ROWS = 64
 MAX_BOX = 256  # elements on a side of what TMA copies
-MAX_SPLIT = 8  # the largest portable cluster
+MAX_CLUSTER = 8  # the largest portable one
+# Past that, K is cut into slices for several clusters. These splits fill the card with 10, 7, 6, ... 1 tiles.
+LONG_SPLITS = 12, 16, 20, 28, 40, 60, 120
+SHORTEST_SLICED_PART = 4  # products; shorter ones do not pay for the trip through global memory
 MAX_STAGES = 16
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
@@ -46,6 +49,11 @@ class Config(NamedTuple):
         """The N of one wgmma. Its product and the tile's accumulator must fit in registers together."""
         width = self.tile_m if self.swap_ab else self.tile_n
         return BLOCK if width == 2 * BLOCK else width
+
+    @property
+    def parcel_pairs(self) -> int:
+        """See `split_k.cuh`. Small parcels deal out evenly, and large ones travel in whole lines."""
+        return 1 if self.tile_m <= 32 else 2 if self.tile_m <= 64 else 4
 
     @property
     def warps(self) -> int:
@@ -84,6 +92,7 @@ class Layout(NamedTuple):
     output_bytes: int
     shared_bytes: int
     weight_scale_stages: int
+    stages_operand: bool  # see `output_buffers.cuh`
 
 
 def _stage_bytes(problem: Problem, config: Config) -> int:
@@ -124,7 +133,8 @@ def layout_of(problem: Problem, config: Config) -> Layout:
 
     output_bytes, chunk_bytes = 128, _chunk_bytes(problem, config)
     if config.split_k:
-        output_bytes = config.tile_m * (config.tile_n + 4) * 4
+        parcels = max(round_up(config.tile_m // 2 // config.parcel_pairs, size) for size in _cluster_sizes(config))
+        output_bytes = round_up(parcels * config.parcel_pairs * (config.tile_n + 4) * 8, 128)
     elif chunk_bytes:
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * chunk_bytes
@@ -132,7 +142,16 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         output_bytes = min(spare, 2 * config.tile_m * config.tile_n) // chunk_for_all * chunk_for_all
     stages = min(most_stages, (room - output_bytes) // stage_bytes)
     shared_bytes = stages * stage_bytes + output_bytes + fixed_bytes
-    return Layout(stages, rows_per_scale, chunk_bytes, output_bytes, shared_bytes, scale_stages)
+    stages_operand = _stages_operand(problem, config, stages, output_bytes)
+    return Layout(stages, rows_per_scale, chunk_bytes, output_bytes, shared_bytes, scale_stages, stages_operand)
+
+
+def _stages_operand(problem: Problem, config: Config, stages: int, output_bytes: int) -> bool:
+    buffer_bytes = MATH_WARPS * 16 * _chunk_bytes(problem, config)
+    if problem.stageable_operand is None or not buffer_bytes or config.weight_source is Source.IN_STAGE:
+        return False
+    buffers = sum(size // buffer_bytes for size in (output_bytes, config.tile_m * BLOCK, config.tile_n * BLOCK))
+    return buffers * buffer_bytes >= 2 * config.tile_m * config.tile_n and problem.k_blocks >= stages
 
 
 def scale_box(problem: Problem, config: Config) -> int:
@@ -147,10 +166,27 @@ def unit_rows(problem: Problem, scale_rows: int) -> int:
     return 1 if has_whole_rows(problem.recipe) else TRANSPOSED_STRIP_ROWS if problem.x_transposed else STRIP_ROWS
 
 
+def _cluster_sizes(config: Config) -> list[int]:
+    # At half an SM each, the time of other sizes is erratic.
+    return [size for size in range(1, MAX_CLUSTER + 1) if config.ctas_per_sm == 1 or size.bit_count() == 1]
+
+
 def splits_of(problem: Problem, config: Config) -> list[int]:
-    splits = range(1, (min(MAX_SPLIT, problem.k_sums) if config.split_k else 1) + 1)
-    # At half an SM each, the time of other cluster sizes is erratic.
-    return [split for split in splits if config.ctas_per_sm == 1 or split.bit_count() == 1]
+    """Into how many parts K can be cut."""
+    if not config.split_k:
+        return [1]
+    sliced = LONG_SPLITS if may_slice_k(problem, config) else ()
+    return [
+        *(size for size in _cluster_sizes(config) if size <= problem.k_sums),
+        *(split for split in sliced if split * SHORTEST_SLICED_PART <= problem.k_sums),
+    ]
+
+
+def may_slice_k(problem: Problem, config: Config) -> bool:
+    """Only few tiles leave SMs for it. Other kernels are compiled without it."""
+    is_long = problem.grouping is Grouping.K or problem.k_sums >= LONG_SPLITS[0] * SHORTEST_SLICED_PART
+    is_narrow = problem.n <= LONG_SPLITS[-1] // LONG_SPLITS[0] * config.tile_n
+    return config.split_k and config.ctas_per_sm == 1 and not problem.experts and is_long and is_narrow
 
 
 def tile_columns(problem: Problem, config: Config) -> int:

@@ -36,9 +36,8 @@ def counters_for(device: int, stream: int) -> int:
 def _identity(stream: int) -> Hashable:
     """A handle does not name a stream: the default ones have the same handle in every thread and context."""
     capturing, number = ctypes.c_int(), ctypes.c_uint64()
-    if status := driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None):
-        driver.checked((status,))
-    if capturing.value:  # a stream may not be asked for its id now
+    if driver.function("cuStreamIsCapturing")(stream, capturing) or capturing.value:  # then it has no id to give
+        driver.checked((driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None),))
         return number.value, stream, threading.get_ident()
     if status := driver.function("cuStreamGetId")(stream, number):
         driver.checked((status,))

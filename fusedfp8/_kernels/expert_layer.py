@@ -1,6 +1,5 @@
 """From a checked `moe` call to its launches, with one allocation for all that lies between them."""
 
-import ctypes
 import functools
 import itertools
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from . import arguments, counters, routing
 from .addressing import locate_rows, locate_scales
 from .arguments import ExpertRows, Integers
 from .launch import WORKSPACE_ALIGNMENT, Launch
-from .launcher import NO_TRAINING, PADDING, REMEMBERED_LAUNCHES, Launcher, one_struct
+from .launcher import NO_TRAINING, PADDING, REMEMBERED_LAUNCHES, SCRATCH, Launcher, one_struct
 from .operands import REMEMBERED, Rows, Scales, op_operands, product_argument, tokens_argument, weight_argument
 from .source import combine_source, sort_source
 
@@ -122,7 +121,7 @@ class ExpertLayer:
         ids = Integers(at.ids, self.ids_are_64_bit)
         sort = arguments.Routing(ids, scratch.offsets, scratch.sources, scratch.positions, choices, top_k)
         combination = arguments.Combination(scratch.rows, at.weights, scratch.positions, at.out, top_k)
-        shared = b"".join((ctypes.c_void_p(at.counters), ExpertRows(Integers(scratch.offsets)), NO_TRAINING))
+        shared = b"".join((SCRATCH.pack(at.counters, 0), ExpertRows(Integers(scratch.offsets)), NO_TRAINING))
 
         def gemm(
             launch: Launch, x: Located, sources: int, weight: Located, product: bytes, workspace: int, operands: bytes

@@ -46,9 +46,18 @@ class Kernel:
 
 
 class Launch:
-    """The workspace holds the weights, then the tokens' values, then their scales."""
+    """The workspace holds the weights, the tokens' values, their scales, and then the sums of K's slices."""
 
-    __slots__ = "grid", "kernel", "plan", "problem", "token_rows", "token_value_bytes", "workspace_bytes"
+    __slots__ = (
+        "grid",
+        "kernel",
+        "plan",
+        "problem",
+        "slice_offset",
+        "token_rows",
+        "token_value_bytes",
+        "workspace_bytes",
+    )
 
     def __init__(
         self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, limited: bool, copies_transposed: bool
@@ -64,3 +73,8 @@ class Launch:
             self.token_rows = rows = m + spare_rows(problem, m, tiling)
             self.token_value_bytes = _value_bytes(rows, problem.k)
             self.workspace_bytes += self.token_value_bytes + 4 * problem.token_scale_blocks * scale_block_stride(rows)
+        self.slice_offset = round_up(self.workspace_bytes, WORKSPACE_ALIGNMENT)
+        if tiling.slices > 1:
+            # `PairSums` in `split_k.cuh`: two tokens' four columns, and their row sums.
+            per_slice = kernel.config.tile_m // 2 * kernel.config.tile_n // 4 * 40
+            self.workspace_bytes = self.slice_offset + tiling.clusters * per_slice

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +22,22 @@ from .arguments import ExpertRows, Integers, Matrix, OpOperand, TrainingOutputs
 from .choice import chooser
 from .config import STRIP_ROWS, Config
 from .launch import Kernel, Launch
-from .operands import Rows, op_operand, op_operands, operand_kinds, product_argument, tokens_argument, weight_argument
+from .operands import (
+    Rows,
+    op_operand,
+    op_operands,
+    operand_kinds,
+    product_argument,
+    staged_argument,
+    tokens_argument,
+    weight_argument,
+)
 from .problem import Grouping, Problem
 from .tiling import tile
 
 REMEMBERED_LAUNCHES = 1024
-NO_WORKSPACE = 0, bytes(ctypes.c_void_p())
+SCRATCH = struct.Struct("2P")  # `counters` and `slice_sums`
+NO_WORKSPACE = 0, SCRATCH.pack(0, 0)
 NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingOutputs())
 PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
 
@@ -89,7 +100,7 @@ class Launcher:
         stream = driver.current_stream(self.device)
 
         held: list[torch.Tensor] = []
-        workspace, pass_counters = reserve(launch, x, stream, held) if launch.workspace_bytes else NO_WORKSPACE
+        workspace, scratch = reserve(launch, x, stream, held) if launch.workspace_bytes else NO_WORKSPACE
 
         x_rows = locate_rows(x.T if problem.x_transposed else x, held)
         parts: list[Any] = self._inputs(call, launch, m, x_rows, workspace, held)
@@ -101,11 +112,13 @@ class Launcher:
             if rows[0] != product.data_ptr():
                 detours.append((product, held[-1]))
             parts.append(product_argument(launch, m, index, rows, scale_address))
-        parts += launch.plan, pass_counters
+        operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
+        if problem.stageable_operand is not None and launch.kernel.layout.stages_operand:
+            parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
+        parts += launch.plan, scratch
         parts.append(_expert_rows(call, held) if groups else NO_EXPERTS)
         parts.append(_training_outputs(call, m, x_rows, outputs) if any(call.training) else NO_TRAINING)
-        if self.operand_kinds:
-            parts += op_operands(self.operand_kinds, call.chain, held)
+        parts += operands
         if problem.joint_biases:
             parts += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, held) for _, _, b in call.weights]
         parts.append(PADDING)
@@ -141,12 +154,13 @@ class Launcher:
 
 
 def reserve(launch: Launch, x: torch.Tensor, stream: int, held: list[torch.Tensor]) -> tuple[int, bytes]:
-    """The workspace's address, and the counters' argument.
+    """The workspace's address, and the arguments that follow the plan.
 
     `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
     """
-    held.append(x.new_empty(launch.workspace_bytes, dtype=torch.uint8))
-    return held[-1].data_ptr(), bytes(ctypes.c_void_p(counters.counters_for(x.get_device(), stream)))
+    held.append(torch.empty(launch.workspace_bytes, dtype=torch.uint8, device=x.device))
+    address = held[-1].data_ptr()
+    return address, SCRATCH.pack(counters.counters_for(x.get_device(), stream), address + launch.slice_offset)
 
 
 def one_struct(parts: Sequence[Any]) -> Any:

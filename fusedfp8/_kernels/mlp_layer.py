@@ -7,55 +7,16 @@ import torch
 
 from .._base.blocks import BLOCK, ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
 from .._base.call import LinearCall
-from .._base.contract import Kind
 from .._jit import driver
-from .addressing import locate_rows, locate_scales
-from .arguments import OpOperand
+from .addressing import locate_rows
 from .cast_apart import CastApart
 from .launch import WORKSPACE_ALIGNMENT, Launch
-from .launcher import NO_EXPERTS, NO_TRAINING, NO_WORKSPACE, PADDING, Launcher, one_struct, reserve
+from .launcher import NO_WORKSPACE, Launcher, reserve
 from .operands import (
     REMEMBERED,
     Rows,
-    Scales,
-    op_operand,
-    op_operands,
-    product_argument,
-    tokens_argument,
-    weight_argument,
 )
-
-Workspace = tuple[int, bytes]  # as `reserve` gives it
-
-
-class FixedOperands:
-    """A GEMM's weights and biases. It holds addresses and no tensor, so it serves only while they lie there."""
-
-    def __init__(self, launcher: Launcher, call: LinearCall) -> None:
-        copies: list[torch.Tensor] = []
-        self.weights = [
-            (locate_rows(data, copies), None if scale is None else locate_scales(scale, copies))
-            for data, scale, _ in call.weights
-        ]
-        biases = op_operands(launcher.operand_kinds, call.chain, copies)
-        if launcher.problem.joint_biases:
-            biases += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, copies) for _, _, b in call.weights]
-        self.last_arguments = b"".join((NO_EXPERTS, NO_TRAINING, *biases, PADDING))
-        own = [tensor.data_ptr() for tensor in call.inputs() if tensor is not None]
-        self.needs_no_copy = all(copy.data_ptr() in own for copy in copies)
-
-    def parameters(
-        self, launch: Launch, m: int, x: Rows, x_scales: Scales | None, out: Rows, out_scales: int, room: Workspace
-    ) -> Any:
-        (workspace, scratch), kernel = room, launch.kernel
-        weight_room = kernel.weight_workspace.size
-        tokens = tokens_argument(launch, m, x, x_scales, 0, workspace + weight_room)
-        weights = [
-            weight_argument(kernel, index, launch.problem.k, *weight, workspace if weight_room else 0)
-            for index, weight in enumerate(self.weights)
-        ]
-        product = product_argument(launch, m, 0, out, out_scales)
-        return one_struct((tokens, *weights, product, launch.plan, scratch, self.last_arguments))
+from .plain_layer import FixedOperands, Workspace
 
 
 class MLPLayer:

@@ -14,7 +14,7 @@ from .._base.recipe import has_whole_rows, scales_along
 from .._jit.tensor_map import NO_MAP, matrix_map
 from .addressing import locate_rows, matrix_strides
 from .arguments import Input, Matrix, OpOperand, Product
-from .config import Source, scale_box
+from .config import MATH_WARPS, Source, scale_box
 from .launch import Kernel, Launch
 
 Rows = tuple[int, int]  # an address, and the stride between rows
@@ -24,8 +24,8 @@ PLAIN, SWIZZLED = False, True
 STORE_ROWS = 16  # of one TMA store
 
 
-def _scale_map(matrix: Matrix, blocks: int, rows: int, box: int) -> bytes:
-    return matrix_map(matrix.scales, 4, (blocks, rows), matrix.scale_block_stride, (1, box), PLAIN)
+def _scale_map(scales: Scales, blocks: int, rows: int, box: int) -> bytes:
+    return matrix_map(scales[0], 4, (blocks, rows), scales[2], (1, box), PLAIN)
 
 
 def _scales_suit_tma(scales: Scales, rows: int) -> bool:
@@ -41,29 +41,36 @@ def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, s
     address, stride = rows
     # TMA is slow to fill rows past the end with zeros, and nothing needs them.
     stage_rows = config.tile_m if config.multicast == "tokens" else min(config.tile_m, m)
-    box = (stage_rows // 2 if config.multicast == "tokens" else stage_rows, BLOCK)
 
     if config.token_source is Source.IN_STAGE:
         halves, item_bytes = 2 if problem.gated_input else 1, problem.x_dtype.itemsize
-        floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, box, PLAIN)
+        floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, (stage_rows, BLOCK), PLAIN)
         matrix = Matrix(address, 0, 0, stride, 0, 0, 0, m)
         return b"".join((floats_map, NO_MAP, Input(matrix, halves * stage_rows * BLOCK * item_bytes)))
 
-    mapped_rows = launch.token_rows or m
+    values = rows
     if scales is None:
-        scales = workspace + launch.token_value_bytes, 1, scale_block_stride(mapped_rows)
-        values, value_stride = workspace, round_up(problem.k, ROW_ALIGNMENT)
-    else:
-        values, value_stride = rows
-    matrix = Matrix(address, values, scales[0], stride, value_stride, scales[1], scales[2], m, sources)
-    values_map = matrix_map(values, 1, (mapped_rows, problem.k), value_stride, box, SWIZZLED)
+        scales = workspace + launch.token_value_bytes, 1, scale_block_stride(launch.token_rows)
+        values = workspace, round_up(problem.k, ROW_ALIGNMENT)
+    maps, *loads = _fp8_token_maps(launch, launch.token_rows or m, stage_rows, values, scales)
+    matrix = Matrix(address, values[0], scales[0], stride, values[1], scales[1], scales[2], m, sources)
+    return b"".join((maps, Input(matrix, *loads)))
 
+
+@functools.lru_cache(REMEMBERED)
+def _fp8_token_maps(
+    launch: Launch, rows: int, stage_rows: int, values: Rows, scales: Scales
+) -> tuple[bytes, int, bool]:
+    """And the bytes that they bring to a stage, and whether those include the scales."""
+    problem, config = launch.problem, launch.kernel.config
+    box = (stage_rows // 2 if config.multicast == "tokens" else stage_rows, BLOCK)
+    values_map = matrix_map(values[0], 1, (rows, problem.k), values[1], box, SWIZZLED)
     planes = int(not has_whole_rows(problem.recipe)) + int(problem.sums_rows)  # of scales and of sums, in a stage
-    if not (planes and _scales_suit_tma(scales, mapped_rows)):
-        return b"".join((values_map, NO_MAP, Input(matrix, stage_rows * BLOCK)))
+    if not (planes and _scales_suit_tma(scales, rows)):
+        return values_map + NO_MAP, stage_rows * BLOCK, False
     scales_box = scale_box(problem, config)
-    scale_map = _scale_map(matrix, problem.token_scale_blocks, mapped_rows, scales_box)
-    return b"".join((values_map, scale_map, Input(matrix, stage_rows * BLOCK + planes * 4 * scales_box, SWIZZLED)))
+    scale_map = _scale_map(scales, problem.token_scale_blocks, rows, scales_box)
+    return values_map + scale_map, stage_rows * BLOCK + planes * 4 * scales_box, True
 
 
 @functools.lru_cache(REMEMBERED)
@@ -76,27 +83,32 @@ def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scal
         value_offset, scale_offset = kernel.weight_workspace.offsets[index]
         values, value_stride = workspace + value_offset, round_up(k, ROW_ALIGNMENT)
         scales = scales or (workspace + scale_offset, k_scales, 1)
-    scale_address, *scale_strides = scales or (0, 0, 0)
-    matrix = Matrix(rows[0], values, scale_address, rows[1], value_stride, *scale_strides, height)
+    scales = scales or (0, 0, 0)
+    matrix = Matrix(rows[0], values, scales[0], rows[1], value_stride, *scales[1:], height)
 
     in_halves = config.multicast == "weights" or problem.gated
     box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
     dtype = problem.weight_dtype if config.weight_source is Source.IN_STAGE else FP8
     shape = (max(1, problem.experts) * height, k)
     values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, SWIZZLED if dtype == FP8 else PLAIN)
-    scale_map = _scale_map(matrix, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP
+    scale_map = _scale_map(scales, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP
     return b"".join((values_map, scale_map, Input(matrix)))
 
 
 @functools.lru_cache(REMEMBERED)
-def product_argument(launch: Launch, m: int, index: int, rows: Rows, scales: int) -> bytes:
+def product_argument(launch: Launch, m: int, index: int, rows: Rows, scales: int, box_rows: int = STORE_ROWS) -> bytes:
     (address, stride), problem = rows, launch.problem
     product = Product(Matrix(address, address, scales, stride, stride, 0, scale_block_stride(m), m))
     chunk_bytes, item_bytes = launch.kernel.layout.chunk_bytes, problem.out_dtype.itemsize
     if not chunk_bytes:
         return NO_MAP + bytes(product)
-    shape, box = (m, problem.product_widths[index]), (STORE_ROWS, chunk_bytes // item_bytes)
+    shape, box = (m, problem.product_widths[index]), (box_rows, chunk_bytes // item_bytes)
     return matrix_map(address, item_bytes, shape, stride, box, SWIZZLED) + bytes(product)
+
+
+def staged_argument(launch: Launch, m: int, operand: OpOperand) -> bytes:
+    """An operand that lies as the product does, and that TMA brings for all math warps at once."""
+    return product_argument(launch, m, 0, (operand.data, operand.row_stride), 0, MATH_WARPS * STORE_ROWS)
 
 
 def operand_kinds(chain: Chain) -> list[Kind | None]:

@@ -9,7 +9,8 @@ from .config import MATH_WARPS, STRIP_ROWS, TRANSPOSED_STRIP_ROWS, Source, unit_
 from .problem import Problem
 from .tiling import Tiling
 
-PREFETCH_BYTES = 32 << 10  # of weights, that a CTA asks into L2 while the previous kernel ends
+# Of weights, that a CTA asks into L2 while the previous kernel ends. A cast's own accesses queue behind any more.
+PREFETCH_BYTES, PREFETCH_BYTES_WITHOUT_CAST = 16 << 10, 32 << 10
 # Microseconds, beside wgmma: a cast warp's strip; a block of K, for each element of a tile and at the least.
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
 LARGE_WEIGHT = 1 << 24  # elements
@@ -30,10 +31,13 @@ def make_plan(
     else:
         next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
     stage_bytes = config.tile_n * BLOCK * problem.weight_dtype.itemsize
-    prefetch_blocks = ceil_div(config.ctas_per_sm * PREFETCH_BYTES, stage_bytes)
+    prefetch_bytes = PREFETCH_BYTES_WITHOUT_CAST if config.token_source is Source.FP8 else PREFETCH_BYTES
+    prefetch_blocks = ceil_div(config.ctas_per_sm * prefetch_bytes, stage_bytes)
     weights_read_once = tiling.down <= max(1, problem.experts)
     return Plan(
         raster(tiling.down, tiling.across, group_rows // tiling.cluster_tokens),
+        divisor(tiling.split // tiling.slices),
+        divisor(tiling.slices),
         divisor(tiling.split),
         token_pass,
         _weight_pass(problem, tiling) if config.weight_source is Source.SHARED_PASS else NO_PASS,
@@ -96,7 +100,7 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, copies_transposed: boo
     strips_in_a_unit = _strips_in_a_unit(problem)
     strips_each = strips_in_a_unit * TRANSPOSED_COPY_COST if copies_transposed else strips_in_a_unit
     # What the cast warps cannot finish while a wave multiplies falls to the math warps.
-    rows_per_wave = tiling.cluster_tokens * tiling.clusters / tiling.across
+    rows_per_wave = tiling.cluster_tokens * tiling.clusters / tiling.slices / tiling.across
     first_rows = min(m, max(group_rows, rows_per_wave))
     blocks = problem.k_blocks / tiling.split
     block_time = max(config.tile_m * config.tile_n * BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME)

@@ -9,7 +9,7 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.call import Gradient, LinearCall
-from .._base.contract import Op
+from .._base.contract import Kind, Op
 from .._base.recipe import DEFAULT, Recipe, has_plain_blocks, scales_along, weight_scale_rows
 from ..epilogues import bias
 
@@ -111,6 +111,17 @@ class Problem:
     def operand_count(self) -> int:
         """The ops' operands are followed by the joint weights' biases."""
         return sum(len(dtypes) for _, dtypes in self.ops) + len(self.joint_biases)
+
+    @cached_property
+    def stageable_operand(self) -> int | None:
+        """The index of the first epilogue operand that lies as the output does, in 16 bits."""
+        if self.gated or self.out_dtype.itemsize != 2:
+            return None
+        operands = [(op, *each) for op, dtypes in self.ops for each in zip(op.parameters, dtypes)]
+        for index, (op, parameter, dtype) in enumerate(operands):
+            if op.stage == "epilogue" and parameter.kind is Kind.PerElement and dtype and dtype.itemsize == 2:
+                return index
+        return None
 
     @cached_property
     def k_sums(self) -> int:

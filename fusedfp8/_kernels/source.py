@@ -11,7 +11,7 @@ from .._base.contract import Op
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
 from .arguments import Counters, gemm_arguments
-from .config import Config, Source, layout_of
+from .config import Config, Source, layout_of, may_slice_k
 from .problem import Grouping, Problem
 
 CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
@@ -49,6 +49,7 @@ class OpOperand(NamedTuple):
     kind: str
     type: str | None
     slot: int
+    staged: bool
 
 
 class ChainStep(NamedTuple):
@@ -63,12 +64,12 @@ class ChainStep(NamedTuple):
         return [operand for operand in self.operands if operand.kind in ("Scalar", "PerRow")]
 
 
-def _chain(problem: Problem, stage: str) -> list[ChainStep]:
+def _chain(problem: Problem, stage: str, staged: int | None = None) -> list[ChainStep]:
     steps, slot = [], 0
     for index, (op, dtypes) in enumerate(problem.ops):
         operands = [
-            OpOperand(parameter.name, parameter.kind.name, CUDA_TYPES[dtype] if dtype else None, slot + i)
-            for i, (parameter, dtype) in enumerate(zip(op.parameters, dtypes))
+            OpOperand(parameter.name, parameter.kind.name, CUDA_TYPES[dtype] if dtype else None, at, at == staged)
+            for at, (parameter, dtype) in enumerate(zip(op.parameters, dtypes), slot)
         ]
         slot += len(operands)
         if op.stage == stage:
@@ -85,6 +86,11 @@ def _name(problem: Problem, config: Config) -> str:
         parts.append("weight_gradient")
     sizes = {"m": problem.fixed_m, "n": "_".join(map(str, problem.heights)), "k": problem.k, "e": problem.experts}
     return "_".join([*parts, config.name, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
+
+
+def argument_type(problem: Problem, config: Config) -> type[ctypes.Structure]:
+    products = len(problem.product_widths) + layout_of(problem, config).stages_operand
+    return gemm_arguments(len(problem.heights), products, problem.operand_count)
 
 
 @functools.lru_cache(1024)
@@ -120,19 +126,19 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         rows=problem.heights[0],
         scales_by_tma=problem.weight_scales_by_tma,
     )
-    arguments = gemm_arguments(len(problem.heights), len(problem.product_widths), problem.operand_count)
     return render(
         "gemm.cu.j2",
         _name(problem, config),
         problem=problem,
         config=config,
         layout=layout,
+        may_slice_k=may_slice_k(problem, config),
         tokens=tokens,
         weights=weights,
         types=CUDA_TYPES,
         prologue=_chain(problem, "prologue"),
-        epilogue=_chain(problem, "epilogue"),
-        argument_bytes=ctypes.sizeof(arguments),
+        epilogue=_chain(problem, "epilogue", problem.stageable_operand if layout.stages_operand else None),
+        argument_bytes=ctypes.sizeof(argument_type(problem, config)),
         counter_bytes=ctypes.sizeof(Counters),
     )
 

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from .._base.blocks import ceil_div
-from .config import Config, tile_columns
+from .arguments import SLICE_COUNTERS
+from .config import MATH_WARPS, MAX_CLUSTER, Config, may_slice_k, tile_columns
 from .problem import Problem
 
 MOST_SPARE_BYTES = 32 << 20
@@ -14,18 +15,23 @@ USABLE_SHARE = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 1
 
 class Tiling(NamedTuple):
     config: Config
-    split: int
+    split: int  # the parts of K
     cluster: int  # CTAs
     cluster_tokens: int
     cluster_columns: int
     down: int  # clusters' worth of tiles
     across: int
     waves: int
-    clusters: int  # launched
+    clusters: int  # that take tiles
 
     @property
     def ctas(self) -> int:
         return self.clusters * self.cluster
+
+    @property
+    def slices(self) -> int:
+        """The clusters that share a tile."""
+        return ceil_div(self.split, self.cluster)
 
     @property
     def name(self) -> str:
@@ -33,19 +39,31 @@ class Tiling(NamedTuple):
 
 
 def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tiling | None:
-    """None if one cluster needs more SMs than there are. With experts, `m` and the tile count are expectations."""
-    cluster = 2 if config.multicast else split
-    if cluster > sms:
-        return None
+    """None if it needs more SMs than there are. With experts, `m` and the tile count are expectations."""
     cluster_tokens = config.tile_m * (1 + (config.multicast == "weights"))
     cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
     down = _expected_tiles(problem, m, cluster_tokens) if problem.experts else ceil_div(m, cluster_tokens)
     across = sum([ceil_div(width, cluster_columns) for width in problem.product_widths])
-    resident = resident_clusters(cluster, sms)
-    waves = ceil_div(down * across, resident)
+    cluster = 2 if config.multicast else _cluster_for(problem, config, down * across, split, sms)
+    if cluster > min(sms, MAX_CLUSTER):
+        return None
+    resident, shares = resident_clusters(cluster, sms), down * across * ceil_div(split, cluster)
+    waves = ceil_div(shares, resident)
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
-    clusters = resident if problem.experts else ceil_div(down * across, waves)
+    clusters = resident if problem.experts else ceil_div(shares, waves)
     return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
+
+
+def _cluster_for(problem: Problem, config: Config, tiles: int, split: int, sms: int) -> int:
+    """One cluster takes a tile's whole K, unless only smaller ones, with a slice each, fit the card at once."""
+    if split > 2 and may_slice_k(problem, config):
+        for size in (split, 4, 2):
+            if size > MAX_CLUSTER or split % size:
+                continue
+            has_counters = tiles * size * MATH_WARPS <= SLICE_COUNTERS
+            if has_counters and tiles * split // size <= resident_clusters(size, sms):
+                return size
+    return split
 
 
 def spare_rows(problem: Problem, m: int, tiling: Tiling) -> int:

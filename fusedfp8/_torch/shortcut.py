@@ -63,7 +63,7 @@ def _plain_layer(call: LinearCall) -> PlainLayer | None:
     if not isinstance(launcher, Launcher):
         return None
     layer = PlainLayer(launcher, call)
-    return layer if layer.needs_no_copy else None
+    return layer if layer.operands.needs_no_copy else None
 
 
 class FixedWeightProduct(Product):

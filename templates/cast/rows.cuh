@@ -28,6 +28,7 @@ template <class Operand> struct RawBlock {
             RowBlock<FP32> block;
             UNROLL for (int h = 0; h < 2; ++h) {
                 const Column column = lane_column(k_block, h);
+                if constexpr (!Operand::HAS_EDGE) __builtin_assume(column < Operand::K);
                 float x[8], up[8], term[8];
                 UNROLL for (int i = 0; i < 8; ++i) {
                     x[i] = input[0].half[h][i];

@@ -16,10 +16,12 @@ template <class G, int COUNT> DEVICE void add_bias(Context<G> context, int weigh
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] += values[i];
 }
 
-// Replaces `sums` with their outputs. `up_sums` are read only by a gated epilogue.
+// Replaces `sums` with their outputs. `up_sums` are read only by a gated epilogue, and `staged` holds two values of
+// an operand that came through shared memory.
 template <int COUNT, class G>
 DEVICE void apply_epilogue(Context<G> context, const Tile<G>& tile, int token, Column column, float factor, float* sums,
-                           const float* up_sums) {
+                           const float* up_sums, u32 staged = 0) {
+    if constexpr (G::PRODUCTS == 1 && G::width(0) % G::CLUSTER_COLUMNS == 0) __builtin_assume(column < G::width(0));
     float x[COUNT], up[COUNT], unused[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) {
         x[i] = G::HAS_ROW_FACTOR ? sums[i] * factor : sums[i];
@@ -29,7 +31,7 @@ DEVICE void apply_epilogue(Context<G> context, const Tile<G>& tile, int token, C
         add_bias(context, tile.product, column, x);
         if (G::Epilogue::GATED) add_bias(context, 1, column, up);
     }
-    G::Epilogue::apply(context.args.operands, tile.row(token), column, x, up, unused);
+    G::Epilogue::apply(context.args.operands, tile.row(token), column, x, up, unused, staged);
     if constexpr (SAME<typename G::Out, E4M3>) {
         // An FP8 output is the cast of the BF16 one. Columns past the edge must stay out of its amax.
         constexpr int WIDTH = G::width(0);
@@ -69,11 +71,11 @@ template <class G> DEVICE void store_bias_gradient(Context<G> context, const Til
 }
 
 // Called before a tile's main loop, so that its per-element operands are in L2 when the epilogue wants them.
+// It has no branch: after one, the compiler can take the main loop for divergent, and use no uniform registers.
 template <class G, class Consumers>
 DEVICE void prefetch_epilogue(Context<G> context, Consumers consumers, const Tile<G>& tile) {
-    const int token = tile.token + consumers.thread();
-    if (consumers.thread() < G::TILE_M && token < tile.token_end)
-        G::Epilogue::template prefetch<G::TILE_COLUMNS>(context.args.operands, {token, tile.expert}, {tile.column});
+    const Row row = tile.row(tile.token + consumers.thread() % G::TILE_M);
+    G::Epilogue::template prefetch<G::TILE_COLUMNS>(context.args.operands, row, {tile.column});
 }
 
 // Sorted rows past the last offset belong to no expert. The grid's cast warps make them zeros.

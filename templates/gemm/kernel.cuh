@@ -13,12 +13,12 @@
 //   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
 //   floats_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
-//   partials_written   the cluster's math warps                math warps    every CTA's partial sums may be read
-//   partials_read      the cluster's math warps                math warps    this CTA's may be overwritten
+//   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
+//   partials_read      the cluster's math warps                math warps    the next tile's may be sent
 //
 //   named barrier      who meets                               meaning
 //   0                  the CTA                                 the mbarriers, and then the expert table, are set up
-//   CONSUMER           math warps                              a ticket is drawn, or read; staged sums are whole, or read
+//   CONSUMER           math warps                              a ticket is drawn, or read; unsplit sums are stored, or read
 //   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
 //   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
 //
@@ -38,9 +38,13 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
     Scheduler<G> scheduler = {context};
 
     // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
-    if (G::HAS_EXPERTS && !scheduler.has_tile()) depart(context, warp);
+    if (G::HAS_EXPERTS && !scheduler.has_tile()) {
+        context.wait_for_cluster();
+        depart(context, warp);
+    }
     for (; scheduler.has_tile(); scheduler.advance()) {
         help_shared_pass(context, consumers, scheduler.is_first());
+        if (scheduler.is_first()) context.wait_for_cluster();
         if (scheduler.is_last()) depart(context, warp);
         const Tile<G> tile = scheduler.tile();
         if (mainloop.can_skip(tile)) {
@@ -50,15 +54,18 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
         prefetch_epilogue(context, consumers, tile);
         Accumulator<G, Consumers> sums = {};
         mainloop.run(tile, sums);
-        epilogue.run(tile, sums, scheduler.is_first());
+        if constexpr (G::SPLIT_K) epilogue.run(tile, sums, scheduler.is_first(), scheduler.is_last());
+        else epilogue.run(tile, sums, mainloop.operand_stage);
     }
-    epilogue.drain();
+    mainloop.release_operand_stage();
+    if constexpr (!G::SPLIT_K) epilogue.drain();
 }
 
 template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
     const int cast_warp = warp - G::LOADER_WARP - 1;
     if constexpr (G::HAS_SHARED_PASS) run_shared_pass(context);
     if constexpr (G::CASTS_TOKENS_IN_STAGE) cast_tokens_in_stages(context, cast_warp);
+    context.wait_for_cluster();
     depart(context, warp);
     if constexpr (G::HAS_EXPERTS) {
         if (context.args.expert_rows.clears_unused_rows) clear_unused_rows(context, cast_warp);
@@ -69,18 +76,15 @@ template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
 template <class G> DEVICE void start_up(Context<G> context, int warp) {
     using Tokens = typename G::Tokens;
     constexpr bool KNOWS_FIRST_STRIPS = !Tokens::TRANSPOSED && !G::WHOLE_ROWS && !G::HAS_EXPERTS;
-    const u32 split = context.args.plan.split.value;
-    const bool is_clustered = G::PAIRED || (G::SPLIT_K && split > 1);
-
-    context.shared.init_barriers(warp, split);
+    if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
+    context.shared.init_barriers(warp, context.args.plan.split.value);
     __syncthreads();
-    if (is_clustered) cluster_arrive();
+    if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {
         Loader<G>::prefetch(context);
     } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
         prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
     }
-    if (is_clustered) cluster_wait();
 }
 
 template <class G> DEVICE void run_gemm(Context<G> context) {

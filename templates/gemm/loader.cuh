@@ -1,6 +1,7 @@
 // The loader warp fills the pipeline. One lane drives TMA; the whole warp polls the shared pass and fetches the scales
 // that TMA cannot address.
 #pragma once
+#include "gemm/output_buffers.cuh"
 #include "gemm/shared_pass.cuh"
 
 template <class G> struct Loader {
@@ -25,17 +26,21 @@ template <class G> struct Loader {
     const int rank = cluster_rank();
     PipelineState<G> state;
 
-    // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
-    DEVICE static void prefetch(Context<G> context) {
+    DEVICE static void prefetch_maps(Context<G> context) {
         const auto& args = context.args;
         if (lane_index() == 0) {
             UNROLL for (int i = 0; i < G::WEIGHTS; ++i) prefetch_map(args.weights[i].map);
             prefetch_map(args.tokens.map);
             if (args.tokens.scales_by_tma) prefetch_map(args.tokens.scale_map);
             if (Weights::SCALES_BY_TMA) prefetch_map(args.weights[0].scale_map);
+            if (G::CHUNK_BYTES > 0) prefetch_map(args.products[0].map);
         }
-        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;  // which experts are live is not known yet
+    }
 
+    // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
+    DEVICE static void prefetch(Context<G> context) {
+        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;  // which experts are live is not known yet
+        const auto& args = context.args;
         const Tile<G> tile = Scheduler<G>{context}.tile();
         if constexpr (Weights::SOURCE == Source::FP8) {
             // Even lanes take the tile's first row of scales, and odd ones its last.
@@ -158,11 +163,32 @@ template <class G> struct Loader {
             if (elect_one()) shared.full[state.stage].arrive();
             state.advance();
         }
+        if constexpr (G::STAGES_OPERAND) {
+            pipeline.producer_acquire(state);
+            if (elect_one()) load_operand(tile);
+            state.advance();
+        }
+    }
+
+    // K has as many k-blocks as there are stages. So the last tile's operand stage has come back by now, and with it
+    // the buffers that lie outside the stages.
+    DEVICE void load_operand(const Tile<G>& tile) const {
+        using Buffers = OutputBuffers<G>;
+        Barrier& full = shared.full[state.stage];
+        full.arrive_and_expect(Buffers::PER_TILE * Buffers::BYTES);
+        UNROLL for (int i = 0; i < Buffers::PER_TILE; ++i) {
+            const int column = tile.column + i % Buffers::ACROSS * Buffers::CHUNK_COLUMNS;
+            const int token = tile.token + i / Buffers::ACROSS * Buffers::ROWS;
+            u8* to = Buffers::of_tile(shared, state.stage, i);
+            tma_load<false>(to, args.products[G::PRODUCTS].map, column, token, full);
+        }
     }
 
     DEVICE void run() {
+        if (G::PAIRED) context.wait_for_cluster();
         for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) load_tile(scheduler.tile());
         if (args.plan.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
+        if (!G::PAIRED) context.wait_for_cluster();
         depart(context, G::LOADER_WARP);
         if constexpr (G::PAIRED) {  // a CTA must outlive its partner's signals to its barriers
             NO_UNROLL for (int i = 0; i < G::STAGES; ++i) {

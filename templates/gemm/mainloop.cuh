@@ -15,6 +15,7 @@ template <class G, class Consumers> struct Mainloop {
     using Scales = FragmentScales<G, Consumers>;
     static constexpr int MMAS = Sums::MMAS_A * Sums::MMAS_B;
     static constexpr bool TWO_STAGES = G::PROMOTION_BLOCKS == 2;  // in each product
+    static constexpr int NONE = -1;
 
     const Context<G> context;
     const Consumers consumers;
@@ -26,6 +27,7 @@ template <class G, class Consumers> struct Mainloop {
     const u32 first_a = uniform(descriptor_address(tile_a + consumers.warpgroup() * 64 * BLOCK));
     const u32 first_b = uniform(descriptor_address(tile_b));
     State state;
+    int operand_stage = NONE;  // that this warp holds
 
     DEVICE void run(const Tile<G>& tile, Sums& sums) {
         Fragment product;
@@ -49,6 +51,7 @@ template <class G, class Consumers> struct Mainloop {
                 if (mma == MMAS - 1) next.advance();
                 if (MMAS == 1 && !G::CASTS_WEIGHTS_IN_STAGE) is_known_full = pipeline.consumer_test(next);
                 if (mma == 0) add_row_sums(sums, tile, last);
+                if (mma == MMAS - 1 && k_block == tile.first_k_block) release_operand_stage();
                 if (mma == MMAS - 1) release(product, last);
                 else wait_for_product(product);
 
@@ -57,6 +60,11 @@ template <class G, class Consumers> struct Mainloop {
             state = next;
         }
         if constexpr (G::WHOLE_ROWS) scale_whole_rows(tile, sums);
+        if constexpr (G::STAGES_OPERAND) {
+            pipeline.consumer_wait(state);
+            operand_stage = state.stage;
+            state.advance();
+        }
     }
 
     // ---- Wait
@@ -131,6 +139,15 @@ template <class G, class Consumers> struct Mainloop {
         pipeline.consumer_release(last);
     }
 
+    // See `output_buffers.cuh`. The epilogue has fenced its own accesses to it.
+    DEVICE void release_operand_stage() {
+        if (!G::STAGES_OPERAND || operand_stage == NONE) return;
+        wait_for_store_reads<0>();
+        __syncwarp();
+        pipeline.consumer_release({(u32)operand_stage});
+        operand_stage = NONE;
+    }
+
     // ---- Promote
 
     DEVICE static void promote(Fragment& sum, const Fragment& product, const Scales& scales) {
@@ -163,7 +180,8 @@ template <class G, class Consumers> struct Mainloop {
     }
 
     DEVICE void skip(const Tile<G>& tile) {
-        const int stages = tile.end_k_block - tile.first_k_block + (G::WHOLE_ROWS ? 1 : 0);
+        const int stages = tile.end_k_block - tile.first_k_block + (G::WHOLE_ROWS ? 1 : 0) + (G::STAGES_OPERAND ? 1 : 0);
+        release_operand_stage();
         State at = state;
         NO_UNROLL for (int i = 0; i < stages; ++i) {
             pipeline.consumer_wait(at);

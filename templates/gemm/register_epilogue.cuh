@@ -2,27 +2,29 @@
 // sends them out through its own buffers, so no warp waits for another.
 #pragma once
 #include "gemm/epilogue.cuh"
+#include "gemm/output_buffers.cuh"
 
 template <class G, class Consumers> struct RegisterEpilogue {
     using Out = typename G::Out;
     using Sums = Accumulator<G, Consumers>;
     using Fragment = typename Sums::Fragment;
-
-    // A chunk is one TMA store: 16 rows of CHUNK_BYTES.
+    using Buffers = OutputBuffers<G>;
     static constexpr bool STORES_BY_TMA = G::CHUNK_BYTES > 0;
-    static constexpr int CHUNK_BYTES = STORES_BY_TMA ? G::CHUNK_BYTES : 16, CHUNK_COLUMNS = CHUNK_BYTES / sizeof(Out);
-    static constexpr int BUFFERS = G::OUTPUT_BYTES / Consumers::WARPS / (16 * CHUNK_BYTES);  // of each warp
+    static constexpr int CHUNK_BYTES = Buffers::CHUNK_BYTES, CHUNK_COLUMNS = Buffers::CHUNK_COLUMNS;
 
     const Context<G> context;
     const Consumers consumers;
-    u32 chunks = 0;  // stored so far
+    u32 chunks = 0;  // stored so far; with an operand stage, of this tile
+    int stage = 0;
     u32 lane = 0;
 
-    DEVICE void run(const Tile<G>& tile, Sums& sums, bool /* is_first_tile */) {
+    DEVICE void run(const Tile<G>& tile, Sums& sums, int operand_stage) {
         static_assert(!G::SWAP_AB);
         // A gated tile's second product holds its up columns.
         constexpr int OUTPUT_MMAS = G::Epilogue::GATED ? 1 : Sums::MMAS_B;
         lane = fresh_lane_index();
+        stage = operand_stage;
+        if (G::STAGES_OPERAND) chunks = 0;
         const int summed_token = tile.token + Sums::summed_token(consumers);
         store_bias_gradient(context, tile, summed_token, sums.row_sum);
         const float own_factor = row_factor(context, tile.row(summed_token), sums.row_sum);
@@ -54,10 +56,25 @@ template <class G, class Consumers> struct RegisterEpilogue {
 
     DEVICE void finish(const Tile<G>& tile, Fragment& x, const Fragment& up, int token, int column,
                        const float (&factor)[2]) const {
+        u32 staged[4] = {};
         UNROLL for (int i = 0; i < Sums::ELEMENTS; i += 2) {
+            if (G::STAGES_OPERAND && i % 8 == 0)
+                load_matrices(matrix_row(chunk_buffer(chunks + 2 * i / CHUNK_COLUMNS), 2 * i % CHUNK_COLUMNS), staged);
             const int half = half_of(i);
-            apply_epilogue<2>(context, tile, token + row_in_warp(half), pair_column(column, i), factor[half], x + i, up + i);
+            apply_epilogue<2>(context, tile, token + row_in_warp(half), pair_column(column, i), factor[half], x + i,
+                              up + i, staged[i / 2 % 4]);
         }
+    }
+
+    DEVICE u8* chunk_buffer(u32 chunk) const {
+        auto& shared = context.shared;
+        u8* of_all_warps = G::STAGES_OPERAND ? Buffers::of_tile(shared, stage, chunk) : Buffers::in_ring(shared, chunk);
+        return of_all_warps + consumers.warp * 16 * CHUNK_BYTES;
+    }
+
+    // The address that this lane gives, for the 16 x 16 values from a column of a chunk on.
+    DEVICE u8* matrix_row(u8* buffer, int column) const {
+        return buffer + swizzled<CHUNK_BYTES>(lane % 16 * CHUNK_BYTES + (column + lane / 16 * 8) * 2);
     }
 
     DEVICE void store_directly(const Tile<G>& tile, const Fragment& x, int token, int column) const {
@@ -70,8 +87,7 @@ template <class G, class Consumers> struct RegisterEpilogue {
             store_chunk(tile, token, column + first, [&](u8* buffer) {
                 UNROLL for (int offset = 0; offset < CHUNK_COLUMNS; offset += 16) {
                     const Vector<Out, 8> pairs = round_vector<Out, 8>(x + (first + offset) / 2);
-                    const int at = lane % 16 * CHUNK_BYTES + (offset + lane / 16 * 8) * 2;
-                    store_matrices(buffer + swizzled<CHUNK_BYTES>(at), pairs.word);
+                    store_matrices(matrix_row(buffer, offset), pairs.word);
                 }
             });
         }
@@ -95,9 +111,10 @@ template <class G, class Consumers> struct RegisterEpilogue {
     }
 
     template <class Fill> DEVICE void store_chunk(const Tile<G>& tile, int token, int column, Fill fill) {
-        u8* buffer = context.shared.output + (consumers.warp * BUFFERS + chunks % BUFFERS) * 16 * CHUNK_BYTES;
-        ++chunks;
-        if (lane_index() == 0) wait_for_store_reads<BUFFERS - 1>();
+        u8* buffer = chunk_buffer(chunks++);
+        if constexpr (!G::STAGES_OPERAND) {
+            if (lane_index() == 0) wait_for_store_reads<Buffers::OWN - 1>();
+        }
         __syncwarp();
         fill(buffer);
         fence_async_shared();  // the fill, before TMA reads it
@@ -119,5 +136,6 @@ template <class G, class Consumers> struct RegisterEpilogue {
             Out* row = advance((Out*)product.floats, token + i / VECTORS, product.float_stride);
             if (at < G::width(0)) *(uint4*)(row + at) = *(const uint4*)(buffer + swizzled<CHUNK_BYTES>(i * 16));
         }
+        if (G::STAGES_OPERAND) fence_async_shared();  // these reads, before TMA refills the stage
     }
 };

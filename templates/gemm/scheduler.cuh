@@ -29,13 +29,18 @@ template <class G> struct Tile {
     }
 };
 
+// The first parts are one longer than the rest.
+DEVICE u32 start_of_part(u32 length, u32 part, const Divisor& parts) {
+    return length / parts * part + min(part, length % parts);
+}
+
 // A cluster takes one tile and splits its K, or, as a pair, takes two neighbours that share an operand.
 // Clusters sweep a raster group of tokens across all columns before the next. A wave of tiles then reads little
 // memory, and needs the tokens in the order in which the shared pass casts them.
 template <class G> struct Scheduler {
     static constexpr int CLUSTERS_ACROSS = G::clusters_before(G::PRODUCTS);
     const Context<G> context;
-    u32 index = cluster_index();
+    u32 index = G::MAY_SLICE_K ? cluster_index() / context.args.plan.slices : cluster_index();
 
     DEVICE const Raster& tiles() const {
         if constexpr (G::HAS_EXPERTS) return context.shared.experts.tiles;
@@ -68,14 +73,20 @@ template <class G> struct Scheduler {
 
         if (G::Weights::MULTICAST) tile.token += cluster_rank() * G::TILE_M;
         if (G::Tokens::MULTICAST) tile.column += cluster_rank() * G::TILE_COLUMNS;
-        tile.first_k_block = G::SPLIT_K ? k_blocks_before(cluster_rank()) : 0;
-        tile.end_k_block = G::SPLIT_K ? k_blocks_before(cluster_rank() + 1) : context.k_blocks();
+        tile.first_k_block = G::SPLIT_K ? k_blocks_before(k_part()) : 0;
+        tile.end_k_block = G::SPLIT_K ? k_blocks_before(k_part() + 1) : context.k_blocks();
         return tile;
     }
 
-    DEVICE int k_blocks_before(u32 rank) const {
+    DEVICE u32 k_part() const {
+        const Plan& plan = context.args.plan;
+        const u32 slice = G::MAY_SLICE_K ? cluster_index() % plan.slices : 0;
+        return slice * plan.split.value + cluster_rank();
+    }
+
+    DEVICE int k_blocks_before(u32 part) const {
         const u32 promotions = context.k_blocks() / G::PROMOTION_BLOCKS;
-        return promotions * rank / context.args.plan.split * G::PROMOTION_BLOCKS;
+        return start_of_part(promotions, part, context.args.plan.k_parts) * G::PROMOTION_BLOCKS;
     }
 
     // The real rows from a padded row on.

@@ -33,7 +33,12 @@ template <class G, class Operand> struct SharedPass {
 
     DEVICE Coord locate(u32 ticket) const {
         const Raster::Position position = order().locate(ticket, units_along_k());
-        return {int(position.row * Operand::UNIT_ROWS), int(position.column * Operand::SCALE_SPAN)};
+        u32 along_k = position.column;
+        if constexpr (G::SPLIT_K) {  // the parts of a split K start together, so they take turns
+            const Divisor& parts = context.args.plan.k_parts;
+            along_k = start_of_part(units_along_k(), along_k % parts, parts) + along_k / parts;
+        }
+        return {int(position.row * Operand::UNIT_ROWS), int(along_k * Operand::SCALE_SPAN)};
     }
 
     DEVICE int counters_per_group() const { return ((units_along_k() - 1) >> plan().counter_shift) + 1; }

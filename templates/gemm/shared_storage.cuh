@@ -25,7 +25,7 @@ template <class G> struct SharedStorage {
     // `gemm/kernel.cuh` says who signals and who awaits each.
     Barrier full[G::STAGES], empty[G::STAGES], floats_landed[G::STAGES];
     Barrier weights_cast[G::CASTS_WEIGHTS_IN_STAGE ? G::STAGES : 1];
-    Barrier partials_written, partials_read;
+    Barrier partials_sent, partials_read;
     Barrier for_racecheck[WARPGROUPS];
 
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
@@ -45,7 +45,7 @@ template <class G> struct SharedStorage {
             if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
         }
         if (G::SPLIT_K && warp == G::WARPS - 1) {
-            partials_written.init(MATH_ARRIVALS * split);
+            partials_sent.init(1);
             partials_read.init(MATH_ARRIVALS * split);
         }
         if (FOR_RACECHECK && warp < WARPGROUPS) for_racecheck[warp].init(32 * WARPGROUP_WARPS);
@@ -61,6 +61,13 @@ template <class G> struct Context {
 
     DEVICE int k_blocks() const {
         return G::Tokens::k_blocks(G::GROUPING == Grouping::K ? args.plan.k : G::Tokens::K);
+    }
+
+    DEVICE bool is_clustered() const { return G::PAIRED || (G::SPLIT_K && args.plan.split.value > 1); }
+
+    // For the other CTAs' mbarriers to be set up. Every warp calls it once, as late as it can.
+    DEVICE void wait_for_cluster() const {
+        if (is_clustered()) cluster_wait();
     }
 
     DEVICE bool copies_transposed() const { return G::MAY_COPY_TRANSPOSED && args.training.transposed_copy.values; }

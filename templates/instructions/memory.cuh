@@ -12,20 +12,15 @@ DEVICE u32 address_in_cta(const void* pointer, int rank) {
     return address;
 }
 
-// Without the condition it gives -0, which changes no bit of a sum.
-DEVICE float4 load_from_cta_if(bool condition, const float* at, int rank) {
-    float4 v = {-0.f, -0.f, -0.f, -0.f};
-    asm volatile("{.reg .pred p; .reg .b32 at; setp.ne.b32 p, %4, 0; @p mapa.shared::cluster.u32 at, %5, %6;"
-                 "@p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at];}"
-                 : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
-                 : "r"((int)condition), "r"(shared_address(at)), "r"(rank));
-    return v;
-}
-
 // Four 8x8 matrices of 16-bit values, from the accumulator's layout. Each lane names one row's address.
 DEVICE void store_matrices(void* row, const u32 (&v)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(shared_address(row)), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}
+
+DEVICE void load_matrices(const void* row, u32 (&v)[4]) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(shared_address(row)) : "memory");
 }
 
 // ---- Global memory

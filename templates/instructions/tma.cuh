@@ -43,6 +43,21 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 template <int PENDING>
 DEVICE void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
+// Stores into another CTA of the cluster, and counts the bytes at that CTA's copy of the barrier.
+DEVICE void store_in_cta_if(bool condition, float4* to, int rank, float4 v, Barrier& landed) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0;"
+                 "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%1], {%3, %4, %5, %6}, [%2];}"
+                 ::"r"((int)condition), "r"(address_in_cta(to, rank)), "r"(address_in_cta(&landed, rank)),
+                   "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
+
+DEVICE void store_in_cta_if(bool condition, float* to, int rank, float value, Barrier& landed) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0;"
+                 "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%1], %3, [%2];}"
+                 ::"r"((int)condition), "r"(address_in_cta(to, rank)), "r"(address_in_cta(&landed, rank)),
+                   "f"(value) : "memory");
+}
+
 DEVICE void copy_float(float* to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }

@@ -24,20 +24,27 @@ template <class T> DEVICE Constant load_per_row(const OpOperand& operand, Row ro
     return {load_one(advance((const T*)operand.data, row.index, operand.row_stride))};
 }
 
+// Results past the edge are dropped, so any value will do there. With no branch, the compiler can issue the loads
+// together, and share them between rows.
+template <int COUNT, int WIDTH, class T> DEVICE Vector<T, COUNT> load_columns(const T* row, Column column) {
+    if constexpr (is_aligned(WIDTH)) return *(const Vector<T, COUNT>*)(column < WIDTH ? column.in(row) : row);
+    else return load_vector<COUNT, false>(row, column, WIDTH);
+}
+
 template <class T, int COUNT, int WIDTH>
 DEVICE Vector<T, COUNT> load_per_column(const OpOperand& operand, Position at) {
     const T* row = advance((const T*)operand.data, at.row.expert, operand.row_stride);
-    return load_vector<COUNT, is_aligned(WIDTH)>(row + at.half * WIDTH, at.column, WIDTH);
+    return load_columns<COUNT, WIDTH>(row + at.half * WIDTH, at.column);
 }
 
 template <class T, int COUNT, int WIDTH>
 DEVICE Vector<T, COUNT> load_per_element(const OpOperand& operand, Position at) {
     const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride);
-    return load_vector<COUNT, is_aligned(WIDTH)>(row + at.half * WIDTH, at.column, WIDTH);
+    return load_columns<COUNT, WIDTH>(row + at.half * WIDTH, at.column);
 }
 
 template <class T, int COUNT, int WIDTH> DEVICE void prefetch_per_element(const OpOperand& operand, Position at) {
     const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride);
     UNROLL for (int i = 0; i < COUNT; i += 128 / sizeof(T))
-        if (at.column + i < WIDTH) prefetch_line(at.column.in(row) + at.half * WIDTH + i);
+        prefetch_line(row + at.half * WIDTH + min(at.column.base + i, WIDTH - 1));
 }
