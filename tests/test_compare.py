@@ -73,6 +73,15 @@ def test_the_model_and_its_inputs_are_unchanged():
         assert now.training and not now._forward_hooks
 
 
+@torch.no_grad()
+def test_a_model_that_has_run_compiled_is_measured(fresh_compiler):
+    model, x = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 128)).eval(), torch.randn(4, 128)
+    expected = compare(model, x)
+    model.compile(backend="eager")
+    model(x)
+    assert compare(model, x) == expected and expected.kl > 0
+
+
 def test_padding_does_not_count():
     model, mask = build("llama", torch.float32), torch.ones_like(TOKENS)
     mask[:, 7:] = 0

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, transparent
 from transformers.trainer_utils import load_sharded_checkpoint
 
-from fusedfp8 import FusedFP8Linear, FusedFP8MLP, save_pretrained
+from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, convert, save_pretrained
 
 NEWER = {"initializer_range": 0.05}
 FORMS = pytest.mark.parametrize("new", [frozen, transparent])
@@ -72,6 +72,16 @@ def test_experts_come_one_matrix_at_a_time(tmp_path, new, sizes, device):
 def test_a_sharded_checkpoint_reloads(tmp_path, new, kind, sizes):
     (expected := frozen(kind, **sizes, **NEWER)).save_pretrained(tmp_path, max_shard_size=256 * 384)
     load_sharded_checkpoint(model := new(kind, **sizes), tmp_path, strict=kind == "llama")
+    assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_checkpoint_with_a_scale_for_each_channel_reloads(tmp_path, kind):
+    model, expected = build(kind), build(kind, **NEWER)
+    for each in model, expected:
+        convert(each, freeze=True, min_features=0, recipe=Recipe("token", "channel"))
+    expected.save_pretrained(tmp_path)
+    send(model, load_file(tmp_path / "model.safetensors"), 1)
     assert torch.equal(logits(model), logits(expected))
 
 

@@ -10,12 +10,12 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from .._base.blocks import BLOCK, FP8
 from .._base.recipe import Recipe, has_whole_rows
 from .._modules.freezable import Freezable
-from .._modules.layout import FINER_BLOCKS, SCALE_SUFFIX
+from .._modules.layout import COMPRESSED_SUFFIX, FINER_BLOCKS, SCALE_SUFFIX
 from .._modules.reload import Piece
 from .conv1d import FusedFP8Conv1D
 from .experts import MATRICES, ConvertedExperts
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names, Target
-from .scheme import COMPRESSED_SUFFIX, anchored, describe, float_layers
+from .scheme import anchored, describe, float_layers
 
 Tensors = dict[str, torch.Tensor]
 WHOLE = Piece((), ())

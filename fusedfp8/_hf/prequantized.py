@@ -11,10 +11,10 @@ from .._base.recipe import Recipe
 from .._modules.adopt import adopt, has_accelerate_hook
 from .._modules.forms import is_sharded
 from .._modules.freezable import Freezable
-from .._modules.layout import SCALE_SUFFIX, Layout
+from .._modules.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout
 from .._modules.linear import FusedFP8Linear
 from .experts import ConvertedExperts, why_not_these_fp8_experts
-from .scheme import COMPRESSED_SUFFIX, KINDS, strategy_of
+from .scheme import KINDS, strategy_of
 from .stored import widen
 
 

@@ -13,7 +13,6 @@ from .._modules.freezable import Freezable
 from .._modules.layout import FINER_BLOCKS
 from .experts import are_experts, holds_stacks
 
-COMPRESSED_SUFFIX = "_scale"
 CONFIG_KEYS = ("quantization_config", "compression_config")  # early versions of llm-compressor wrote the second
 # The recipe's block, where `weight_block_size` is one of `FINER_BLOCKS`.
 OWN_BLOCK = "fusedfp8_block_size"

@@ -11,12 +11,12 @@ from transformers.core_model_loading import dot_natural_key
 from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.fp8_tensor import SCALE_DTYPES
 from .._base.recipe import has_whole_rows
-from .._modules.layout import SCALE_SUFFIX, Layout, Parts
+from .._modules.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts
 from .._reference.cast import quantize_weight
 from .experts import MATRICES, ONE_MATRIX
 from .files import MODELOPT_FILE, Checkpoint
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
-from .scheme import COMPRESSED_SUFFIX, Scheme
+from .scheme import Scheme
 
 SCALE_KEY = re.compile(rf"(.+?)(?:(?<=_proj)\.weight)?(?:{SCALE_SUFFIX}|{COMPRESSED_SUFFIX})")
 APART = re.compile(rf"(?P<module>.+)\.{ONE_MATRIX.pattern}")

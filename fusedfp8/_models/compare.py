@@ -83,7 +83,8 @@ def compare(
         raise ValueError(f"model must be a float one, but {name} runs in FP8 already: call compare before convert")
 
     trial = _Trial(model, args, kwargs, recipe or DEFAULT, min_features)
-    with torch.no_grad(), _evaluating(model):
+    # Code that is compiled already would not call new hooks.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _evaluating(model):
         errors = trial.layer_errors(patterns)
         worst = [glob.escape(name) for name in errors]
 

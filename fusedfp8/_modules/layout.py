@@ -10,6 +10,7 @@ from .._base.recipe import DEFAULT, Recipe, has_whole_rows, weight_scale_shape
 from .._torch.functional import quantize_weight
 
 SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
+COMPRESSED_SUFFIX = "_scale"  # compressed-tensors' name
 Parts = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
 # transformers misreads ragged blocks. So a save may repeat each scale for smaller blocks, which are whole.
 FINER_BLOCKS = ((64, 64), (32, 32))
@@ -99,6 +100,9 @@ class Layout(NamedTuple):
         if self.transposed:
             cast = quantize_weight(weight.T, self.recipe)
             return cast.data.T, cast.scale.T
+        if self.padding and weight.ndim > 2:  # one matrix at a time, as padding copies the floats
+            data, scales = zip(*map(self.quantize, weight.detach()))
+            return torch.stack(data), torch.stack(scales)
         cast = quantize_weight(self.padded(weight.detach()), self.recipe)
         return cast.data, cast.scale
 

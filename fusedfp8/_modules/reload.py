@@ -1,5 +1,6 @@
 """What one `load_state_dict` call means for a module whose weights may be frozen."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.fp8_tensor import SCALE_DTYPES
 from .forms import is_sharded, quantize_for, shard_of
-from .layout import SCALE_SUFFIX, Layout, Parts, overwrite
+from .layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts, overwrite
 from .transparent import TransparentWeight
 
 Index = tuple[int | slice, ...]
@@ -29,16 +30,25 @@ class Reload:
 
     def __init__(self, module: Any, state_dict: dict[str, Any], prefix: str) -> None:
         self.module, self.prefix = module, prefix
-        self.entries = dict(state_dict)  # for `nn.Module` to copy
+        # For `nn.Module` to copy.
+        self.entries = {self._own_key(key, state_dict): tensor for key, tensor in state_dict.items()}
         self.unpaired: dict[str, torch.Tensor | None] = dict(module._unpaired)
         self.taken: set[str] = set()  # keys that are not among the entries, and are not missing either
         self.whole_weights: list[str] = []  # the frozen ones among the entries
         self.pieces: list[tuple[str, Piece, Parts]] = []
         for name in module._weight_names:
             self._add_weight(name)
-        keys = [key.removeprefix(prefix).removesuffix(SCALE_SUFFIX) for key in state_dict if key.startswith(prefix)]
+        keys = [key.removeprefix(prefix).removesuffix(SCALE_SUFFIX) for key in self.entries if key.startswith(prefix)]
         for key, (name, piece) in module._pieces_in(keys).items():
             self._add_piece(key, name, piece)
+
+    def _own_key(self, key: str, keys: Container[str]) -> str:
+        """Takes compressed-tensors' name for a scale as ours."""
+        stem = key.removesuffix(COMPRESSED_SUFFIX)
+        is_a_scale = stem != key and stem.endswith(("weight", *self.module._weight_names))
+        if not is_a_scale or stem + SCALE_SUFFIX in keys or hasattr(self.module, key.removeprefix(self.prefix)):
+            return key
+        return stem + SCALE_SUFFIX
 
     @torch.no_grad()
     def write_pieces(self) -> None:
