@@ -22,6 +22,8 @@ PROBLEMS = {
     "fp8_tokens": Problem(4096, 7168, x_dtype=FP8),
     "mlp_gate_up": Problem(2 * 14336, 4096, out_dtype=FP8, ops=NORM_AND_GATE),
     "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
+    "residual": Problem(4096, 4096, ops=(TypedOp(epilogues.bias, (BF16,)), TypedOp(epilogues.residual, (BF16,)))),
+    "long_k": Problem(512, 131072),
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
     "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
     "moe_gate_up": Problem(4096, 7168, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=32, gathered=True),

@@ -9,19 +9,21 @@ import re
 import pytest
 import torch
 
-from fusedfp8 import Recipe
+from fusedfp8 import Recipe, epilogues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._jit.render import Program
 from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.problem import Problem
+from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import gemm_source
 
 FROZEN, FLOAT = Problem(1024, 1024), Problem(1024, 1024, weight_dtype=torch.bfloat16)
+RESIDUAL = Problem(1024, 1024, ops=(TypedOp(epilogues.residual, (torch.bfloat16,)),))
 KERNELS = {
     "many": (FROZEN, "many_128x128_x_shared_pass"),
     "pair": (FROZEN, "many_256x128_pair_tokens_x_shared_pass"),
     "tokens in stage": (FROZEN, "few_16x128_x_in_stage"),
     "weights in stage": (FLOAT, "few_32x128_x_shared_pass_w_in_stage"),
+    "residual": (RESIDUAL, "many_128x128_x_shared_pass"),
     "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
 }
 SHARED, GLOBAL, RELEASE = (
@@ -37,6 +39,7 @@ RULES = {
     "a pair's release, before TMA": ("pair", r"try_wait\.parity\.relaxed", r"cp\.async\.bulk", FROM_CLUSTER),
     "whole rows' scales, before TMA refills their stage": ("whole rows", r"ld\.shared\.(v2\.)?f32", RELEASE, SHARED),
     "the output, before TMA reads it": ("many", "stmatrix", r"cp\.async\.bulk\.tensor\.2d\.global", SHARED),
+    "a staged operand, before TMA uses its place": ("residual", "ldmatrix", r"cp\.async\.bulk\.tensor", SHARED),
     "the workspace, before TMA reads it": ("many", r"ld\.acquire", r"cp\.async\.bulk\.tensor\.2d\.shared", GLOBAL),
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
@@ -53,7 +56,7 @@ def program_of(kernel):
 @functools.cache
 def instructions(kernel):
     ptx = compile_source(program_of(kernel)).ptx.decode()
-    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|cvt|bar)\.[\w.:]+", ptx))
+    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|ldmatrix|cvt|bar)\.[\w.:]+", ptx))
 
 
 @pytest.mark.parametrize("rule", RULES)

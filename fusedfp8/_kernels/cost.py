@@ -1,27 +1,28 @@
 """Predicts a kernel's time from its work and its traffic.
 
-Times are in microseconds and rates in bytes per microsecond. The constants are a least-squares fit to timings on an
-H100 SXM, and `fusedfp8 bench sweep` shows how well they pick.
+Times are in microseconds and rates in bytes per microsecond. The constants are fitted to timings on an H100 SXM,
+and those of a launch's start to calls that follow an ordinary kernel. `fusedfp8 bench sweep` shows how well they pick.
 """
 
 import math
 
-from .._base.blocks import BLOCK, ceil_div
+from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.recipe import has_whole_rows
-from .config import STRIP_ROWS, Source, layout_of
+from .config import STRIP_ROWS, Config, Source, layout_of
 from .problem import Problem
 from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
 
 CARD_SMS = 132
 
 # Traffic. SMs that want the same line at once share one read of L2, which tokens gain most from.
-MEMORY_RATE = 3.42e6  # above the card's peak, since a launch's first reads overlap the previous kernel
+MEMORY_RATE = 3.42e6  # above the card's peak, since a launch's first reads overlap its start
 L2_TOKEN_RATE = 21.3e6
 L2_WEIGHT_RATE = 7.27e6
 SM_RATE = 109e3  # into one SM
 OPEN_ROWS = 0.0428  # this and the next two are shares of the weight's traffic; see `_scatter`
 IDLE_SMS = 0.425
 HALF_SM = 0.0255
+READ_AGAIN = 0.3  # a further share, which nothing hides, when swapped tiles read the same weights
 LOAD_LATENCY = 1.44  # a lap of the ring takes at least this long
 PAIR_LATENCY = 0.316  # more, when a pair must both release a stage
 # Of overlapping things the slowest counts, and the others the more the lower this is. See `_slowest`.
@@ -49,11 +50,14 @@ LAY_OUT = 0.845
 ADD_SPLITS = 2.4
 MEET = 0.623  # the barriers of a swapped tile
 MEET_CTA = 0.0317  # more, for each further CTA of a split
+MEET_CLUSTERS = 2.0  # in global memory, if K is sliced
+ADD_SLICE = 0.15  # for each sixteen tokens of a CTA
 
 # Once for a launch.
-START = 1.22
+START = 2.54
 START_CROWDED_HALF = 1.55  # if it takes half of every SM, two of its CTAs tend to land on one
-START_FULL_SM = 0.756  # the next kernel cannot start beside it
+START_FULL_SM = 0.756  # beside a GEMM in a chain, which it cannot overlap
+START_BACKLOG = 0.168  # the share of the first lap's casts that shows, since its stages land together
 START_PAIR_TOKENS = 0.789
 START_CLUSTERS_CROWDED = 0.377  # if it needs every large cluster that the card has
 START_SHARED_PASS = 1.95
@@ -63,15 +67,21 @@ CAST_WEIGHT_RATE = 2.09e6  # the shared pass over a float weight, which little o
 CAST_WEIGHT_BY_CTA = 0.438  # one block of it
 
 # The prologue and the cast as a launch of their own.
-CAST_APART = 1.5
-CAST_APART_RATE = 3.0e6
-PROLOGUE_STRIP = 0.08  # what a prologue adds to CAST_STRIP
+CAST_APART = 0.25  # so little, since it hides the GEMM's own start
+CAST_APART_IN_CHAIN = 1.6  # more, where the previous GEMM would have done so
+CAST_APART_RATE = 3.2e6
+PROLOGUE_STRIP = 0.2  # what a prologue adds to CAST_STRIP
 PROLOGUE_START = 1.5  # and to START_SHARED_PASS
 
 
 def predict_cast_apart(problem: Problem, m: int) -> float:
     read = problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
-    return CAST_APART + m * problem.k * (read + 1) / CAST_APART_RATE
+    return CAST_APART + CAST_APART_IN_CHAIN * _follows_a_gemm(problem) + m * problem.k * (read + 1) / CAST_APART_RATE
+
+
+def _follows_a_gemm(problem: Problem) -> bool:
+    """Floats without a prologue come from an ordinary kernel, which no launch overlaps."""
+    return problem.x_dtype == FP8 or problem.has_prologue
 
 
 def predict_prologue(problem: Problem, m: int, tiling: Tiling) -> float:
@@ -95,13 +105,15 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
         work += CAST_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
     weight_bytes = experts * problem.n * problem.k * problem.weight_dtype.itemsize
-    start = _start(tiling, busy)
+    start = _start(problem, tiling, rows, busy)
     if config.weight_source is Source.SHARED_PASS:
         by_ctas = CAST_WEIGHT_BY_CTA * weight_bytes / BLOCK**2 / tiling.ctas
         start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
         weight_bytes /= problem.weight_dtype.itemsize
     other_bytes = m * (problem.k * problem.x_dtype.itemsize + problem.out_width * problem.out_dtype.itemsize)
     memory = (weight_bytes * _scatter(tiling, busy) + other_bytes) / MEMORY_RATE
+    if config.swap_ab and tiling.down > 1 and not problem.experts:
+        start += READ_AGAIN * weight_bytes / MEMORY_RATE
     return start + _slowest(KERNEL_SHARPNESS, work, memory + finish)
 
 
@@ -130,8 +142,7 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     token_bytes, weight_bytes, cast = min(config.tile_m, m) * BLOCK, config.tile_n * BLOCK, 0.0
     if config.token_source is Source.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
-        group = CAST_TOKEN_GROUP + CAST_PROLOGUE * problem.has_prologue
-        cast = group * math.ceil(rows / 8) / config.cast_warps**CAST_SCALING
+        cast = _cast_in_stage(problem, config, rows)
     if config.weight_source is Source.IN_STAGE:
         weight_bytes *= problem.weight_dtype.itemsize
         multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swap_ab else CAST_WEIGHT_BLOCK
@@ -160,17 +171,28 @@ def _finish(problem: Problem, tiling: Tiling, rows: float) -> float:
     if not config.split_k:
         stores = BLOCK / (layout_of(problem, config).chunk_bytes or BLOCK)
         return (STORE + STORE_NARROW * (stores - 1)) * config.tile_m * config.tile_n / BLOCK**2
-    for_each_row = STORE_SWAPPED / tiling.split + ADD_SPLITS * (1 - 1 / tiling.split)
+    for_each_row = STORE_SWAPPED / tiling.cluster + ADD_SPLITS * (1 - 1 / tiling.cluster)
     sums = (LAY_OUT * config.tile_m + for_each_row * rows) * config.tile_n / BLOCK**2
-    return MEET + MEET_CTA * (tiling.split - 1) + sums
+    slices = (
+        MEET_CLUSTERS + ADD_SLICE * tiling.slices * math.ceil(rows / tiling.cluster / 16) if tiling.slices > 1 else 0
+    )
+    return MEET + MEET_CTA * (tiling.cluster - 1) + sums + slices
 
 
-def _start(tiling: Tiling, busy: int) -> float:
+def _start(problem: Problem, tiling: Tiling, rows: float, busy: int) -> float:
     config = tiling.config
     casts = {Source.FP8: 0, Source.IN_STAGE: START_IN_STAGE, Source.SHARED_PASS: START_SHARED_PASS}
     time = START + casts[config.token_source] + START_PAIR_TOKENS * (config.multicast == "tokens")
     if tiling.cluster > 4 and tiling.clusters >= resident_clusters(tiling.cluster, CARD_SMS):
         time += START_CLUSTERS_CROWDED
-    if config.ctas_per_sm == 1:
-        return time + START_FULL_SM
-    return time + START_CROWDED_HALF * min(1, busy / CARD_SMS) ** 4
+    if config.token_source is Source.IN_STAGE:
+        backlog = min(layout_of(problem, config).stages, problem.k_blocks / tiling.split)
+        time += START_BACKLOG * backlog * _cast_in_stage(problem, config, rows)
+    if not _follows_a_gemm(problem):
+        return time
+    return time + (START_FULL_SM if config.ctas_per_sm == 1 else START_CROWDED_HALF * min(1, busy / CARD_SMS) ** 4)
+
+
+def _cast_in_stage(problem: Problem, config: Config, rows: float) -> float:
+    group = CAST_TOKEN_GROUP + CAST_PROLOGUE * problem.has_prologue
+    return float(group * math.ceil(rows / 8) / config.cast_warps**CAST_SCALING)

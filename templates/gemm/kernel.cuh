@@ -18,7 +18,7 @@
 //
 //   named barrier      who meets                               meaning
 //   0                  the CTA                                 the mbarriers, and then the expert table, are set up
-//   CONSUMER           math warps                              a ticket is drawn, or read; unsplit sums are stored, or read
+//   CONSUMER           math warps                              a ticket, or unsplit sums, are stored or read
 //   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
 //   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
 //

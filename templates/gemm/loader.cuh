@@ -39,7 +39,8 @@ template <class G> struct Loader {
 
     // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
     DEVICE static void prefetch(Context<G> context) {
-        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;  // which experts are live is not known yet
+        // Which experts are live is not known yet.
+        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;
         const auto& args = context.args;
         const Tile<G> tile = Scheduler<G>{context}.tile();
         if constexpr (Weights::SOURCE == Source::FP8) {
@@ -96,8 +97,9 @@ template <class G> struct Loader {
             tma_load<Tokens::MULTICAST>(to + first * BLOCK, tokens.map, k_block * BLOCK, tile.token + first, full);
 
             const int token = tile.token - tile.first_scale();
+            const int along_k = Tokens::scale_index(k_block);
             if (!G::WHOLE_ROWS && (Tokens::SCALES_BY_TMA || tokens.scales_by_tma))
-                tma_load<false>(shared.token_scales[stage], tokens.scale_map, token, Tokens::scale_index(k_block), full);
+                tma_load<false>(shared.token_scales[stage], tokens.scale_map, token, along_k, full);
             if (G::SUMS_ROWS) {
                 const int after_scales = Tokens::scales_in(context.k_blocks());
                 tma_load<false>(shared.row_sums[stage], tokens.scale_map, token, after_scales + k_block, full);

@@ -180,7 +180,8 @@ template <class G, class Consumers> struct Mainloop {
     }
 
     DEVICE void skip(const Tile<G>& tile) {
-        const int stages = tile.end_k_block - tile.first_k_block + (G::WHOLE_ROWS ? 1 : 0) + (G::STAGES_OPERAND ? 1 : 0);
+        constexpr int FOLLOWING_STAGES = (G::WHOLE_ROWS ? 1 : 0) + (G::STAGES_OPERAND ? 1 : 0);
+        const int stages = tile.end_k_block - tile.first_k_block + FOLLOWING_STAGES;
         release_operand_stage();
         State at = state;
         NO_UNROLL for (int i = 0; i < stages; ++i) {

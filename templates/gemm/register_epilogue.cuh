@@ -100,8 +100,10 @@ template <class G, class Consumers> struct RegisterEpilogue {
         Scale scale[2];
         UNROLL for (int half = 0; half < 2; ++half)
             scale[half] = Scale::of<typename G::Tokens>(largest_among<4>(magnitude(amax[half])));
-        UNROLL for (int half = 0; half < 2; ++half)
-            if (lane_index() % 4 == 0) store_output_scale(context, tile, token + row_in_warp(half), column, scale[half]);
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const int row = token + row_in_warp(half);
+            if (lane_index() % 4 == 0) store_output_scale(context, tile, row, column, scale[half]);
+        }
         store_chunk(tile, token, column, [&](u8* buffer) {
             UNROLL for (int i = 0; i < Sums::ELEMENTS; i += 2) {
                 const int at = row_in_warp(half_of(i)) * BLOCK + i / 4 * 8 + int(lane % 4 * 2);

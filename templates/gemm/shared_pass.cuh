@@ -29,7 +29,9 @@ template <class G, class Operand> struct SharedPass {
 
     DEVICE int units() const { return order().count; }
     DEVICE int units_along_k() const { return Operand::scales_in(context.k_blocks()); }
-    DEVICE int group_of(u32 row) const { return min(row / Operand::UNIT_ROWS / order().group_rows, order().last_group); }
+    DEVICE int group_of(u32 row) const {
+        return min(row / Operand::UNIT_ROWS / order().group_rows, order().last_group);
+    }
 
     DEVICE Coord locate(u32 ticket) const {
         const Raster::Position position = order().locate(ticket, units_along_k());

@@ -60,7 +60,10 @@ template <class G, class Consumers> struct SplitKReduction {
     }
 
     // The pairs that this CTA is dealt, by their index among them.
-    DEVICE int own_pair(u32 index) const { return (index / PAIRS * split.value + cluster_rank()) * PAIRS + index % PAIRS; }
+    DEVICE int own_pair(u32 index) const {
+        const int parcel = index / PAIRS * split.value + cluster_rank();
+        return parcel * PAIRS + index % PAIRS;
+    }
 
     // An owner keeps the parts of each of its parcels side by side, in rank order.
     DEVICE Parcel* parts_of(u32 parcel) const { return (Parcel*)context.shared.output + parcel / split * split.value; }
@@ -129,8 +132,10 @@ template <class G, class Consumers> struct SplitKReduction {
         auto part_of = [&](u32 index, int rank) {
             Parcel& parcel = ((Parcel*)context.shared.output)[index / PAIRS * split.value + rank];
             Finished part;
-            UNROLL for (int half = 0; half < HALVES; ++half)
-                UNROLL for (int i = 0; i < 4; ++i) part.column[half][i] = *parcel.at(index, half * G::TILE_COLUMNS + column + i);
+            UNROLL for (int half = 0; half < HALVES; ++half) {
+                const int first = half * G::TILE_COLUMNS + column;
+                UNROLL for (int i = 0; i < 4; ++i) part.column[half][i] = *parcel.at(index, first + i);
+            }
             part.row_sum = G::SUMS_ROWS ? parcel.row_sums[index % PAIRS] : float2{};
             return part;
         };

@@ -29,7 +29,9 @@ template <class G, class Consumers> struct StagedEpilogue {
     }
 
     DEVICE int pair_of(u32 item) const { return reduction.own_pair(item / ITEMS_PER_PAIR); }
-    DEVICE bool is_real(const Tile<G>& tile, int item) const { return Reduction::token_of(pair_of(item), 0) < tile.tokens(); }
+    DEVICE bool is_real(const Tile<G>& tile, int item) const {
+        return Reduction::token_of(pair_of(item), 0) < tile.tokens();
+    }
     DEVICE int column_in_tile() const { return consumers.warp % ITEMS_PER_PAIR * BLOCK + 4 * lane_index(); }
 
     DEVICE void finish_items(const Tile<G>& tile, bool is_sliced) const {
@@ -58,7 +60,8 @@ template <class G, class Consumers> struct StagedEpilogue {
         }
     }
 
-    DEVICE void finish(const Tile<G>& tile, int token, int column, const Finished& sums, bool second, float (&x)[4]) const {
+    DEVICE void finish(const Tile<G>& tile, int token, int column, const Finished& sums, bool second,
+                       float (&x)[4]) const {
         auto of_token = [&](float2 both) { return second ? both.y : both.x; };
         float up[4];
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -77,8 +80,8 @@ template <class G, class Consumers> struct StagedEpilogue {
             const Scale scale = Scale::of<typename G::Tokens>(largest_among<32>(magnitude(amax)));
             if (lane_index() == 0) store_output_scale(context, tile, token, column, scale);
             const Matrix& product = context.args.products[0].matrix;
-            if (token < tile.token_end && column < G::width(0))
-                *(u32*)(advance(product.values, token, product.value_stride) + column) = encode_four(v, 0, scale.inverse);
+            u8* to = advance(product.values, token, product.value_stride) + column;
+            if (token < tile.token_end && column < G::width(0)) *(u32*)to = encode_four(v, 0, scale.inverse);
         } else {
             store_output<4>(context, tile, token, {column}, v);
         }

@@ -29,7 +29,8 @@ template <class Description> struct GemmTraits : Description {
     using Weights = typename D::Weights;
     using Prologue = typename Tokens::Prologue;
     using Epilogue = typename D::Epilogue;
-    using Arguments = GemmArguments<D::WEIGHTS, D::PRODUCTS + (D::STAGES_OPERAND ? 1 : 0), D::OPERANDS ? D::OPERANDS : 1>;
+    static constexpr int PRODUCT_MAPS = D::PRODUCTS + (D::STAGES_OPERAND ? 1 : 0);
+    using Arguments = GemmArguments<D::WEIGHTS, PRODUCT_MAPS, D::OPERANDS ? D::OPERANDS : 1>;
 
     // ---- Roles: the math warps, then the loader, then the cast warps
 

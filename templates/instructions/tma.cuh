@@ -17,11 +17,13 @@ DEVICE void tma_load(void* to, const TensorMap& map, int column, int row, Barrie
     if constexpr (TO_PAIR)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;"
-                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
+                     : "memory");
     else
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      " [%0], [%1, {%2, %3}], [%4];"
-                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+                     ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
+                     : "memory");
 }
 
 // For data that no other SM wants, and that should not push anything out of L2.
