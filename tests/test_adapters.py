@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from tiny_models import ALL_EXPERTS, SIZES, TOKENS, build, distance, logits
+from tiny_models import ALL_EXPERTS, SIZES, TOKENS, build, distance, logits, on_devices
 from torch import nn
 
 import fusedfp8
@@ -61,9 +61,10 @@ def test_a_new_adapter_is_the_float_model_s(freeze, add):
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize(
+@on_devices(
     ("kind", "settings"),
     [("llama", TARGETS), ("llama", TARGETS | {"use_dora": True}), ("gpt2", {"target_modules": ["c_proj"]})],
+    [("llama", TARGETS)],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_merging_casts_the_sum(tmp_path, freeze, kind, settings, safe_merge, device):
@@ -80,8 +81,11 @@ def test_merging_casts_the_sum(tmp_path, freeze, kind, settings, safe_merge, dev
     assert torch.equal(logits(fusedfp8.load_pretrained(tmp_path / "merged", device=device)), logits(merged))
 
 
-@pytest.mark.parametrize("targets", [["gate_up_proj", "down_proj"], ["gate_up_proj"]])
-@pytest.mark.parametrize("size", [384, 328])
+@on_devices(
+    ("size", "targets"),
+    [(size, targets) for size in (384, 328) for targets in (["gate_up_proj", "down_proj"], ["gate_up_proj"])],
+    [(384, ["gate_up_proj"])],
+)
 def test_lora_on_experts(tmp_path, freeze, size, targets, device):
     sizes = ALL_EXPERTS | {"moe_intermediate_size": size, "mlp_only_layers": []}
     settings = {"target_modules": [], "target_parameters": [f"experts.{each}" for each in targets]}
@@ -116,13 +120,13 @@ def test_an_adapter_starts_at_the_base_model_and_trains(freeze, config):
 
 @pytest.mark.parametrize("trained", ["down_proj", "mlp"])
 @pytest.mark.parametrize("freezes_first", [True, False])
-def test_modules_to_save_load_and_train_as_floats(tmp_path, freeze, trained, freezes_first, device):
+def test_modules_to_save_load_and_train_as_floats(tmp_path, freeze, trained, freezes_first):
     expected = save_adapter(tmp_path, build("llama"), target_modules=["v_proj", "o_proj"], modules_to_save=[trained])
-    model = build("llama").to(device)
+    model = build("llama")
     tuned = peft.PeftModel.from_pretrained(freeze(model) if freezes_first else model, tmp_path, is_trainable=True)
     tuned = tuned if freezes_first else freeze(tuned)
     assert distance(logits(tuned), expected) < NEAR
-    tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+    tuned(TOKENS, labels=TOKENS).loss.backward()
     copies = [each for name, each in tuned.named_parameters() if "modules_to_save" in name]
     assert copies and all(each.grad.any() for each in copies)
 

@@ -7,12 +7,13 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
-from tiny_models import ALL_EXPERTS, RAGGED, TOKENS, assert_same_bits, build, distance, frozen, logits
+from tiny_models import ALL_EXPERTS, RAGGED, TOKENS, assert_same_bits, build, distance, frozen, logits, on_devices
 from torch import nn
 
 from fusedfp8 import FusedFP8Linear, Recipe, compare, convert
 from fusedfp8._cli.main import main
 
+MODELS = [("llama", {}), ("gpt2", {}), ("qwen3_moe", RAGGED | ALL_EXPERTS)]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -22,8 +23,11 @@ def change(expected, found):
     return pytest.approx((float(kl), float((expected.argmax(-1) == found.argmax(-1)).double().mean())), rel=0.01)
 
 
-@pytest.mark.parametrize("recipe", [None, Recipe("token", "channel")])
-@pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("gpt2", {}), ("qwen3_moe", RAGGED | ALL_EXPERTS)])
+@on_devices(
+    ("kind", "sizes", "recipe"),
+    [(*model, recipe) for model in MODELS for recipe in (None, Recipe("token", "channel"))],
+    [("llama", {}, None)],
+)
 def test_it_measures_what_convert_does(kind, sizes, recipe, device):
     model = build(kind, **sizes).to(device)
     result, expected = compare(model, TOKENS.to(device), recipe=recipe), logits(model)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from oracle import pickled
 from processes import run_python
-from tiny_models import CONFIGS, RAGGED, TOKENS, UNUSUAL_CONFIGS, assert_same_bits, build, frozen, logits
+from tiny_models import CONFIGS, RAGGED, TOKENS, UNUSUAL_CONFIGS, assert_same_bits, build, frozen, logits, on_devices
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -25,7 +25,7 @@ def load(folder, cls=transformers.AutoModelForCausalLM, config=None, **options):
 
 
 @pytest.mark.parametrize("stored", ["floats", "fp8"])
-@pytest.mark.parametrize(("kind", "sizes"), MODELS)
+@on_devices(("kind", "sizes"), MODELS, [("llama", {}), ("qwen3_moe", RAGGED)])
 def test_loading_equals_converting(tmp_path, kind, sizes, stored, device):
     model = build(kind, **sizes)
     if stored == "floats":

@@ -9,7 +9,7 @@ import pytest
 import torch
 from publishing import apart
 from safetensors.torch import load_file
-from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, transparent
+from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, on_devices, transparent
 from transformers.trainer_utils import load_sharded_checkpoint
 
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, convert, save_pretrained
@@ -35,7 +35,7 @@ def send(model, tensors, bucket):
 @FORMS
 @pytest.mark.parametrize("bucket", [1, 7])
 @pytest.mark.parametrize("source", [build, frozen])
-@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", RAGGED)])
+@on_devices(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", RAGGED)], [("qwen3_moe", RAGGED)])
 def test_any_order_gives_the_new_model_in_place(new, kind, sizes, source, bucket, device):
     model, expected = new(kind, **sizes).to(device), frozen(kind, **sizes, **NEWER).to(device)
     places = addresses(model)

@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 from oracle import FP8, assert_same_bits, pickled
-from tiny_models import RAGGED, TOKENS, build, distance, frozen, logits, transparent
+from tiny_models import RAGGED, TOKENS, build, distance, frozen, logits, on_devices, transparent
 from tiny_models import assert_same_bits as assert_same_state
 from torch import nn
 from torch.nn import functional
@@ -94,7 +94,7 @@ READS = {
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("read", READS)
+@on_devices(("read",), [(each,) for each in READS], [("slices",), ("copied",)])
 def test_any_other_read_sees_floats(layer, read, inference):
     with torch.inference_mode(inference):
         found = READS[read](layer.weight)
@@ -295,7 +295,7 @@ class Reader(nn.Module):
         return self.layer(x), functional.linear(x, self.layer.weight), self.layer.weight.T[3:9].float().sum(1)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@on_devices(("backend",), [("aot_eager",), ("inductor",)], [("aot_eager",)])
 def test_it_compiles_whole_and_follows_a_write(layer, x, backend, fresh_compiler):
     model = Reader(layer)
     compiled = torch.compile(model, fullgraph=True, backend=backend)

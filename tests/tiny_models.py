@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -70,6 +71,12 @@ HALF_BLOCKS = dict(hidden_size=192, intermediate_size=320, moe_intermediate_size
 # Random routers are full of near ties, which any rounding may flip. With every expert chosen, a model is continuous.
 ALL_EXPERTS = dict(num_experts_per_tok=4)
 TOKENS = torch.arange(3, 27).view(2, 12)
+
+
+def on_devices(names, cases, also_on_gpu):
+    """Parametrizes over `names` and `device`. Few cases run on the GPU, as each new shape compiles a kernel."""
+    on_gpu = [pytest.param(*case, "cuda", marks=pytest.mark.gpu) for case in also_on_gpu]
+    return pytest.mark.parametrize((*names, "device"), [*((*case, "cpu") for case in cases), *on_gpu])
 
 
 def build(kind, dtype=torch.bfloat16, **changes):

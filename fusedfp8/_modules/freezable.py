@@ -138,14 +138,14 @@ class Freezable(nn.Module):
             weights[name] = nn.Parameter(data, requires_grad=False)
         self._set_at_once(weights, scales, _float_dtype=dtype)
 
-    @torch.inference_mode(False)
     def _pad_rows(self) -> None:
         """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied."""
         for name in self._weight_names:
             weight, layout = self._parameters.get(name), self._layout(name)
             values = weight.fp8_data if isinstance(weight, TransparentWeight) else weight
-            if _is_plain_fp8(values) and not layout.has_padded_rows(values):
-                values.data = layout.for_kernels(values.data)
+            if _is_plain_fp8(values) and layout.lacks_padded_rows(values):
+                with torch.inference_mode(values.is_inference()):
+                    values.data = layout.for_kernels(values.data)
 
     def _set_transparent(self, transparent: bool) -> None:
         """For a frozen module. No values are copied."""

@@ -96,6 +96,9 @@ class Layout(NamedTuple):
     def has_padded_rows(self, values: torch.Tensor) -> bool:
         return has_padded_rows(values.T if self.transposed else values)
 
+    def lacks_padded_rows(self, values: torch.Tensor) -> bool:
+        return needs_padded_rows(values.T if self.transposed else values) and not self.has_padded_rows(values)
+
     def quantize(self, weight: torch.Tensor) -> Parts:
         if self.transposed:
             cast = quantize_weight(weight.T, self.recipe)
