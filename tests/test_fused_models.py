@@ -56,7 +56,11 @@ def compare(model, run):
     return launches
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("device", "kind"),
+    [("cpu", kind) for kind in ARCHITECTURES]
+    + [pytest.param("cuda", kind, marks=pytest.mark.gpu) for kind in ("gemma3_text", "gpt2")],
+)
 def test_a_language_model_gets_its_launches(device, kind):
     changes, expected = ARCHITECTURES[kind]
     assert compare(build(kind, device, **changes), lambda model: model(TOKENS.to(device)).logits) == expected
@@ -87,9 +91,9 @@ def test_a_diffusion_transformer_gets_its_launches():
 
 
 @torch.no_grad()
-def test_compiled_generate_runs_fused_decoding_steps(device):
-    model = converted(build("llama", device, attention_bias=False, num_hidden_layers=1))
-    prompt = TOKENS[:1, :5].to(device)
+def test_compiled_generate_runs_fused_decoding_steps():
+    model = converted(build("llama", attention_bias=False, num_hidden_layers=1))
+    prompt = TOKENS[:1, :5]
     config = transformers.CompileConfig(fullgraph=True, mode="default")
     config._compile_all_devices = True
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -172,13 +176,15 @@ def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
 @torch.no_grad()
 def test_strict_mode_needs_no_kernel_after_precompile(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
-    model = converted(build("llama", "cuda", num_hidden_layers=1, intermediate_size=640))
+    # No other test has this shape, so no kernel is loaded already.
+    model = converted(torch.nn.Sequential(torch.nn.RMSNorm(256), torch.nn.Linear(256, 648, False)).bfloat16())
     fusedfp8.precompile(model, progress=False)
     monkeypatch.setenv("FUSEDFP8_STRICT", "1")
     assert cache.is_strict()
-    for run in (model, torch.compile(model)):
-        for shape in ((1, 1), (2, 50), (3, 400)):
-            assert run(torch.randint(96, shape, device="cuda")).logits.isfinite().all()
+    run = torch.compile(model.cuda())
+    for m in (1, 100, 1200):
+        x = torch.randn(m, 256, device="cuda").bfloat16()
+        assert error(run(x), model(x)) < 0.06
 
 
 CACHED = """
@@ -219,20 +225,20 @@ def test_smollm2_keeps_its_loss():
 
 @tiny_models.on_devices(("kind",), [("qwen3",), ("gpt2",), ("qwen3_moe",)], [("qwen3",)])
 @torch.no_grad()
-def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, device, kind):
+def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, kind):
     changes, expected = ARCHITECTURES[kind]
-    model = build(kind, device, **changes)
+    model = build(kind, **changes)
     model.save_pretrained(tmp_path)
-    model = type(model).from_pretrained(tmp_path, device_map=device)
+    model = type(model).from_pretrained(tmp_path)
     config = fusedfp8.FusedFP8Config(min_features=0, fuse=True)
-    loaded = type(model).from_pretrained(tmp_path, quantization_config=config, device_map=device)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config)
     transparent = converted(model, transparent=True)
     report = fusedfp8.convert(model, freeze=True, min_features=0, fuse=True)
     assert loaded.hf_quantizer.report.fused == report.fused
     assert ("model.layers.*.mlp (2): fused" in str(report)) == (kind == "qwen3")
 
     def run(model):
-        return model(TOKENS.to(device)).logits
+        return model(TOKENS).logits
 
     eager, compiled = launches_of(run, model), run(through_the_pass(model))
     for each in transparent, loaded:

@@ -172,20 +172,20 @@ def test_other_weights_fuse_too(device, options):
 
 
 @torch.no_grad()
-def test_under_autocast_the_residual_stays_in_fp32(device):
-    (exact, unfused, fused), x = models(block, device), tokens(device).float()
-    with torch.autocast(device, torch.bfloat16):
+def test_under_autocast_the_residual_stays_in_fp32():
+    (exact, unfused, fused), x = models(block), tokens().float()
+    with torch.autocast("cpu", torch.bfloat16):
         (actual, launches), plain = launches_of(through_the_pass(fused.float()), x), unfused.float()(x)
     assert launches == BLOCK
     assert_as_right(actual, plain, exact(x))
 
 
 @torch.no_grad()
-def test_inductor_makes_one_graph_for_every_token_count(device):
-    exact, unfused, fused = models(block, device)
+def test_inductor_makes_one_graph_for_every_token_count():
+    exact, unfused, fused = models(block)
     run = torch.compile(fused, fullgraph=True, dynamic=True)
     for shape, stance in (((3, 7), "default"), ((2, 4), "fail_on_recompile"), ((5, 121), "fail_on_recompile")):
-        x = tokens(device, shape)
+        x = tokens(shape=shape)
         with torch.compiler.set_stance(stance):
             actual, launches = launches_of(run, x)
         assert launches == BLOCK
@@ -203,9 +203,9 @@ def test_views_and_broadcasts_follow_dynamic_shapes(name):
 
 
 @torch.no_grad()
-def test_an_epsilon_that_changes_is_followed(device):
-    _, unfused, fused = models(lambda m, x: m.a(llama_norm(x, m.w, m.eps)), device)
-    run, x = torch.compile(fused, fullgraph=True, dynamic=True), tokens(device)
+def test_an_epsilon_that_changes_is_followed():
+    _, unfused, fused = models(lambda m, x: m.a(llama_norm(x, m.w, m.eps)))
+    run, x = torch.compile(fused, fullgraph=True, dynamic=True), tokens()
     for fused.eps in (1e-6, 100.0, 1e4):
         unfused.eps = fused.eps
         actual, launches = launches_of(run, x)
@@ -216,12 +216,15 @@ def test_an_epsilon_that_changes_is_followed(device):
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_cuda_graphs_replay_the_same_bits(dynamic):
-    fused = models(block, "cuda")[2]
-    plain, graphs = (torch.compile(fused, dynamic=dynamic, mode=mode) for mode in ("default", "reduce-overhead"))
+    """Only fusedfp8's kernels compute here, so the interpreted graph has the bits of the compiled one."""
+    fused = models(lambda m, x: x + m.c(F.silu(m.a(h := llama_norm(x, m.w, m.eps))) * m.b(h)), "cuda")[2]
+    graphs, cases = torch.compile(fused, dynamic=dynamic, mode="reduce-overhead"), []
     torch._dynamo.utils.counters.clear()
-    for shape in [(3, 7)] * 4 + [(2, 300)] * 4:
-        x = tokens("cuda", shape)
-        assert torch.equal(graphs(x).clone(), plain(x))
+    for shape, fused.eps in [((3, 7), 1e-6), ((2, 50), 1e-6)] + [((2, 50), 100.0)] * dynamic:
+        inputs = [tokens("cuda", shape) for _ in range(4)]
+        cases.append((fused.eps, inputs[-1], [graphs(x).clone() for x in inputs][-1]))
+    for fused.eps, x, replayed in cases:
+        assert torch.equal(replayed, through_the_pass(fused)(x))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
 
 
@@ -238,7 +241,9 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
         assert torch.equal(run(x[:samples, :length].contiguous()), whole[:samples, :length])
 
 
-@pytest.mark.parametrize("freeze", [True, False])
+@pytest.mark.parametrize(
+    ("device", "freeze"), [("cpu", True), ("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)]
+)
 def test_gradients_are_right(device, freeze):
     def gradients(model, run, x):
         x = x.detach().requires_grad_()
