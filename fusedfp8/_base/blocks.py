@@ -13,7 +13,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
+    return (a + multiple - 1) // multiple * multiple
 
 
 def needs_padded_rows(values: torch.Tensor) -> bool:

@@ -17,6 +17,8 @@ from .baselines import CastTokens
 from .timing import Contender, Method, Row, copies_for, host_microseconds, race, race_after_a_kernel
 from .warming import Job
 
+Cast = Callable[[torch.Tensor], CastTokens]
+
 STANDARD_WEIGHTS = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 NEW_COUNTS = 3000
 STANDARD_TOKENS = (1, 16, 64, 128, 256, 512, 4096)
@@ -40,7 +42,7 @@ def contenders(x: list[torch.Tensor], n: int) -> dict[tuple[str, str], Contender
     frozen = [quantize_weight(each) for each in w]
     out = torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
 
-    def unfused(cast: Callable[[torch.Tensor], CastTokens], gemm: baselines.Gemm) -> Contender:
+    def unfused(cast: Cast, gemm: baselines.Gemm) -> Contender:
         return lambda i: gemm(cast(x[i]), frozen[i], out)
 
     runs: dict[tuple[str, str], Contender] = {
@@ -48,7 +50,10 @@ def contenders(x: list[torch.Tensor], n: int) -> dict[tuple[str, str], Contender
         ("unfrozen", ""): lambda i: linear(x[i], w[i]),
         ("BF16", ""): lambda i: torch.mm(x[i], w[i].T, out=out),
     }
-    casts = {"ours": CastTokens(m, k).fill, "the engine's": functools.partial(engine.launch_cast, "cast")}
+    casts: dict[str, Cast] = {
+        "ours": CastTokens(m, k).fill,
+        "the engine's": functools.partial(engine.launch_cast, "cast"),
+    }
     for name, cast in casts.items():
         if baselines.cublaslt_accepts(m, n, k):
             runs["cast + cuBLASLt", name] = unfused(cast, baselines.run_cublaslt)

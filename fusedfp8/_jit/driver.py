@@ -24,7 +24,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 # The binding builds objects around every argument and result, which takes longer than these calls do.
 # It also cannot align a tensor map.
-_PARAMETERS = {
+_PARAMETERS: dict[str, list[Any]] = {
     "cuCtxGetDevice": [ctypes.POINTER(c_int)],
     "cuLaunchKernelEx": [c_void_p] * 4,
     "cuStreamGetCaptureInfo": [c_void_p, ctypes.POINTER(c_int), ctypes.POINTER(ctypes.c_uint64), *[c_void_p] * 3],

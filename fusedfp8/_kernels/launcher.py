@@ -20,7 +20,7 @@ from . import counters
 from .addressing import empty_rows, locate_rows, locate_scales
 from .arguments import ExpertRows, Integers, Matrix, OpOperand, TrainingOutputs
 from .choice import chooser
-from .config import STRIP_ROWS, Config
+from .config import STRIP_ROWS, Config, splits_of
 from .launch import Kernel, Launch
 from .operands import (
     Rows,
@@ -83,7 +83,9 @@ class Launcher:
 
     def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
         problem, m = self.problem.with_tokens(tokens)
-        tiling = tile(problem, m if self.tokens_along_k else likely, config, min(split, problem.k_sums), self.sms)
+        tiling = tile(
+            problem, m if self.tokens_along_k else likely, config, min(split, splits_of(problem, config)[-1]), self.sms
+        )
         assert tiling is not None
         return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
 

@@ -73,7 +73,9 @@ class Chained(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if x_scale is not None:
             inputs[0] = FP8Tensor(inputs[0], x_scale).dequantize().bfloat16()
-        leaves = [each if each is None else each.detach().requires_grad_(need) for each, need in zip(inputs, needs)]
+        leaves: list[Any] = [
+            each if each is None else each.detach().requires_grad_(need) for each, need in zip(inputs, needs)
+        ]
         x, operands = leaves[0], leaves[1 + 2 * count :]
         weights = [Weight(*each) for each in zip(leaves[1:], scales, leaves[1 + count :])]
         call = LinearCall(x, None, weights, Chain(ctx.text, operands, ctx.numbers), x.dtype, ctx.recipe)

@@ -25,6 +25,7 @@ template <class Operand> struct RawBlock {
         if constexpr (Prologue::EMPTY) {
             return input[0];
         } else {
+            static_assert(Operand::K > 0, "a prologue needs K at compile time");
             RowBlock<FP32> block;
             UNROLL for (int h = 0; h < 2; ++h) {
                 const Column column = lane_column(k_block, h);

@@ -139,11 +139,11 @@ template <class G, class Consumers> struct Mainloop {
         pipeline.consumer_release(last);
     }
 
-    // See `output_buffers.cuh`. The epilogue has fenced its own accesses to it.
+    // See `output_buffers.cuh`.
     DEVICE void release_operand_stage() {
         if (!G::STAGES_OPERAND || operand_stage == NONE) return;
         wait_for_store_reads<0>();
-        __syncwarp();
+        pipeline.consumer_finish_loads();
         pipeline.consumer_release({(u32)operand_stage});
         operand_stage = NONE;
     }

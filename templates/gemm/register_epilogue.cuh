@@ -138,6 +138,5 @@ template <class G, class Consumers> struct RegisterEpilogue {
             Out* row = advance((Out*)product.floats, token + i / VECTORS, product.float_stride);
             if (at < G::width(0)) *(uint4*)(row + at) = *(const uint4*)(buffer + swizzled<CHUNK_BYTES>(i * 16));
         }
-        if (G::STAGES_OPERAND) fence_async_shared();  // these reads, before TMA refills the stage
     }
 };
