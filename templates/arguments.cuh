@@ -118,9 +118,21 @@ struct Counters {
     u32 slice_arrivals[640];  // see `split_k.cuh`
 };
 
+enum class FloatType { BF16, FP16, FP32 };
+
+// Of an expert layer for a few tokens, whose GEMMs read the routing themselves.
+struct Choices {
+    const void* weights;
+    void* combined;  // the layer's output
+    FloatType weight_type;
+    int tokens, top_k;
+};
+
 struct ExpertRows {
-    Integers bounds;         // where each expert's rows end or, masked, how many it has
+    Integers bounds;         // where each expert's rows end; masked, how many it has; for a few tokens, their ids
     int clears_unused_rows;  // those past the last expert's
+    void* kept_sums;
+    Choices choices;
 };
 
 struct TrainingOutputs {

@@ -15,7 +15,10 @@ from fusedfp8._torch import dispatch, shortcut
 
 @contextlib.contextmanager
 def no_launchers():
-    with mock.patch.multiple(dispatch, _launchers={}, _expert_layers={}), mock.patch.object(shortcut, "_layers", {}):
+    with (
+        mock.patch.multiple(dispatch, _launchers={}, _expert_layers={}, _expert_gradients={}),
+        mock.patch.object(shortcut, "_layers", {}),
+    ):
         yield
 
 

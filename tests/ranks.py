@@ -56,6 +56,25 @@ def shard(model, **options):
     return model
 
 
+def check_sharded_experts():
+    torch.manual_seed(0)
+    layer = fusedfp8.FusedFP8Experts(4, 256, 128, bias=True).to(DEVICE)
+    shapes = (RANKS, ROWS, 256), (RANKS, ROWS, 256), (RANKS, ROWS, 4)
+    x, dy, scores = (torch.randn(shape).to(DEVICE) for shape in shapes)
+    scores, ids = scores.topk(2)
+
+    def gradients(module, rank):
+        module.zero_grad()
+        module(tokens := x[rank].clone().requires_grad_(), ids[rank], scores[rank]).backward(dy[rank])
+        found = [tokens.grad, *(each.grad for each in module.parameters())]
+        return [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+
+    apart = [gradients(layer, rank) for rank in range(RANKS)]
+    means = [sum(each) / RANKS for each in zip(*apart)]
+    sharded = fully_shard(copy.deepcopy(layer), mesh=MESH, reshard_after_forward=True)
+    assert_close(gradients(sharded, RANK), [apart[RANK][0], *means[1:]])
+
+
 def check_tensor_parallel(inner=512, frozen=False, sequence=False, compiled=False, tolerance=1e-5):
     model, x, dy = new_model(inner)
     fusedfp8.convert(model, freeze=frozen, min_features=0)
@@ -93,6 +112,7 @@ if __name__ == "__main__":
     check_data_parallel(
         lambda model: shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16)), torch.bfloat16, 0.01
     )
+    check_sharded_experts()
     for options in ({}, {"frozen": True}, {"sequence": True}, {"compiled": True}):
         check_tensor_parallel(**options)
     # Uneven shards have blocks of their own, so only FP8's error bounds the difference, and ReLU's flips.

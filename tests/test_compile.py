@@ -11,8 +11,9 @@ from fusedfp8._jit.compiler import compile_source, nvrtc_version
 from fusedfp8._kernels.cast_apart import cast_program
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
+from fusedfp8._kernels.expert_gradient import gradient_menu
 from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source
+from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source, swiglu_gradient_source
 
 BF16 = torch.bfloat16
 NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swiglu, ())
@@ -26,7 +27,11 @@ PROBLEMS = {
     "long_k": Problem(512, 131072),
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
     "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
-    "moe_gate_up": Problem(4096, 7168, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=32, gathered=True),
+    "moe_gate_up": Problem(4096, 7168, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=32, gathered=True),
+    "moe_keeping": Problem(1536, 2048, FP8, BF16, FP8, NORM_AND_GATE[1:], experts=128, gathered=True, keeps_sums=True),
+    "moe_few_gate_up": Problem(512, 6144, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=256, shares_tokens=True),
+    "moe_few_down": Problem(6144, 256, FP8, experts=256, combines=True),
+    "moe_input_gradient": Problem(768, 2048, FP8, BF16, experts=128, gathered=True, weight_transposed=True),
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
@@ -79,3 +84,11 @@ def test_a_cast_apart_has_no_spill():
 def test_the_routing_kernels_have_no_spill():
     for source in (sort_source(256), combine_source(BF16, torch.float32, 7168), combine_source(BF16, BF16, 133)):
         assert_compiles_cleanly(source)
+    assert_compiles_cleanly(swiglu_gradient_source(768))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_the_experts_weight_gradient_has_no_spill(dtype):
+    problem = Problem(2048, 0, BF16, dtype, dtype, experts=128, x_transposed=True, fixed_m=1536)
+    for config in gradient_menu(problem):
+        assert_compiles_cleanly(gemm_source(problem, config))

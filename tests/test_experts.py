@@ -207,7 +207,7 @@ def test_a_graph_follows_new_bounds():
         assert_sorted_product(rows, x, w, sizes)
 
 
-def test_compiled_calls_match_and_backward_raises(device):
+def test_compiled_calls_match(device):
     def function(x, w, counts, out):
         masked_linear(x.detach(), w, counts, out=out, expected_m=4)
         return grouped_linear(x.flatten(0, 1), w, counts.cumsum(0))
@@ -216,10 +216,9 @@ def test_compiled_calls_match_and_backward_raises(device):
     x = oracle.tokens(4 * 65, K, device).view(4, 65, K).requires_grad_()
     outs = [w.new_full((4, 65, N), 5) for _ in range(2)]
     rows = torch.compile(function, fullgraph=True, backend="aot_eager")(x, w, counts, outs[0])
-    assert_same_bits(rows, function(x, w, counts, outs[1]))
+    assert_same_bits(rows, expected := function(x, w, counts, outs[1]))
     assert_same_bits(*outs)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        rows.sum().backward()
+    assert_same_bits(*(torch.autograd.grad(each.sum(), x)[0] for each in (rows, expected)))
 
 
 X, W, BOUNDS = torch.zeros(4, 2, 8), torch.zeros(4, 6, 8), integers([0] * 4, "cpu")

@@ -24,6 +24,7 @@ KERNELS = {
     "tokens in stage": (FROZEN, "few_16x128_x_in_stage"),
     "weights in stage": (FLOAT, "few_32x128_x_shared_pass_w_in_stage"),
     "residual": (RESIDUAL, "many_128x128_x_shared_pass"),
+    "gathered": (Problem(1024, 1024, torch.float8_e4m3fn, experts=4, gathered=True), "many_128x256"),
     "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
 }
 SHARED, GLOBAL, RELEASE = (
@@ -43,6 +44,7 @@ RULES = {
     "the workspace, before TMA reads it": ("many", r"ld\.acquire", r"cp\.async\.bulk\.tensor\.2d\.shared", GLOBAL),
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
+    "gathered tokens, before wgmma reads them": ("gathered", "try_wait", r"wgmma\.mma", SHARED),
     "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
 }
 

@@ -177,6 +177,15 @@ def test_a_warm_expert_layer_is_not_checked_again_and_still_refuses(fake, recipe
             layer(*bad)
 
 
+def test_a_few_tokens_take_two_launches(fake):
+    layer = fusedfp8.FusedFP8Experts(40, 256, 128).freeze()
+    for m, launches in ((1, 2), (8, 2), (9, 5)):
+        fake.launches.clear()
+        out = layer(torch.empty(m, 256), torch.zeros(m, 3, dtype=torch.int64), torch.empty(m, 3))
+        assert len(fake.launches) == launches
+        assert launches > 2 or fake.launches[-1].arguments.expert_rows.choices.combined == out.data_ptr()
+
+
 @pytest.mark.parametrize("schema", [schemas.LINEAR, schemas.LINEAR_INTO])
 def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
     x, w, out = torch.randn(3, K), torch.randn(2, N, K), torch.zeros(4, N)

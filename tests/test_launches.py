@@ -12,7 +12,14 @@ from workloads import WORKLOADS
 import fusedfp8
 from fusedfp8 import epilogues, linear, quantize, quantize_weight
 
-LAUNCHES = {"fp8_tokens": 2, "input_gradient": 3, "weight_gradient": 3, "weight_gradient_alone": 2, "moe": 4}
+LAUNCHES = {
+    "fp8_tokens": 2,
+    "input_gradient": 3,
+    "weight_gradient": 3,
+    "weight_gradient_alone": 2,
+    "moe": 5,
+    "moe_training": 12,
+}
 K = 256
 
 

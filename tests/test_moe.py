@@ -6,11 +6,13 @@ import io
 import oracle
 import pytest
 import torch
-from forcing import gpu_activity, on_every_kernel, one_of_each_family
+from forcing import forced, gpu_activity, on_every_kernel, one_of_each_family, problem_of
 from oracle import FP8, assert_same_bits
 
 import fusedfp8
-from fusedfp8 import FusedFP8Experts, epilogues, linear, moe
+from fusedfp8 import FP8Tensor, FusedFP8Experts, epilogues, linear, moe
+from fusedfp8._kernels.config import legal_configs, splits_of
+from fusedfp8._kernels.problem import Problem
 
 E, H, INTERMEDIATE, TOP_K = 6, 400, 208, 3
 
@@ -25,13 +27,13 @@ def inputs(tokens, device, experts=E, top_k=TOP_K, hidden=H):
     return oracle.tokens(tokens, hidden, device), ids, scores
 
 
-def expert_by_expert(x, gate_up, down, ids, scores, activation=lambda _: epilogues.swiglu()):
+def expert_by_expert(x, gate_up, down, ids, scores, activation=lambda _: epilogues.swiglu(), down_bias=None):
     """With no split, a row's bits do not depend on its neighbours, so this must match exactly."""
     fusedfp8.set_batch_invariant(True)
     total = torch.zeros(x.shape, device=x.device)
     rows = [
-        linear(linear(x, gate_up[e], epilogue=activation(e), out_dtype=FP8), down[e], out_dtype=x.dtype)
-        for e in range(len(down))
+        linear(linear(x, gate_up[e], epilogue=activation(e), out_dtype=FP8), down[e], bias, out_dtype=x.dtype)
+        for e, bias in enumerate([None] * len(down) if down_bias is None else down_bias)
     ]
     for choice, score in zip(ids.T, scores.float().T):
         for expert, each in enumerate(rows):
@@ -64,6 +66,49 @@ def test_every_kernel_family_gathers():
         with oracle.naming(f"{config.name}, split {split}"):
             # A split's other order of sums can move an FP8 value by a step.
             assert ((out - expected).float().norm(dim=1) <= 0.02 * (split > 1) * expected.float().norm(dim=1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sm_limit", [None, 3])
+@pytest.mark.parametrize("flag", ["shares_tokens", "combines"])
+def test_every_kernel_for_a_few_tokens(flag, sm_limit):
+    weights = oracle.stack(40, 2 * 400, 1168, "cuda"), oracle.stack(40, 1168, 400, "cuda")
+    frozen, cases = [oracle.cast_weights(each) for each in weights], [inputs(m, "cuda", 40, 11, 1168) for m in (1, 7)]
+    expected = torch.cat([expert_by_expert(x, *weights, ids, scores) for x, ids, scores in cases])
+    fusedfp8.set_sm_limit(sm_limit)  # with few SMs, a CTA has more tiles than a warp has lanes
+
+    def run():
+        oracle.poison_free_memory()
+        return torch.cat([moe(x, *frozen, ids, scores) for x, ids, scores in cases])
+
+    first = problem_of(run)
+    problem = first if flag == "shares_tokens" else Problem(1168, 400, FP8, experts=40, combines=True)
+    for config in legal_configs(problem):
+        for split in splits_of(problem, config)[: sm_limit or None]:
+            with forced(problem, config, split), oracle.naming(f"{config.name}, split {split}"):
+                error = (run() - expected).float().norm(dim=1)
+                assert (error <= 0.02 * (split > 1) * expected.float().norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("recipe", [None, fusedfp8.Recipe("token", "channel"), fusedfp8.Recipe(block_k=256)])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_fp8_tokens_give_the_bits_of_their_floats(device, weights, recipe, tokens):
+    (x, ids, scores), frozen = inputs(tokens, device), [fusedfp8.quantize_weight(each, recipe) for each in weights]
+    fusedfp8.set_batch_invariant(True)
+    expected, cast = moe(x, *frozen, ids, scores), fusedfp8.quantize(x, recipe)
+    assert_same_bits(moe(cast, *frozen, ids, scores), expected)
+    assert_same_bits(moe(FP8Tensor(cast.data, cast.scale.contiguous(), recipe), *weights, ids, scores), expected)
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_biases_and_no_gate(device, tokens):
+    up, down = oracle.stack(E, INTERMEDIATE, H, device), oracle.stack(E, H, INTERMEDIATE, device)
+    (x, ids, scores), biases = inputs(tokens, device), [torch.randn(E, n, device=device) for n in (INTERMEDIATE, H)]
+    expected = expert_by_expert(
+        x, up, down, ids, scores, lambda e: [epilogues.bias(biases[0][e]), epilogues.relu()], biases[1]
+    )
+    options = {"activation": epilogues.relu(), "gate_up_bias": biases[0], "down_bias": biases[1]}
+    assert_same_bits(moe(x, *map(fusedfp8.quantize_weight, (up, down)), ids, scores, **options), expected)
 
 
 ROUTINGS = {
@@ -125,24 +170,22 @@ def test_the_module_freezes_saves_and_copies(device):
 
 
 @pytest.mark.parametrize(("backend", "frozen"), [("inductor", True), ("aot_eager", False)])
-def test_it_compiles_with_gradients_on_and_backward_raises(device, backend, frozen):
+def test_it_compiles_with_gradients_on(device, backend, frozen):
     layer = new_layer(device).freeze() if frozen else new_layer(device)
     run = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 37):
         x, ids, scores = inputs(tokens, device)
         outs = [each(x, ids, scores.requires_grad_()) for each in (run, layer)]
         assert_same_bits(*outs)
-    for out in outs:
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            out.sum().backward()
+        assert_same_bits(*(torch.autograd.grad(out.sum(), scores)[0] for out in outs))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [5, 700])
-def test_four_launches_whose_graph_follows_new_routing_with_the_same_bits(tokens):
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (8, 2), (9, 5), (700, 5)])
+def test_few_launches_whose_graph_follows_new_routing_with_the_same_bits(tokens, launches):
     layer, arguments = new_layer("cuda").freeze(), inputs(tokens, "cuda")
     names = gpu_activity(lambda: layer(*arguments))
-    assert len(names) == 4 and all(name.startswith("fusedfp8_") for name in names), names
+    assert len(names) == launches and all(name.startswith("fusedfp8_") for name in names), names
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = layer(*arguments)
     for _ in range(20):
@@ -176,7 +219,11 @@ GOOD = {
     ("name", "value", "error", "message"),
     [
         ("x", torch.zeros(5, 9), ValueError, "x's last dimension"),
-        ("x", fusedfp8.quantize(GOOD["x"]), TypeError, "x must be a tensor"),
+        ("x", [0.0] * 8, TypeError, "x must be a tensor"),
+        ("x", fusedfp8.quantize_weight(GOOD["x"]), ValueError, "x's scale must be"),
+        ("gate_up_bias", torch.zeros(4, 3), ValueError, r"bias .* must be \[4, 6\]"),
+        ("down_bias", torch.zeros(4, 3), ValueError, r"down_bias must be \[4, 8\] or \[8\]"),
+        ("down_bias", 1.0, TypeError, "down_bias must be a tensor"),
         ("gate_up", torch.zeros(4, 8, 6), ValueError, r"gate_up must be \[E, 2I, H\]"),
         ("down", torch.zeros(8, 3), ValueError, r"down must be \[E, N, K\]"),
         ("expert_ids", torch.zeros(5, 2), TypeError, "expert_ids must be int32 or int64"),

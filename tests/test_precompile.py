@@ -1,11 +1,13 @@
 """After `precompile`, no token count, SM limit or mode needs a compile."""
 
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import fake_driver
 import pytest
 import torch
 from forcing import no_launchers
@@ -15,11 +17,11 @@ from torch.nn.utils import parametrizations, prune
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
-from fusedfp8._jit import cache
+from fusedfp8._jit import cache, driver
 from fusedfp8._kernels.choice import chooser
 from fusedfp8._kernels.problem import Problem
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_columns_source, quantize_source, sort_source
-from fusedfp8._torch import dispatch
+from fusedfp8._torch import dispatch, experts
 
 N, K = 512, 1024
 BF16 = torch.bfloat16
@@ -155,6 +157,25 @@ def test_expert_layers_are_covered(stub_compiler, frozen):
     assert is_cached(sort_source(4)) and all(
         is_cached(combine_source(BF16, each, 256)) for each in (BF16, torch.float32)
     )
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("autocast", [None, BF16])
+def test_every_launch_of_an_expert_layer_is_covered(stub_compiler, frozen, autocast):
+    layer = fusedfp8.FusedFP8Experts(4, 256, 128)
+    precompile(layer.freeze() if frozen else layer, training=True, dtype=torch.float32, out_dtype=autocast)
+    with fake_driver.installed() as fake, mock.patch.object(driver, "load", wraps=driver.load) as load:
+        for m, trains in itertools.product((1, 40, 3000), (False, True)):
+            x, ids = torch.zeros(m, 256, requires_grad=True), torch.zeros(m, 2, dtype=torch.int64)
+            with (
+                torch.set_grad_enabled(trains),
+                mock.patch.object(experts, "default_out_dtype", lambda x: autocast or x.dtype),
+            ):
+                out = layer(x, ids, torch.ones(m, 2))
+            if trains:
+                out.backward(torch.ones_like(out))
+    assert any("weight_gradient" in launch.name for launch in fake.launches) != frozen
+    assert [call.args[0].name for call in load.call_args_list if not is_cached(call.args[0])] == []
 
 
 def test_stacks_are_covered(stub_compiler):

@@ -87,6 +87,19 @@ def moe(m, device):
     return Workload(x, lambda: [fusedfp8.moe(x, *weights, ids, scores)])
 
 
+def moe_training(m, device):
+    x, dy, ids = oracle.tokens(m, K, device), oracle.tokens(m, K, device), torch.randint(-1, EXPERTS + 1, (m, 3))
+    ids[:, 0], scores = 1, torch.rand(m, 3, device=device)
+    ids, weights = ids.to(device), [oracle.stack(EXPERTS, *shape, device) for shape in ((512, K), (K, 256))]
+
+    def run():
+        leaves = [each.detach().requires_grad_() for each in (x, *weights, scores)]
+        out = fusedfp8.moe(*leaves[:3], ids, leaves[3])
+        return [out.detach(), *torch.autograd.grad(out, leaves, dy)]
+
+    return Workload(x, run, "input")
+
+
 WHOLE_ROWS, WIDE = Recipe("token", "channel"), Recipe(block_k=256)
 # Each takes a token count and a device.
 WORKLOADS = {
@@ -106,6 +119,7 @@ WORKLOADS = {
     "grouped_whole_rows": lambda *given: grouped(*given, recipe=WHOLE_ROWS),
     "masked": masked,
     "moe": moe,
+    "moe_training": moe_training,
 }
 
 

@@ -1,4 +1,4 @@
-"""The structs of `arguments.cuh` and `routing.cuh`, which explain their fields."""
+"""The structs of `arguments.cuh` and of `experts/`, which explain their fields."""
 
 import ctypes
 import enum
@@ -55,6 +55,13 @@ class Combination(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "rows weights positions out"), ("top_k", c_int))
 
 
+class SwigluGradient(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "sums d_inner positions weights d_sums weighted_inner d_weights"),
+        ("choices", c_int),
+    )
+
+
 class Divisor(ctypes.Structure):
     _fields_ = _fields(c_uint32, "value multiplier shift")
 
@@ -97,8 +104,12 @@ class Plan(ctypes.Structure):
     )
 
 
+class Choices(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "weights combined"), *_fields(c_int, "weight_type tokens top_k"))
+
+
 class ExpertRows(ctypes.Structure):
-    _fields_ = (("bounds", Integers), ("clears_unused_rows", c_int))
+    _fields_ = (("bounds", Integers), ("clears_unused_rows", c_int), ("kept_sums", c_void_p), ("choices", Choices))
 
 
 class TrainingOutputs(ctypes.Structure):

@@ -156,7 +156,7 @@ def _stages_operand(problem: Problem, config: Config, stages: int, output_bytes:
 
 def scale_box(problem: Problem, config: Config) -> int:
     """How many token scales a stage holds; see `SCALES_START_EARLY` in `traits.cuh`."""
-    return config.tile_m + 4 * bool(problem.experts and config.token_source is not Source.IN_STAGE)
+    return config.tile_m + 4 * bool(problem.grouping is Grouping.M and config.token_source is not Source.IN_STAGE)
 
 
 def unit_rows(problem: Problem, scale_rows: int) -> int:
@@ -265,6 +265,11 @@ def _fits(problem: Problem, config: Config) -> bool:
     if (problem.gated and config.tile_n != 2 * BLOCK) or (problem.out_dtype == FP8 and config.tile_n % BLOCK):
         return False
     if layout.weight_rows_per_scale == 1 and not _has_registers(problem, config):
+        return False
+    if problem.gathered and config.token_source is Source.FP8 and config.multicast == "tokens":
+        return False
+    # An expert's few tokens are one tile, and are cast in its stages.
+    if (problem.shares_tokens or problem.combines) and (config.tile_m > 8 or config.token_source is Source.SHARED_PASS):
         return False
     # The shared pass numbers whole strips of each expert's tiles.
     if problem.experts and config.token_source is Source.SHARED_PASS and config.tile_m % unit_rows(problem, 1):

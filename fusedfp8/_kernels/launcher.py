@@ -47,20 +47,13 @@ def sm_count(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-class Launcher:
-    """Runs every call that has this one's signature, whatever its token count, strides and addresses.
+class Planner:
+    """The launches of one problem, under the settings of the moment it was made."""
 
-    A call only adds finished values to caches, and builds its arguments afresh. So threads can share a launcher,
-    and an interrupt at any line leaves the next call right.
-    """
-
-    def __init__(self, call: LinearCall) -> None:
-        self.device, self.problem = call.x.get_device(), Problem.of(call).as_compiled
-        self.tokens_along_k = self.problem.grouping is Grouping.K
-        self.declared = DeclaredOutputs.of(call)
-        self.copies_transposed = call.training.copies_transposed
-        assert self.problem.may_copy_transposed or not self.copies_transposed
-        self.operand_kinds = operand_kinds(call.chain)
+    def __init__(self, problem: Problem, device: int, copies_transposed: bool = False) -> None:
+        self.device, self.problem, self.copies_transposed = device, problem, copies_transposed
+        self.tokens_along_k = problem.grouping is Grouping.K
+        assert problem.may_copy_transposed or not copies_transposed
 
         limit, batch_invariant = settings.current
         card = sm_count(self.device)
@@ -88,6 +81,19 @@ class Launcher:
         )
         assert tiling is not None
         return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
+
+
+class Launcher(Planner):
+    """Runs every call that has this one's signature, whatever its token count, strides and addresses.
+
+    A call only adds finished values to caches, and builds its arguments afresh. So threads can share a launcher,
+    and an interrupt at any line leaves the next call right.
+    """
+
+    def __init__(self, call: LinearCall) -> None:
+        super().__init__(Problem.of(call).as_compiled, call.x.get_device(), call.training.copies_transposed)
+        self.declared = DeclaredOutputs.of(call)
+        self.operand_kinds = operand_kinds(call.chain)
 
     def __call__(self, call: LinearCall) -> Outputs:
         if not driver.is_current(self.device):
@@ -143,7 +149,7 @@ class Launcher:
 
         weight_workspace = workspace if kernel.weight_workspace.size else 0
         for index, (data, scale, _) in enumerate(call.weights):
-            rows = locate_rows(data.T if self.problem.weight_transposed else data, held)
+            rows = locate_rows(data.mT if self.problem.weight_transposed else data, held)
             scales = None if scale is None else self._scales(scale, data, held)
             parts.append(weight_argument(kernel, index, launch.problem.k, rows, scales, weight_workspace))
         return parts

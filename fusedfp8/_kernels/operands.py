@@ -48,6 +48,9 @@ def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, s
         matrix = Matrix(address, 0, 0, stride, 0, 0, 0, m)
         return b"".join((floats_map, NO_MAP, Input(matrix, halves * stage_rows * BLOCK * item_bytes)))
 
+    if problem.gathered and scales is not None:  # the cast warps copy these, so TMA has no part
+        return b"".join((NO_MAP, NO_MAP, Input(Matrix(0, address, scales[0], 0, stride, *scales[1:], m, sources))))
+
     values = rows
     if scales is None:
         scales = workspace + launch.token_value_bytes, 1, scale_block_stride(launch.token_rows)

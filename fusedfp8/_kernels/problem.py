@@ -24,7 +24,7 @@ class Grouping(enum.Enum):
 
     NONE = enum.auto()
     M = enum.auto()  # each expert has a run of rows
-    K = enum.auto()  # a weight gradient sums over a run of tokens
+    K = enum.auto()  # a weight gradient sums over a run of tokens, or each expert's over its own
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,9 @@ class Problem:
     bias_gradient_dtype: torch.dtype | None = None  # if the sums of x's rows are an output too
     joint_heights: tuple[int, ...] = ()  # of several weights
     joint_biases: tuple[torch.dtype | None, ...] = ()  # their biases' dtypes
+    keeps_sums: bool = False  # an expert layer's first GEMM also stores them, as they are before the epilogue
+    shares_tokens: bool = False  # its first GEMM for a few tokens: every chosen expert multiplies them all
+    combines: bool = False  # and its second, which ends with each token's weighted sum
 
     @classmethod
     def of(cls, call: LinearCall) -> "Problem":
@@ -57,7 +60,7 @@ class Problem:
         dtypes = call.x.dtype, call.weight.dtype, call.out_dtype
         dense = cls(sum(heights), k, *dtypes, ops, call.accumulates, recipe=call.recipe)
         if call.training.gradient == Gradient.INPUT:
-            return replace(dense, weight_transposed=True)
+            dense = replace(dense, weight_transposed=True)
         if call.training.gradient == Gradient.WEIGHT:
             bias_dtype, x_transposed = call.training.bias_dtype, call.x_scale is None
             return replace(dense, x_transposed=x_transposed, fixed_m=call.rows, bias_gradient_dtype=bias_dtype)
@@ -87,11 +90,15 @@ class Problem:
     def may_copy_transposed(self) -> bool:
         """Whether it does is decided at launch, so training and inference share kernels, and bits."""
         if self.weight_transposed:
-            return True
+            return not self.experts
         if self.grouping is not Grouping.NONE or self.joint_heights or not has_plain_blocks(self.recipe):
             return False
         floats = FP8 not in (self.x_dtype, self.weight_dtype, self.out_dtype)
         return floats and not self.accumulates and [op for op, _ in self.ops] in ([], [bias])
+
+    @cached_property
+    def sums_by_expert(self) -> bool:
+        return self.grouping is Grouping.K and self.experts > 0
 
     @cached_property
     def weight_scales_by_tma(self) -> bool:

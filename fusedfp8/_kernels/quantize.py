@@ -6,7 +6,7 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div, empty_transposed_copy, scale_block_stride
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
-from .._jit.driver import launch_once
+from .._jit.driver import Grid, launch_once
 from .._jit.render import Program
 from .addressing import addressable, empty_rows, row_stride
 from .arguments import Matrix
@@ -24,9 +24,15 @@ def quantize(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tenso
 
 def cast_tokens(x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, recipe: Recipe = DEFAULT) -> None:
     rows = math.prod(x.shape[:-1])
-    warps = rows if has_whole_rows(recipe) else ceil_div(rows, STRIP_ROWS) * scale.shape[-1]
+    ctas = token_cast_grid(rows, scale.shape[-1], recipe).ctas[0]
     matrix = Matrix(rows=rows, scale_row_stride=1, scale_block_stride=scale.stride(-1))
-    _launch(quantize_source(x.dtype, x.shape[-1], 1, recipe), x, values, scale, matrix, ceil_div(warps, WARPS))
+    _launch(quantize_source(x.dtype, x.shape[-1], 1, recipe), x, values, scale, matrix, ctas)
+
+
+def token_cast_grid(rows: int, scales: int, recipe: Recipe) -> Grid:
+    """`scales` are each row's."""
+    warps = rows if has_whole_rows(recipe) else ceil_div(rows, STRIP_ROWS) * scales
+    return Grid((ceil_div(warps, WARPS), 1), 32 * WARPS)
 
 
 def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:

@@ -84,6 +84,7 @@ def _name(problem: Problem, config: Config) -> str:
         parts.append("input_gradient")
     if problem.grouping is Grouping.K:
         parts.append("weight_gradient")
+    parts += [flag for flag in ("gathered", "keeps_sums", "shares_tokens", "combines") if getattr(problem, flag)]
     sizes = {"m": problem.fixed_m, "n": "_".join(map(str, problem.heights)), "k": problem.k, "e": problem.experts}
     return "_".join([*parts, config.name, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
 
@@ -171,3 +172,8 @@ def sort_source(experts: int) -> Program:
 def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> Program:
     types = {"type": CUDA_TYPES[dtype], "weight_type": CUDA_TYPES[weight_dtype]}
     return render("routing.cu.j2", f"fusedfp8_combine_n{width}", width=width, **types)
+
+
+@functools.lru_cache(1024)
+def swiglu_gradient_source(width: int) -> Program:
+    return render("swiglu_gradient.cu.j2", f"fusedfp8_swiglu_gradient_n{width}", width=width)

@@ -3,20 +3,24 @@
 import torch
 from torch import nn
 
+from .._base.chain import flatten, is_gated
+from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
 from .._torch.experts import SWIGLU, moe_of_parts
-from .._torch.functional import Ops, recipe_for
-from .freezable import Freezable, check_sizes
+from .._torch.functional import Ops, as_list, recipe_for
+from .freezable import Freezable, check_flags, check_sizes
 
 
 class FusedFP8Experts(Freezable):
-    """A layer of gated MLP experts: `moe` with weights of its own.
+    """A layer of MLP experts: `moe` with weights of its own.
 
     `gate_up_proj` is `[experts, 2 * intermediate, hidden]`, gate rows first, and `down_proj` is
-    `[experts, hidden, intermediate]`. The activation is SwiGLU unless another is given.
+    `[experts, hidden, intermediate]`. The activation is SwiGLU unless another is given; if that has no gate,
+    `gate_up_proj` has only the up rows. `bias` adds `gate_up_proj_bias` and `down_proj_bias`, a row for each expert.
     """
 
     _weight_names = ("gate_up_proj", "down_proj")
+    has_bias = False
 
     def __init__(
         self,
@@ -28,13 +32,21 @@ class FusedFP8Experts(Freezable):
         recipe: Recipe | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = False,
     ) -> None:
         super().__init__()
         self.recipe = recipe_for(recipe)
         check_sizes(experts=experts, hidden=hidden, intermediate=intermediate)
         self.experts, self.hidden, self.activation = experts, hidden, activation
-        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * intermediate, hidden, device=device, dtype=dtype))
+        check_flags(bias=bias)
+        steps = flatten((), as_list("activation", activation or SWIGLU)).steps()
+        height = 2 * intermediate if is_gated(steps) else intermediate
+        self.gate_up_proj = nn.Parameter(torch.empty(experts, height, hidden, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, intermediate, device=device, dtype=dtype))
+        if bias:
+            self.has_bias = True
+            self.gate_up_proj_bias = nn.Parameter(torch.empty(experts, height, device=device, dtype=dtype))
+            self.down_proj_bias = nn.Parameter(torch.empty(experts, hidden, device=device, dtype=dtype))
         self.reset_parameters()
 
     @property
@@ -42,13 +54,31 @@ class FusedFP8Experts(Freezable):
         return self.down_proj.shape[-1]
 
     def reset_parameters(self) -> None:
-        for weight in (self.gate_up_proj, self.down_proj):
+        for name in self._weight_names:
+            weight = getattr(self, name)
             bound = weight.shape[-1] ** -0.5  # as nn.Linear has
             nn.init.uniform_(weight, -bound, bound)
+            if self.has_bias:
+                nn.init.uniform_(getattr(self, name + "_bias"), -bound, bound)
 
-    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor) -> torch.Tensor:
-        weights = *self._weight_parts("gate_up_proj"), *self._weight_parts("down_proj")
-        return moe_of_parts(x, *weights, expert_ids, expert_weights, self.activation or SWIGLU, self.recipe)
+    def forward(
+        self, x: torch.Tensor | FP8Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return self._layer(x, expert_ids, expert_weights)
+
+    def _layer(self, x: torch.Tensor | FP8Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Subclasses have other libraries' signatures for `forward`."""
+        first, second = self._weight_names
+        stacks = *self._stack(first), *self._stack(second)
+        biases = (self._bias(first), self._bias(second)) if self.has_bias else ()
+        return moe_of_parts(x, *stacks, ids, weights, self.activation or SWIGLU, self.recipe, *biases)
+
+    def _stack(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """As `moe` takes it."""
+        return self._weight_parts(name)
+
+    def _bias(self, name: str) -> torch.Tensor:
+        return self._parameter(name + "_bias")  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return (

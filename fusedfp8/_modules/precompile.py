@@ -1,6 +1,5 @@
 """`precompile`: fill the cache ahead of time."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from .._jit.parallel import compile_all
 from .._jit.render import Program
 from .._kernels.choice import menu
 from .._kernels.problem import Grouping, Problem
-from .._kernels.source import combine_source, gemm_source, quantize_source, sort_source
+from .._kernels.source import gemm_source, quantize_source
 from .._torch.functional import Ops, as_list, recipe_for
 from .fused_recording import Examples, record_fusions
 from .recording import Recorder, call_on_meta, record_model
@@ -84,7 +83,7 @@ def precompile(
             recorder.record(*call_on_meta(*described))
 
     sources = [source for problem in dict.fromkeys(recorder.problems) for source in _sources(problem, dtype)]
-    sources += *_routing_sources(recorder.problems), *recorder.casts
+    sources += recorder.casts
     compiled = compile_all(sources, workers=workers, progress=progress)
     return Precompiled(len(compiled), sum(compiled))
 
@@ -99,14 +98,6 @@ def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
     yield quantize_source(of_weight, problem.k, weight_scale_rows(recipe), recipe)
     if dtype == FP8:
         yield quantize_source(floats, problem.k, 1, recipe)
-
-
-def _routing_sources(problems: list[Problem]) -> Iterator[Program]:
-    """Only `moe` gathers, and its second GEMM follows its first."""
-    for gate_up, down in itertools.pairwise(problems):
-        if gate_up.gathered:
-            yield sort_source(down.experts)
-            yield from (combine_source(down.out_dtype, weight_dtype, down.n) for weight_dtype in FLOAT_DTYPES)
 
 
 def _checked_shapes(shapes: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:

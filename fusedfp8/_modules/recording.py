@@ -1,5 +1,6 @@
 """Learns which kernels a layer needs, by calling it on meta tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,14 +14,21 @@ from .._base.call import Groups, LinearCall
 from .._base.chain import flatten, is_gated
 from .._base.contract import BoundOp, Kind
 from .._base.fp8_tensor import FP8Tensor
-from .._base.moe_call import Routing
 from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
 from .._jit.render import Program
 from .._kernels.cast_apart import after_the_cast, can_cast_apart, cast_program
+from .._kernels.expert_gradient import gradient_menu, problem_of
+from .._kernels.expert_steps import Layer
 from .._kernels.problem import Problem
-from .._kernels.source import quantize_columns_source
-from .._torch import library, schemas
+from .._kernels.source import (
+    combine_source,
+    gemm_source,
+    quantize_columns_source,
+    quantize_source,
+    swiglu_gradient_source,
+)
+from .._torch import expert_ops, library, schemas
 from .._torch.functional import as_list, linear_of_parts
 from .experts import FusedFP8Experts
 from .freezable import Freezable
@@ -38,6 +46,7 @@ class Recorder(TorchDispatchMode):
         self.training = training
         self.problems: list[Problem] = []
         self.casts: list[Program] = []
+        self.experts_dtype: torch.dtype | None = None  # autocast's, which an expert layer's output is given
 
     def record(self, run: Callable[[Tokens], Tokens], x: Tokens, autocast: torch.dtype | None = None) -> None:
         """Autocast does not work on meta, so its dtype is written into the problems afterwards."""
@@ -60,12 +69,27 @@ class Recorder(TorchDispatchMode):
                 ]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_layer = op in (torch.ops.fusedfp8.moe.default, expert_ops.moe_keeping)
+        if is_layer and self.experts_dtype:
+            args = schemas.moe_arguments(schemas.moe_call(*args)._replace(out_dtype=self.experts_dtype))
         result = op(*args, **(kwargs or {}))
         if op in library.GEMMS:
             self._record(library.GEMMS[op](*args))
-        elif op is torch.ops.fusedfp8.moe.default:
-            call = schemas.moe_call(*args)
-            call.expert_rows(Routing(call.ids, call.ids.flatten(), call.ids), self._record)
+        elif is_layer:
+            layer = Layer.of(schemas.moe_call(*args), op is expert_ops.moe_keeping)
+            inference = layer._replace(first=replace(layer.first, keeps_sums=False))
+            self.problems += layer.first, *inference[:2], *inference.for_few_tokens()
+            self.casts += layer.small_kernels()
+        elif op is expert_ops.weight_gradient:
+            dy, _, x, _, offsets, dtype, recipe = args
+            problem = problem_of(dy, x, len(offsets), dtype, recipe_of(recipe))
+            self.casts += (gemm_source(problem, config) for config in gradient_menu(problem))
+        elif op is expert_ops.swiglu_gradient:
+            self.casts.append(swiglu_gradient_source(args[1].shape[1]))
+        elif op is expert_ops.combine:
+            self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
+        elif op is library.quantize:
+            self.casts.append(quantize_source(args[0].dtype, args[0].shape[-1], 1, recipe_of(args[1])))
         elif op is torch.ops.fusedfp8.quantize_columns.default:
             self.casts.append(quantize_columns_source(args[0].dtype, args[0].shape[1], recipe_of(args[1])))
         return result
@@ -110,19 +134,22 @@ def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | 
     if not modules:
         raise ValueError("layers must hold a fusedfp8 module, such as a FusedFP8Linear; this model has none")
     recorder = Recorder(training)
+    recorder.experts_dtype = out_dtype
     for module in modules:
         twin = _meta_twin(module)
-        routing: tuple[torch.Tensor, ...] = ()
+        run: Callable[[Tokens], Tokens] = functools.partial(type(twin).forward, twin)
         if isinstance(twin, FusedFP8Linear):
             twin.weight_grad_into = on_meta(twin.weight_grad_into)
         elif isinstance(twin, FusedFP8Experts):
-            routing = tuple(torch.empty(1, 1, dtype=each, device="meta") for each in (torch.int32, dtype))
-            twin.activation = _with_meta_operands(as_list("activation", twin.activation or ()), 2 * twin.intermediate)
+            ids, weights = (torch.empty(1, 1, dtype=each, device="meta") for each in (torch.int32, dtype))
+            run = functools.partial(twin._layer, ids=ids, weights=weights.requires_grad_(training))
+            height = twin._stack(twin._weight_names[0])[0].shape[1]
+            twin.activation = _with_meta_operands(as_list("activation", twin.activation or ()), height)
         for x_dtype in input_dtypes(dtype, out_dtype):
             recorder.record(
-                lambda x, twin=twin, routing=routing: type(twin).forward(twin, x, *routing),  # type: ignore[misc]
+                run,
                 _meta_tokens((1, module._input_width), x_dtype, module.recipe),
-                None if isinstance(module, FusedFP8MLP) else out_dtype,  # it ignores autocast
+                None if isinstance(module, (FusedFP8MLP, FusedFP8Experts)) else out_dtype,  # an MLP ignores autocast
             )
     return recorder
 

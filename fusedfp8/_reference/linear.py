@@ -21,12 +21,17 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
         rows, width = x.shape[0], x.shape[1] // (1 + op.gated)
         shapes = {Kind.Scalar: (), Kind.PerRow: (rows, 1), Kind.PerColumn: (width,), Kind.PerElement: (rows, width)}
         values = [
-            operand.to(x.dtype).reshape(shapes[parameter.kind]) if isinstance(operand, torch.Tensor) else operand
+            _shaped(operand, parameter.kind, shapes).to(x.dtype) if isinstance(operand, torch.Tensor) else operand
             for parameter, operand in zip(op.parameters, operands)
         ]
         result = op.meaning(*((x[:, :width], x[:, width:]) if op.gated else (x,)), *values)
         x, factor = result if op.term else (result, None)
     return x, factor
+
+
+def _shaped(operand: torch.Tensor, kind: Kind, shapes: dict[Kind, tuple[int, ...]]) -> torch.Tensor:
+    """In the experts' backward pass, a `PerColumn` operand has been given a row for each row."""
+    return operand if kind is Kind.PerColumn and operand.ndim == 2 else operand.reshape(shapes[kind])
 
 
 def block_product(

@@ -13,6 +13,11 @@ def sort_by_expert(ids: torch.Tensor, experts: int) -> Routing:
     return Routing(offsets.int(), (order // ids.shape[-1]).int(), positions.int())
 
 
+def run_ends(offsets: torch.Tensor, rows: int) -> torch.Tensor:
+    """Offsets as the kernels clamp them: in order, and inside the matrix."""
+    return offsets.long().clamp(0, rows).cummax(0).values
+
+
 def combine(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     total = rows.new_zeros((*positions.shape[:-1], rows.shape[-1]), dtype=torch.float32)
     for position, weight in zip(positions.unbind(-1), weights.unbind(-1)):

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall
+from .._base.call import LinearCall, Weight
 from .._base.chain import flatten
 from .._base.moe_call import MoECall
 from .._base.outputs import DeclaredOutputs, Outputs
-from .._base.recipe import has_plain_blocks
+from .._base.recipe import Recipe, has_plain_blocks
 from ..epilogues import bias
-from . import library, schemas
+from . import library, moe_gradients, schemas
 from .gradients import NO_BUFFER, Buffer, Product
+from .grouped_gradients import GroupedProduct
 from .op_gradients import Chained, differentiable_inputs, with_anchor
 from .refusal import WithoutBackward
 
@@ -40,13 +41,23 @@ def linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> tupl
     return DeclaredOutputs.of(call).unflatten(tensors), tensors[-1]
 
 
-def moe(call: MoECall) -> Tensor:
-    return _traced_moe(*schemas.moe_arguments(call))  # type: ignore[no-any-return]
+def moe(call: MoECall, anchor: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _traced_moe(*schemas.moe_arguments(call), anchor)  # type: ignore[no-any-return]
+    return _moe(call, anchor)
+
+
+def _moe(call: MoECall, anchor: Tensor | None) -> Tensor:
+    weights = Weight(call.gate_up, call.gate_up_scale), Weight(call.down, call.down_scale)
+    if what := _why_no_backward(call.x_scale, weights, call.recipe):
+        return WithoutBackward.apply(what, lambda: [library.moe(call)], anchor, *call.inputs())[0]  # type: ignore[no-any-return]
+    return moe_gradients.Experts.apply(call, *moe_gradients.differentiable_inputs(call, anchor))  # type: ignore[no-any-return]
 
 
 def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
     """The flattened outputs, followed by an FP8 product's anchor."""
-    if what := _why_no_backward(call):
+    is_masked = call.groups is not None and call.groups.masked
+    if what := "masked_linear" if is_masked else _why_no_backward(call.x_scale, call.weights, call.recipe):
         return WithoutBackward.apply(what, lambda: with_anchor(call), anchor, *call.inputs())  # type: ignore[no-any-return]
     weight, buffer = call.weight, NO_BUFFER
     if into is not None:
@@ -54,22 +65,22 @@ def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Seq
         buffer = Buffer(into, weight.grad_fn)
     if is_plain(call):
         bias = call.chain.tensors[0] if call.chain.tensors else None
+        if call.groups:
+            return (GroupedProduct.apply(call.x, weight, bias, (call, True)),)
         return (Product.apply(call.x, weight, bias, (call, buffer, True)),)
     source = call.x if call.x_scale is None else anchor
     return Chained.apply(call, buffer, source, weight, *differentiable_inputs(call)[2:])  # type: ignore[no-any-return]
 
 
-def _why_no_backward(call: LinearCall) -> str | None:
-    if call.groups:
-        return "experts"
-    if call.x_scale is not None and call.x_scale.requires_grad:
+def _why_no_backward(x_scale: Tensor | None, weights: Sequence[Weight], recipe: Recipe) -> str | None:
+    if x_scale is not None and x_scale.requires_grad:
         return "an FP8Tensor's scale"
-    for data, scale, _ in call.weights:
+    for data, scale, _ in weights:
         if scale is not None and scale.requires_grad:
             return "an FP8Tensor's scale"
         if scale is not None and data.requires_grad:
             return "an FP8 weight with requires_grad=True"
-    return None if has_plain_blocks(call.recipe) else repr(call.recipe)
+    return None if has_plain_blocks(recipe) else repr(recipe)
 
 
 def _open_linear(*arguments: Any) -> list[Tensor]:
@@ -82,8 +93,8 @@ def _open_joint_linear(*arguments: Any) -> list[Tensor]:
 
 
 def _open_moe(*arguments: Any) -> Tensor:
-    call = schemas.moe_call(*arguments)
-    return WithoutBackward.apply("experts", lambda: [library.moe(call)], *call.inputs())[0]  # type: ignore[no-any-return]
+    anchor = arguments[-1] if len(arguments) > schemas.MOE_COUNT else None
+    return _moe(schemas.moe_call(*arguments), anchor)
 
 
 # Dynamo cannot trace a backward pass that calls autograd. It takes these ops whole, and AOTAutograd then opens them.
@@ -95,4 +106,4 @@ _traced_linear = library.define_composite(
 _traced_joint_linear = library.define_composite(
     f"differentiable_joint_linear({schemas.JOINT_LINEAR.parameters}, Tensor? anchor) -> Tensor[]", _open_joint_linear
 )
-_traced_moe = library.define_composite(f"differentiable_moe({schemas.MOE}) -> Tensor", _open_moe)
+_traced_moe = library.define_composite(f"differentiable_moe({schemas.MOE}, Tensor? anchor=None) -> Tensor", _open_moe)

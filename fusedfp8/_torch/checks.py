@@ -86,13 +86,21 @@ def check_linear(call: LinearCall) -> None:
 
 def check_moe(call: MoECall) -> None:
     x, gate_up, down, ids = call.x, call.gate_up, call.down, call.ids
-    check_quantize(x)
+    if x.ndim < 1:
+        raise ValueError("x must be [..., K], not a scalar")
+    blocks = f"{block_in_words(call.recipe, 1)} blocks, as `quantize` gives"
+    _check_input("x", x, call.x_scale, token_scale_shape(x.shape, call.recipe), blocks, x)
     for name, weight, scale in (("gate_up", gate_up, call.gate_up_scale), ("down", down, call.down_scale)):
         _check_stack(name, weight)
         _check_weight(name, weight, scale, x, call.recipe)
     experts, hidden, intermediate = down.shape
-    if gate_up.shape != (experts, 2 * intermediate, hidden):
-        raise ValueError(f"gate_up must be [E, 2I, H] for down [E, H, I]: {list(gate_up.shape)}, {list(down.shape)}")
+    steps = call.activation.steps()
+    height = 2 * intermediate if is_gated(steps) else intermediate
+    if gate_up.shape != (experts, height, hidden):
+        if gate_up.shape == (experts, 2 * intermediate, hidden):
+            raise ValueError("activation must hold a gated op, such as epilogues.swiglu(), for gate_up [E, 2I, H]")
+        wanted = "[E, 2I, H]" if is_gated(steps) else "[E, I, H], as the activation has no gate,"
+        raise ValueError(f"gate_up must be {wanted} for down [E, H, I]: {list(gate_up.shape)}, {list(down.shape)}")
     if x.shape[-1] != hidden:
         raise ValueError(f"x's last dimension must be the weights' H, {hidden}, not {x.shape[-1]}")
 
@@ -106,12 +114,16 @@ def check_moe(call: MoECall) -> None:
     if call.weights.shape != ids.shape:
         raise ValueError(f"expert_weights must be {list(ids.shape)}, as expert_ids is, not {list(call.weights.shape)}")
 
-    steps = call.activation.steps()
-    if not is_gated(steps):
-        raise ValueError("activation must hold a gated op, such as epilogues.swiglu()")
+    if call.down_bias is not None:
+        check_float("down_bias", call.down_bias)
+        _check_device("down_bias", call.down_bias, x)
+        if call.down_bias.shape != (experts, hidden) and call.down_bias.shape != (hidden,):
+            raise ValueError(f"down_bias must be [{experts}, {hidden}] or [{hidden}], not {list(call.down_bias.shape)}")
+    if len(call.activation.tensors) + len(call.activation.numbers) > MAX_OPERANDS:
+        raise ValueError(f"gate_up_bias and activation may have at most {MAX_OPERANDS} operands in all")
     if any(parameter.kind in (Kind.PerRow, Kind.PerElement) for op, _ in steps for parameter in op.parameters):
         raise ValueError("activation runs on sorted rows, so its operands must be Scalar or PerColumn")
-    _check_steps("activation", steps, x, 2 * intermediate, gate_up)
+    _check_steps("activation", steps, x, height, gate_up)
 
 
 def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:

@@ -7,18 +7,19 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from .._base import settings
 from .._base.call import LinearCall
-from .._base.moe_call import MoECall
+from .._base.moe_call import Kept, MoECall
 from .._base.outputs import Outputs
 from .._base.recipe import Recipe
+from .._kernels import expert_gradient
 from .._kernels import quantize as kernel_cast
-from .._kernels import routing as kernel_routing
 from .._kernels.addressing import may_overlap, share_elements
 from .._kernels.cast_apart import launcher_for
 from .._kernels.expert_layer import ExpertLayer
 from .._reference import cast as reference_cast
+from .._reference import experts as reference_experts
 from .._reference import linear as reference_linear
-from .._reference import routing as reference_routing
 from .checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
 from .signature import moe_signature, signature_of
 
@@ -27,6 +28,7 @@ HOPPER = (9, 0)
 # A launcher changes no state of its own, so threads share it, and an interrupt cannot leave it half set.
 _launchers: dict[Hashable, Callable[[LinearCall], Outputs]] = {}
 _expert_layers: dict[Hashable, ExpertLayer] = {}
+_expert_gradients: dict[Hashable, expert_gradient.ExpertGradient] = {}
 
 
 @functools.cache
@@ -78,23 +80,44 @@ def linear_into(call: LinearCall) -> Outputs:
 
 
 def moe(call: MoECall) -> torch.Tensor:
-    signature = moe_signature(call)
+    return _expert_layer(call, False)(call, None)
+
+
+def moe_keeping(call: MoECall) -> tuple[torch.Tensor, Kept]:
+    layer, kept = _expert_layer(call, True), call.empty_kept()
+    return layer(call, kept), kept
+
+
+def _expert_layer(call: MoECall, keeps_sums: bool) -> Callable[[MoECall, Kept | None], torch.Tensor]:
+    signature = moe_signature(call), keeps_sums
     layer = _expert_layers.get(signature)
     if layer is None:
         check_moe(call)
-        if not (call.x.numel() and call.ids.numel()):
-            return call.x.new_zeros(call.x.shape, dtype=call.out_dtype)
-        if not (call.down.numel() and is_hopper(call.x.device)):
-            return _moe_step_by_step(call)
-        layer = _expert_layers[signature] = ExpertLayer(call)
-    return layer(call)
+        if not (call.ids.numel() and call.down.numel()):
+            return functools.partial(reference_experts.moe, run=reference_linear.linear)
+        if not is_hopper(call.x.device):
+            return functools.partial(reference_experts.moe, run=linear)
+        layer = _expert_layers[signature] = ExpertLayer(call, keeps_sums)
+    return layer
 
 
-def _moe_step_by_step(call: MoECall) -> torch.Tensor:
-    routing = kernel_routing if is_hopper(call.x.device) else reference_routing
-    sorted_choices = routing.sort_by_expert(call.ids, len(call.gate_up))
-    rows = call.expert_rows(sorted_choices, linear)
-    return routing.combine(rows, sorted_choices.positions, call.weights)  # type: ignore[no-any-return]
+def expert_weight_gradient(
+    dy: torch.Tensor,
+    dy_sources: torch.Tensor | None,
+    x: torch.Tensor,
+    x_sources: torch.Tensor | None,
+    offsets: torch.Tensor,
+    dtype: torch.dtype,
+    recipe: Recipe,
+) -> torch.Tensor:
+    """Its tensors come from a call that passed."""
+    if not (dy.numel() and x.numel() and is_hopper(dy.device)):
+        return reference_experts.weight_gradient(dy, dy_sources, x, x_sources, offsets, dtype, recipe)
+    problem, device = expert_gradient.problem_of(dy, x, len(offsets), dtype, recipe), dy.get_device()
+    key = problem, device, settings.current
+    if key not in _expert_gradients:
+        _expert_gradients[key] = expert_gradient.ExpertGradient(problem, device)
+    return _expert_gradients[key](dy, dy_sources, x, x_sources, offsets)
 
 
 def quantize(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:

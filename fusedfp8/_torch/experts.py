@@ -7,6 +7,7 @@ from .._base.chain import flatten
 from .._base.fp8_tensor import FP8Tensor
 from .._base.moe_call import MoECall
 from .._base.recipe import Recipe
+from ..epilogues import bias as add_bias
 from ..epilogues import swiglu
 from . import autograd, library
 from .functional import (
@@ -35,7 +36,7 @@ def grouped_linear(
     out_dtype: torch.dtype | None = None,
     accumulate_into: torch.Tensor | None = None,
 ) -> torch.Tensor | FP8Tensor:
-    """`linear` on each expert's rows, in one launch and with no host sync.
+    """`linear` on each expert's rows, in one launch and with no host sync. It is differentiable.
 
     Args:
         x: `[M, K]`, sorted by expert and not padded.
@@ -81,7 +82,7 @@ def masked_linear(
 
 
 def moe(
-    x: torch.Tensor,
+    x: torch.Tensor | FP8Tensor,
     gate_up: torch.Tensor | FP8Tensor,
     down: torch.Tensor | FP8Tensor,
     expert_ids: torch.Tensor,
@@ -89,24 +90,28 @@ def moe(
     *,
     activation: Ops = SWIGLU,
     recipe: Recipe | None = None,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Each token's weighted sum of its experts' gated MLPs, in four launches: sort, two GEMMs, combine.
+    """Each token's weighted sum of its experts' MLPs, with no host sync. It is differentiable.
 
     Args:
-        x: `[..., H]`, in BF16, FP16 or FP32. The output has its shape, and its dtype or autocast's.
-        gate_up: `[E, 2I, H]`, gate rows first.
+        x: `[..., H]`, in BF16, FP16 or FP32; or an `FP8Tensor`. The output has its shape, and autocast's dtype, or
+            else x's, or BF16 for an `FP8Tensor`.
+        gate_up: `[E, 2I, H]`, gate rows first; or `[E, I, H]` if the activation has no gate.
         down: `[E, H, I]`.
         expert_ids: `[..., top_k]`, int32 or int64. An id outside 0..E-1 adds zero.
         expert_weights: `[..., top_k]`, in any float dtype.
-        activation: a gated epilogue, or a list of epilogues with one among them.
-        recipe: by default that of an FP8 weight, or else `Recipe()`.
+        activation: an epilogue, or a list of them.
+        recipe: by default that of an `FP8Tensor` among the operands, the weights first; or else `Recipe()`.
+        gate_up_bias, down_bias: with a row for each expert, or one for them all.
     """
-    weights = *parts("gate_up", gate_up), *parts("down", down)
-    return moe_of_parts(x, *weights, expert_ids, expert_weights, activation, recipe_for(recipe, gate_up, down))
+    weights, recipe = (*parts("gate_up", gate_up), *parts("down", down)), recipe_for(recipe, gate_up, down, x)
+    return moe_of_parts(x, *weights, expert_ids, expert_weights, activation, recipe, gate_up_bias, down_bias)
 
 
 def moe_of_parts(
-    x: torch.Tensor,
+    tokens: torch.Tensor | FP8Tensor,
     gate_up: torch.Tensor,
     gate_up_scale: torch.Tensor | None,
     down: torch.Tensor,
@@ -115,9 +120,19 @@ def moe_of_parts(
     weights: torch.Tensor,
     activation: Ops,
     recipe: Recipe,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    for name, value in (("x", x), ("expert_ids", ids), ("expert_weights", weights)):
-        require_tensor(name, value)
-    chain = flatten((), as_list("activation", activation))
-    call = MoECall(x, gate_up, gate_up_scale, down, down_scale, ids, weights, chain, default_out_dtype(x), recipe)
-    return autograd.moe(call) if needs_gradient(call.inputs()) else library.moe(call)
+    x, x_scale = parts("x", tokens)
+    require_tensor("expert_ids", ids)
+    require_tensor("expert_weights", weights)
+    ops = as_list("activation", activation)
+    if gate_up_bias is not None:
+        require_tensor("gate_up_bias", gate_up_bias)
+        ops = [add_bias(gate_up_bias), *ops]
+    if down_bias is not None:
+        require_tensor("down_bias", down_bias)
+    layer = gate_up, gate_up_scale, down, down_scale, ids, weights, flatten((), ops)
+    call = MoECall(x, *layer, default_out_dtype(x), recipe, x_scale, down_bias)
+    anchor = tokens._anchor if isinstance(tokens, FP8Tensor) else None
+    return autograd.moe(call, anchor) if needs_gradient([*call.inputs(), anchor]) else library.moe(call)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from .._base.blocks import FP8
-from .._base.call import LinearCall, Weight
+from .._base.call import Groups, LinearCall, Weight
 from .._base.chain import NO_OPS, Chain
 from .._base.contract import Op
 from .._base.fp8_tensor import FP8Tensor
 from .._reference.linear import apply_epilogue, apply_steps
 from . import library
-from .gradients import Buffer, Product, save, saved
+from .gradients import NO_BUFFER, Buffer, Product, save, saved
+from .grouped_gradients import GroupedProduct, SortedRows
 from .refusal import refuse_second_derivatives
 
 ADDITIONS = ("AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "torch::autograd::AccumulateGrad")
@@ -28,6 +29,10 @@ _contiguous_copy = library.define(
     lambda x: x.clone(memory_format=torch.contiguous_format),
     lambda x: x.new_empty(x.shape),
 )
+
+
+def savable_scale(scale: Tensor | None) -> Tensor | None:
+    return _contiguous_copy(scale) if scale is not None and isinstance(scale.stride(-1), torch.SymInt) else scale
 
 
 def with_anchor(call: LinearCall) -> list[Tensor]:
@@ -53,10 +58,9 @@ class Chained(torch.autograd.Function):
         if call.out_dtype == FP8:
             ctx.mark_non_differentiable(*tensors[:-1])
         ctx.set_materialize_grads(False)
-        x_scale = call.x_scale
-        if x_scale is not None and isinstance(x_scale.stride(-1), torch.SymInt):
-            x_scale = _contiguous_copy(x_scale)
-        save(ctx, x_scale, *(weight.scale for weight in call.weights), *differentiable_inputs(call))
+        offsets = None if call.groups is None else call.groups.bounds
+        scales = savable_scale(call.x_scale), *(weight.scale for weight in call.weights)
+        save(ctx, offsets, *scales, *differentiable_inputs(call))
         ctx.into, ctx.recipe, ctx.text, ctx.numbers = into, call.recipe, call.chain.text, call.chain.numbers
         ctx.weights, ctx.products = len(call.weights), len(call.product_widths)
         return tuple(tensors)
@@ -64,7 +68,7 @@ class Chained(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        count, (x_scale, *rest) = ctx.weights, saved(ctx)
+        count, (offsets, x_scale, *rest) = ctx.weights, saved(ctx)
         scales, inputs = rest[:count], rest[count:]
         needs = list(ctx.needs_input_grad[2:])
         needs[1] &= ctx.into.is_wanted()
@@ -80,7 +84,7 @@ class Chained(torch.autograd.Function):
         weights = [Weight(*each) for each in zip(leaves[1:], scales, leaves[1 + count :])]
         call = LinearCall(x, None, weights, Chain(ctx.text, operands, ctx.numbers), x.dtype, ctx.recipe)
         with torch.enable_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            ys = _unfused(call, Buffer(ctx.into.tensor))
+            ys = _unfused(call, Buffer(ctx.into.tensor)) if offsets is None else _unfused_experts(call, offsets)
         followed = [index for index in dys if ys[index].requires_grad]
         if not followed:
             return (None,) * len(ctx.needs_input_grad)
@@ -88,6 +92,12 @@ class Chained(torch.autograd.Function):
         seeds = [dys[index].reshape(ys[index].shape).float() for index in followed]
         found = iter(torch.autograd.grad([ys[index] for index in followed], wanted, seeds, allow_unused=True))
         return None, None, *(next(found) if need else None for need in needs)
+
+
+def _unfused_experts(call: LinearCall, offsets: Tensor) -> list[Tensor]:
+    rows = SortedRows(offsets, call.x.shape[0])
+    call = call._replace(x=rows.masked(call.x), chain=rows.chain(call.chain), groups=Groups(offsets))
+    return [rows.masked(y) for y in _unfused(call, NO_BUFFER)]
 
 
 def _unfused(call: LinearCall, into: Buffer) -> list[Tensor]:
@@ -98,8 +108,11 @@ def _unfused(call: LinearCall, into: Buffer) -> list[Tensor]:
     multiplies = factor is not None or not all(_only_adds(step.op) for step in epilogue)
     products = []
     for data, scale, _ in call.weights:
-        plain = LinearCall(x, None, [Weight(data, scale)], NO_OPS, between, call.recipe)
-        product = Product.apply(x, data, None, (plain, into, multiplies)).float()
+        plain = LinearCall(x, None, [Weight(data, scale)], NO_OPS, between, call.recipe, groups=call.groups)
+        if call.groups is None:
+            product = Product.apply(x, data, None, (plain, into, multiplies)).float()
+        else:
+            product = GroupedProduct.apply(x, data, None, (plain, multiplies)).float()
         products.append(product if factor is None else product * factor)
     return apply_epilogue(epilogue, products, [weight.bias for weight in call.weights])
 

@@ -123,14 +123,16 @@ JOINT_LINEAR_INTO = Schema(
 
 MOE = (
     "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights, "
-    f"{_CHAIN}, ScalarType out_dtype, str recipe"
+    f"{_CHAIN}, ScalarType out_dtype, str recipe, Tensor? x_scale=None, Tensor? down_bias=None"
 )
+MOE_COUNT = MOE.count(",") + 1
 
 
 def moe_arguments(call: MoECall) -> tuple[Any, ...]:
-    return *call[:7], *call.activation, call.out_dtype, key_of(call.recipe)
+    return *call[:7], *call.activation, call.out_dtype, key_of(call.recipe), call.x_scale, call.down_bias
 
 
 def moe_call(*arguments: Any) -> MoECall:
-    *layer, text, tensors, numbers, out_dtype, recipe = arguments
-    return MoECall._make([*layer, Chain(text, tensors, numbers), out_dtype, recipe_of(recipe)])
+    """The dispatcher leaves out last arguments that have their defaults."""
+    text, tensors, numbers, out_dtype, recipe, *rest = arguments[7:MOE_COUNT]
+    return MoECall(*[*arguments[:7], Chain(text, tensors, numbers), out_dtype, recipe_of(recipe), *rest])

@@ -59,7 +59,8 @@ def moe_signature(call: MoECall) -> Hashable:
     parts = [settings.current, call.activation.text, call.out_dtype, recipe is DEFAULT or recipe]
     parts.append(shape[-1] if fits and 0 < ids.numel() <= MAX_ROWS else None)
     parts += x.dtype, x.device, ids.dtype, ids.device, weights.dtype, weights.device
-    for tensor in (call.gate_up, call.gate_up_scale, call.down, call.down_scale, *call.activation.tensors):
+    parts.append(None if call.x_scale is None else _with_rows(call.x_scale, shape[:-1]))
+    for tensor in (*call[1:5], call.down_bias, *call.activation.tensors):
         parts.append(None if tensor is None else (tensor.shape, tensor.dtype, tensor.device))
     return tuple(parts)
 

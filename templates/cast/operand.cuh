@@ -55,7 +55,8 @@ template <class Description> struct OperandTraits : Description {
 
     // One weight of a stack.
     DEVICE static Matrix of_expert(Matrix stack, int expert) {
-        stack.floats = advance((typename D::Float*)stack.floats, expert * stack.rows, stack.float_stride);
+        const int stored_rows = D::TRANSPOSED ? D::K : stack.rows;
+        stack.floats = advance((typename D::Stored*)stack.floats, expert * stored_rows, stack.float_stride);
         stack.values = advance(stack.values, expert * stack.rows, stack.value_stride);
         stack.scales = advance(stack.scales, expert * ceil_div(stack.rows, D::SCALE_ROWS), stack.scale_row_stride);
         return stack;

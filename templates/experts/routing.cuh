@@ -1,7 +1,7 @@
 // The two ends of an expert layer: sorting the tokens' choices by expert, and adding up what the experts return.
 #pragma once
 #include "arguments.cuh"
-#include "instructions/vector.cuh"
+#include "experts/weighted_sum.cuh"
 
 constexpr int SORT_THREADS = 1024, COMBINE_THREADS = 128;
 
@@ -14,7 +14,7 @@ struct Routing {
 };
 
 // A counting sort. Every CTA counts all choices, so none waits for another, and then places its own share.
-// The order within an expert varies from run to run, but a row's result does not depend on where it lies.
+// It is stable, since a weight gradient's bits depend on the order of its expert's rows.
 template <int EXPERTS> DEVICE void sort_by_expert(const Routing& routing) {
     static_assert(EXPERTS <= SORT_THREADS);
     __shared__ int earlier[SORT_THREADS], later[SORT_THREADS], warp_totals[32];
@@ -52,10 +52,21 @@ template <int EXPERTS> DEVICE void sort_by_expert(const Routing& routing) {
     earlier[expert] += first_row;  // now the next free row
     __syncthreads();
 
-    for (int at = begin + threadIdx.x; at < end; at += SORT_THREADS) {
-        const u32 id = routing.ids.clamped(at, -1, EXPERTS);
-        const int row = id < EXPERTS ? atomicAdd(earlier + id, 1) : -1;
-        routing.positions[at] = row;
+    NO_UNROLL for (int first = begin; first < end; first += SORT_THREADS) {
+        const int at = first + threadIdx.x;
+        const u32 id = at < end ? routing.ids.clamped(at, -1, EXPERTS) : EXPERTS;
+        const u32 alike = __match_any_sync(ALL_LANES, id);
+        int row = -1;
+        // The warps take their rows in turn, and within one the lanes that share an expert take theirs in order.
+        NO_UNROLL for (int turn = 0; turn < ceil_div(min(end - first, SORT_THREADS), 32); ++turn) {
+            if (turn == warp) {
+                if (id < EXPERTS) row = earlier[id] + __popc(alike & ((1u << lane_index()) - 1));
+                __syncwarp();
+                if (id < EXPERTS && alike >> lane_index() == 1) earlier[id] = row + 1;
+            }
+            __syncthreads();
+        }
+        if (at < end) routing.positions[at] = row;
         if (row >= 0) routing.sources[row] = at / routing.top_k;
     }
 }
@@ -67,31 +78,16 @@ struct Combination {
     int top_k;
 };
 
-// A thread adds eight columns of one token in FP32, choice by choice, so the bits are the same on every run.
+// A thread adds eight columns of one token.
 template <class T, class Weight, int WIDTH> DEVICE void combine(const Combination& args) {
-    constexpr int BATCH = 8, CTAS_PER_TOKEN = ceil_div(WIDTH, 8 * COMBINE_THREADS);
-    constexpr bool ALIGNED = is_aligned(WIDTH);
+    constexpr int CTAS_PER_TOKEN = ceil_div(WIDTH, 8 * COMBINE_THREADS);
     const int token = blockIdx.x / CTAS_PER_TOKEN;
     const Column column = {int(blockIdx.x % CTAS_PER_TOKEN * COMBINE_THREADS + threadIdx.x) * 8};
     let_next_kernel_start();
     wait_for_previous_kernel();
 
-    float total[8] = {};
-    NO_UNROLL for (int first = 0; first < args.top_k; first += BATCH) {
-        int row[BATCH];
-        float weight[BATCH];
-        Vector<T, 8> values[BATCH] = {};
-        UNROLL for (int j = 0; j < BATCH; ++j) {
-            const int choice = token * args.top_k + min(first + j, args.top_k - 1);
-            row[j] = first + j < args.top_k ? args.positions[choice] : -1;
-            weight[j] = load_one((const Weight*)args.weights + choice);
-        }
-        UNROLL for (int j = 0; j < BATCH; ++j)
-            if (row[j] >= 0)
-                values[j] = load_vector<8, ALIGNED>(advance((const T*)args.rows, row[j], WIDTH), column, WIDTH);
-        // A choice of no expert adds zero even if its weight is not finite.
-        UNROLL for (int j = 0; j < BATCH; ++j)
-            UNROLL for (int i = 0; i < 8; ++i) total[i] += (row[j] >= 0 ? weight[j] : 0) * values[j][i];
-    }
-    store_vector<ALIGNED>(advance((T*)args.out, token, WIDTH), column, WIDTH, round_vector<T, 8>(total));
+    auto row_of = [&](int choice) { return args.positions[token * args.top_k + choice]; };
+    auto weight_of = [&](int choice) { return load_one((const Weight*)args.weights + token * args.top_k + choice); };
+    T* out = advance((T*)args.out, token, WIDTH);
+    store_weighted_sum<8, 8, WIDTH>(out, (const T*)args.rows, column, args.top_k, row_of, weight_of);
 }

@@ -6,6 +6,7 @@
 //                            cast the weights' blocks, and tokens that would be late     pass_cast.cuh, stage_cast.cuh
 //   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
+//                            gather FP8 tokens for experts                               experts/gather.cuh
 //
 //   mbarrier           signalled by                            awaited by    meaning
 //   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
@@ -25,6 +26,9 @@
 // The cluster's barrier is used once, so that no CTA signals another's mbarriers before they are set up. Counters in
 // global memory tell the loader what the shared pass has cast: shared_pass.cuh.
 #pragma once
+#include "experts/few_tokens.cuh"
+#include "experts/gather.cuh"
+#include "experts/gradient_cast.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/pass_cast.cuh"
@@ -37,13 +41,14 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
     Epilogue epilogue = {context, consumers};
     Scheduler<G> scheduler = {context};
 
+    if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context);
     // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
     if (G::HAS_EXPERTS && !scheduler.has_tile()) {
         context.wait_for_cluster();
         depart(context, warp);
     }
     for (; scheduler.has_tile(); scheduler.advance()) {
-        help_shared_pass(context, consumers, scheduler.is_first());
+        if constexpr (!G::SUMS_BY_EXPERT) help_shared_pass(context, consumers, scheduler.is_first());
         if (scheduler.is_first()) context.wait_for_cluster();
         if (scheduler.is_last()) depart(context, warp);
         const Tile<G> tile = scheduler.tile();
@@ -54,16 +59,19 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
         prefetch_epilogue(context, consumers, tile);
         Accumulator<G, Consumers> sums = {};
         mainloop.run(tile, sums);
+        if constexpr (G::KEEPS_SUMS && !G::SPLIT_K) keep_sums(context, consumers, tile, sums);
         if constexpr (G::SPLIT_K) epilogue.run(tile, sums, scheduler.is_first(), scheduler.is_last());
-        else epilogue.run(tile, sums, mainloop.operand_stage);
+        else epilogue.run(tile.in_product(), sums, mainloop.operand_stage);
     }
     mainloop.release_operand_stage();
     if constexpr (!G::SPLIT_K) epilogue.drain();
+    if constexpr (G::COMBINES) combine_finished_columns(context, consumers);
 }
 
 template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
     const int cast_warp = warp - G::LOADER_WARP - 1;
-    if constexpr (G::HAS_SHARED_PASS) run_shared_pass(context);
+    if constexpr (G::HAS_SHARED_PASS && !G::SUMS_BY_EXPERT) run_shared_pass(context);
+    if constexpr (G::GATHERS_TOKENS) gather_tokens(context, cast_warp);
     if constexpr (G::CASTS_TOKENS_IN_STAGE) cast_tokens_in_stages(context, cast_warp);
     context.wait_for_cluster();
     depart(context, warp);
@@ -94,6 +102,9 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     if (context.args.plan.next_may_start == NextKernel::AT_START) let_next_kernel_start();
     if constexpr (G::HAS_EXPERTS) {
         if (warp == G::LOADER_WARP) schedule_experts(context);
+        __syncthreads();
+    } else if constexpr (G::SUMS_BY_EXPERT) {
+        if (warp == G::LOADER_WARP) schedule_k_blocks(context);
         __syncthreads();
     }
 

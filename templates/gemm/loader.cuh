@@ -30,7 +30,7 @@ template <class G> struct Loader {
         const auto& args = context.args;
         if (lane_index() == 0) {
             UNROLL for (int i = 0; i < G::WEIGHTS; ++i) prefetch_map(args.weights[i].map);
-            prefetch_map(args.tokens.map);
+            if (!G::GATHERS_TOKENS) prefetch_map(args.tokens.map);
             if (args.tokens.scales_by_tma) prefetch_map(args.tokens.scale_map);
             if (Weights::SCALES_BY_TMA) prefetch_map(args.weights[0].scale_map);
             if (G::CHUNK_BYTES > 0) prefetch_map(args.products[0].map);
@@ -40,7 +40,7 @@ template <class G> struct Loader {
     // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
     DEVICE static void prefetch(Context<G> context) {
         // Which experts are live is not known yet.
-        if (Weights::SOURCE == Source::SHARED_PASS || G::HAS_EXPERTS) return;
+        if (Weights::SOURCE == Source::SHARED_PASS || G::EXPERTS > 0) return;
         const auto& args = context.args;
         const Tile<G> tile = Scheduler<G>{context}.tile();
         if constexpr (Weights::SOURCE == Source::FP8) {
@@ -70,7 +70,7 @@ template <class G> struct Loader {
             const int first = (Weights::MULTICAST ? rank : box) * WEIGHT_BOX_ROWS;
             const WeightRow at = tile.weight_row(first);
             const TensorMap& map = args.weights[at.weight].map;
-            const int row = tile.expert * G::height(0) + at.row;
+            const int row = G::HAS_EXPERTS ? tile.expert * G::height(0) + at.row : at.row;
             u8* to = shared.weights[state.stage] + first * BLOCK;
             if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, k_block * BLOCK, row, full);
             else tma_load<Weights::MULTICAST>(to, map, k_block * BLOCK, row, full);
@@ -88,8 +88,10 @@ template <class G> struct Loader {
             landed.arrive_and_expect(tokens.stage_bytes);
             UNROLL for (int i = 0; i < G::TOKEN_INPUTS; ++i) {
                 const int column = i * Tokens::K + k_block * BLOCK;
-                tma_load<false>(to + i * Tokens::TILE_BYTES, tokens.map, column, tile.token, landed);
+                tma_load<false>(to + i * Tokens::TILE_BYTES, tokens.map, column, G::SHARES_TOKENS ? 0 : tile.token, landed);
             }
+            full.arrive_and_expect(G::WEIGHT_STAGE_BYTES);
+        } else if constexpr (G::GATHERS_TOKENS) {
             full.arrive_and_expect(G::WEIGHT_STAGE_BYTES);
         } else {
             full.arrive_and_expect(G::WEIGHT_STAGE_BYTES + WEIGHT_SCALE_BYTES + tokens.stage_bytes);
@@ -131,7 +133,8 @@ template <class G> struct Loader {
 
     // Weights wait for the tokens' cast too. Sent ahead, they would queue before its accesses and delay everything.
     DEVICE void load_tile(const Tile<G>& tile) {
-        const bool copies_token_scales = COPIES_SCALES && Tokens::SOURCE == Source::FP8 && !args.tokens.scales_by_tma;
+        constexpr bool LOADS_FP8_TOKENS = Tokens::SOURCE == Source::FP8 && !G::GATHERS_TOKENS;
+        const bool copies_token_scales = COPIES_SCALES && LOADS_FP8_TOKENS && !args.tokens.scales_by_tma;
         token_progress.start_tile(tile.padded_token);
         weight_progress.start_tile(padded_weight_row(context, tile));
 
@@ -161,7 +164,7 @@ template <class G> struct Loader {
         if constexpr (G::WHOLE_ROWS) {
             // Such scales are needed only once, so they follow the tile in a stage of their own.
             pipeline.producer_acquire(state);
-            copy_scales(tile, 0, 1, true);
+            copy_scales(tile, 0, 1, !G::GATHERS_TOKENS);
             if (elect_one()) shared.full[state.stage].arrive();
             state.advance();
         }

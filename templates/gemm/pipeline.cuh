@@ -38,8 +38,17 @@ template <class G> struct Pipeline {
         }
     }
 
-    DEVICE bool consumer_test(State state) const { return shared.full[state.stage].test(state.phase); }
-    DEVICE void consumer_wait(State state) const { shared.full[state.stage].wait(state.phase); }
+    // Gathered tokens land by ordinary copies, so a fence lies between them and wgmma.
+    DEVICE bool consumer_test(State state) const {
+        const bool is_full = shared.full[state.stage].test(state.phase);
+        if constexpr (G::GATHERS_TOKENS) fence_async_shared();
+        return is_full;
+    }
+
+    DEVICE void consumer_wait(State state) const {
+        shared.full[state.stage].wait(state.phase);
+        if constexpr (G::GATHERS_TOKENS) fence_async_shared();
+    }
 
     // Without this a stage can be released, and refilled, while the warp's loads from it are still queued.
     DEVICE static void consumer_finish_loads() {

@@ -122,7 +122,7 @@ template <class G, class Consumers> struct RegisterEpilogue {
         fence_async_shared();  // the fill, before TMA reads it
         __syncwarp();
         // TMA stops at the matrix's edge but not at an expert's, so the lanes copy a chunk that crosses one.
-        const bool is_whole = !G::HAS_EXPERTS || token + 16 <= tile.token_end;
+        const bool is_whole = G::EXPERTS == 0 || token + 16 <= tile.token_end;
         if (!is_whole) copy_rows(buffer, token, tile.token_end - token, column);
         if (lane_index() == 0) {
             if (is_whole) tma_store(context.args.products[tile.product].map, column, token, buffer);

@@ -20,6 +20,16 @@ template <class G> struct Tile {
     // Ops are run on rows past the end too, with the last row's operands.
     DEVICE Row row(int index) const { return {min(index, token_end - 1), expert}; }
 
+    // The experts' weight gradients lie one below another.
+    DEVICE Tile in_product() const {
+        Tile moved = *this;
+        if constexpr (G::SUMS_BY_EXPERT) {
+            moved.token += expert * G::Tokens::ROWS;
+            moved.token_end += expert * G::Tokens::ROWS;
+        }
+        return moved;
+    }
+
     // What row `index` of a stage's weights holds. A gated tile's second half is its up rows.
     DEVICE WeightRow weight_row(int index) const {
         const int half = index / G::TILE_COLUMNS;
@@ -39,6 +49,8 @@ DEVICE u32 start_of_part(u32 length, u32 part, const Divisor& parts) {
 // memory, and needs the tokens in the order in which the shared pass casts them.
 template <class G> struct Scheduler {
     static constexpr int CLUSTERS_ACROSS = G::clusters_before(G::PRODUCTS);
+    // The experts' weight gradients follow each other, each with the whole raster.
+    static constexpr u32 CLUSTERS_PER_EXPERT = ceil_div(G::Tokens::ROWS, G::CLUSTER_TOKENS) * CLUSTERS_ACROSS;
     const Context<G> context;
     u32 index = G::MAY_SLICE_K ? cluster_index() / context.args.plan.slices : cluster_index();
 
@@ -54,7 +66,9 @@ template <class G> struct Scheduler {
 
     // The second tile of a pair may lie past an edge. It is loaded like any other, and never stored.
     DEVICE Tile<G> tile() const {
-        const Raster::Position position = tiles().locate(index, CLUSTERS_ACROSS);
+        u32 in_raster = index;
+        if constexpr (G::SUMS_BY_EXPERT) in_raster %= CLUSTERS_PER_EXPERT;
+        const Raster::Position position = tiles().locate(in_raster, CLUSTERS_ACROSS);
         Tile<G> tile;
         tile.padded_token = position.row * G::CLUSTER_TOKENS;
         const Rows rows = rows_from(context, tile.padded_token);
@@ -75,6 +89,12 @@ template <class G> struct Scheduler {
         if (G::Tokens::MULTICAST) tile.column += cluster_rank() * G::TILE_COLUMNS;
         tile.first_k_block = G::SPLIT_K ? k_blocks_before(k_part()) : 0;
         tile.end_k_block = G::SPLIT_K ? k_blocks_before(k_part() + 1) : context.k_blocks();
+        if constexpr (G::SUMS_BY_EXPERT) {
+            const auto& k_blocks = context.shared.experts.tile_rows;
+            tile.expert = index / CLUSTERS_PER_EXPERT;
+            tile.first_k_block = uniform(k_blocks.before(tile.expert));
+            tile.end_k_block = uniform(k_blocks.ends[tile.expert]);
+        }
         return tile;
     }
 
@@ -104,8 +124,11 @@ template <class G> struct Scheduler {
 template <class G> DEVICE void schedule_experts(Context<G> context) {
     const Plan& plan = context.args.plan;
     auto& table = context.shared.experts;
-    const int limit = G::MASKED ? plan.rows_per_expert : context.args.tokens.matrix.rows;
-    table.template count<G::CLUSTER_TOKENS>(context.args.expert_rows.bounds, limit);
+    const int limit = G::MASKED ? plan.rows_per_expert : context.args.products[0].matrix.rows;
+    const Choices& choices = context.args.expert_rows.choices;
+    Integers bounds = context.args.expert_rows.bounds;
+    if constexpr (G::SHARES_TOKENS || G::COMBINES) bounds = table.bounds_from_ids(bounds, choices.tokens, choices.top_k);
+    table.template count<G::CLUSTER_TOKENS>(bounds, limit);
     __syncwarp();  // the last lane's totals, before the others read them
 
     // Three lanes cut a raster each, so that their divisions run side by side.

@@ -18,7 +18,7 @@ template <class G, class Operand> struct SharedPass {
     }
 
     DEVICE const Raster& order() const {
-        if constexpr (!G::HAS_EXPERTS) return plan().units;
+        if constexpr (G::EXPERTS == 0) return plan().units;
         else return OF_TOKENS ? context.shared.experts.token_units : context.shared.experts.weight_units;
     }
 

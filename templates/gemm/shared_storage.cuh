@@ -30,16 +30,17 @@ template <class G> struct SharedStorage {
 
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
     float discarded;                              // the target of copies that are made only to fill L1
-    Conditional<G::HAS_EXPERTS, ExpertTable<G::EXPERTS, G::MASKED>, NoExperts> experts;
+    Conditional<(G::EXPERTS > 0), ExpertTable<G::EXPERTS, G::MASKED>, NoExperts> experts;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
     DEVICE void init_barriers(int warp, int split) {
         if (!elect_one()) return;
         constexpr int MATH_ARRIVALS = G::MATH_WARPS * ARRIVALS_PER_WARP;
         constexpr int CAST_ARRIVALS = G::CASTS_TOKENS_IN_STAGE ? G::CAST_WARPS * ARRIVALS_PER_WARP : 0;
+        constexpr int GATHER_ARRIVALS = G::GATHERS_TOKENS ? G::CAST_WARPS * 32 : 0;
         if (warp == 0) token_ticket = 0;
         NO_UNROLL for (int stage = warp; stage < G::STAGES; stage += G::WARPS) {
-            full[stage].init(1 + CAST_ARRIVALS);
+            full[stage].init(1 + CAST_ARRIVALS + GATHER_ARRIVALS);
             empty[stage].init(G::PAIRED ? 2 * MATH_ARRIVALS : MATH_ARRIVALS);
             if (G::CASTS_TOKENS_IN_STAGE) floats_landed[stage].init(1);
             if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
@@ -60,7 +61,8 @@ template <class G> struct Context {
     SharedStorage<G>& shared;
 
     DEVICE int k_blocks() const {
-        return G::Tokens::k_blocks(G::GROUPING == Grouping::K ? args.plan.k : G::Tokens::K);
+        if constexpr (G::SUMS_BY_EXPERT) return shared.experts.tile_rows.total();
+        else return G::Tokens::k_blocks(G::GROUPING == Grouping::K ? args.plan.k : G::Tokens::K);
     }
 
     DEVICE bool is_clustered() const { return G::PAIRED || (G::SPLIT_K && args.plan.split.value > 1); }

@@ -6,7 +6,7 @@
 enum class Grouping {
     NONE,
     M,  // each expert has a run of rows
-    K,  // a weight gradient sums over a run of tokens
+    K,  // a weight gradient sums over a run of tokens, or each expert's over its own
 };
 
 // Named barrier 0 is `__syncthreads`.
@@ -38,6 +38,8 @@ template <class Description> struct GemmTraits : Description {
     using Consumers = ConsumerGroup<0, MATH_WARPS, CONSUMER_BARRIER>;
 
     static constexpr bool HAS_EXPERTS = D::GROUPING == Grouping::M;
+    static constexpr bool SUMS_BY_EXPERT = D::GROUPING == Grouping::K && D::EXPERTS > 0;
+    static constexpr bool GATHERS_TOKENS = Tokens::GATHERED && Tokens::SOURCE == Source::FP8;
     static constexpr bool HAS_SHARED_PASS =
         Tokens::SOURCE == Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS;
     static constexpr bool CASTS_TOKENS_IN_STAGE = Tokens::SOURCE == Source::IN_STAGE;

@@ -74,6 +74,16 @@ struct Barrier {
         else asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
     }
 
+    // One of the arrivals that the barrier counts on, made once this thread's earlier copies have landed.
+    DEVICE void arrive_after_copies() {
+        if constexpr (FOR_SYNCCHECK || FOR_RACECHECK) {
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            arrive();
+        } else {
+            asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+        }
+    }
+
     DEVICE void wait(u32 phase) {
         asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                      ::"r"(address()), "r"(phase) : "memory");

@@ -64,6 +64,12 @@ DEVICE void copy_float(float* to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// It reads `bytes` of them, and the rest become zeros.
+DEVICE void copy_16_bytes_if(bool condition, u8* to, const u8* from, int bytes) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3;}"
+                 ::"r"((int)condition), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where byte `offset` of a tile lies once TMA's swizzle for rows of ROW_BYTES has permuted its 16-byte pieces.

@@ -1,0 +1,124 @@
+"""Launches the experts' weight gradient: one GEMM for each expert, grouped along K. See `experts/gradient_cast.cuh`."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from .._base import settings
+from .._base.blocks import BLOCK, ceil_div, round_up, scale_block_stride
+from .._base.recipe import Recipe
+from .._jit import driver
+from .._jit.tensor_map import NO_MAP, matrix_map
+from . import counters, launcher
+from .addressing import locate_rows
+from .arguments import (
+    PASS_COUNTERS,
+    ExpertRows,
+    Input,
+    Integers,
+    Matrix,
+    NextKernel,
+    PassPlan,
+    Plan,
+    Product,
+    divisor,
+    raster,
+)
+from .config import TRANSPOSED_STRIP_ROWS, Config, Source
+from .launch import WORKSPACE_ALIGNMENT, Kernel
+from .launcher import NO_TRAINING, PADDING, SCRATCH, one_struct
+from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
+from .problem import Problem
+
+# The tokens' pass casts the weights too, so the loader finds them as FP8.
+_config = functools.partial(Config, token_source=Source.SHARED_PASS, weight_source=Source.FP8, lean_producers=True)
+PAIRED, ALONE = _config(256, 128, multicast="tokens"), _config(128, 128)
+
+
+def problem_of(dy: Tensor, x: Tensor, experts: int, dtype: torch.dtype, recipe: Recipe) -> Problem:
+    facts = {"experts": experts, "recipe": recipe, "x_transposed": True, "fixed_m": dy.shape[1]}
+    return Problem(x.shape[1], 0, dy.dtype, x.dtype, dtype, **facts)  # type: ignore[arg-type]
+
+
+def gradient_menu(problem: Problem) -> tuple[Config, ...]:
+    """The faster first. All give the same bits."""
+    return (PAIRED, ALONE) if min(problem.fixed_m, problem.n) > BLOCK else (ALONE,)
+
+
+class ExpertGradient:
+    """Runs every call with this problem. It changes no state of its own."""
+
+    def __init__(self, problem: Problem, device: int) -> None:
+        self.problem, self.device = problem, device
+        card = launcher.sm_count(device)
+        sms = min(card, settings.current.sm_limit or card)
+        config = next(each for each in gradient_menu(problem) if sms > 1 or not each.multicast)
+        self.kernel = driver.on_device(device, Kernel, problem, config, device)
+        self.next_may_start = NextKernel.AT_END if sms < card else NextKernel.AT_START
+
+        cluster = 2 if config.multicast else 1
+        cluster_tokens = config.tile_m * (1 + (config.multicast == "weights"))
+        cluster_columns = config.tile_n * (1 + (config.multicast == "tokens"))
+        down, across = ceil_div(problem.fixed_m, cluster_tokens), ceil_div(problem.n, cluster_columns)
+        clusters = min(sms // cluster, problem.experts * down * across)
+        # A wave that is about square reads the least memory.
+        self.tiles = raster(down, across, min(down, math.ceil(math.sqrt(clusters * cluster_columns / cluster_tokens))))
+        self.tiles.count *= problem.experts
+        self.grid = driver.Grid((cluster, clusters), self.kernel.threads, self.kernel.layout.shared_bytes, cluster > 1)
+
+    def __call__(
+        self, dy: Tensor, dy_sources: Tensor | None, x: Tensor, x_sources: Tensor | None, offsets: Tensor
+    ) -> Tensor:
+        if not driver.is_current(self.device):
+            return driver.on_device(self.device, self, dy, dy_sources, x, x_sources, offsets)
+        problem, config, stream = self.problem, self.kernel.config, driver.current_stream(self.device)
+        tokens = len(dy if dy_sources is None else dy_sources)
+        k_blocks = (tokens + (BLOCK - 1) * min(tokens, problem.experts)) // BLOCK  # the most that any offsets can make
+        held: list[Tensor] = [offsets.contiguous()]
+        out = dy.new_empty((problem.experts, problem.fixed_m, problem.n), dtype=problem.out_dtype)
+        parts = (
+            _operand(dy, dy_sources, k_blocks, config.tile_m, config.multicast == "tokens", held),
+            _operand(x, x_sources, k_blocks, config.tile_n, config.multicast == "weights", held),
+            self._product(out),
+            self._plan(tokens, k_blocks),
+            SCRATCH.pack(counters.counters_for(self.device, stream), 0),
+            ExpertRows(Integers.of(held[0])),
+            NO_TRAINING,
+            PADDING,
+        )
+        driver.launch(self.kernel.handle, self.grid, stream, one_struct(parts))
+        return out
+
+    def _product(self, out: Tensor) -> bytes:
+        address, shape = out.data_ptr(), (len(out) * out.shape[1], out.shape[2])
+        product = bytes(Product(Matrix(address, float_stride=shape[1], rows=shape[0])))
+        chunk_columns = self.kernel.layout.chunk_bytes // out.itemsize
+        if not chunk_columns:
+            return NO_MAP + product
+        return matrix_map(address, out.itemsize, shape, shape[1], (STORE_ROWS, chunk_columns), SWIZZLED) + product
+
+    def _plan(self, tokens: int, k_blocks: int) -> Plan:
+        strips = sum(ceil_div(width, TRANSPOSED_STRIP_ROWS) for width in (self.problem.fixed_m, self.problem.n))
+        counter_shift = (ceil_div(k_blocks, PASS_COUNTERS["tokens"]) - 1).bit_length()
+        token_pass = PassPlan(raster(strips, k_blocks, strips), counter_shift)
+        return Plan(self.tiles, *[divisor(1)] * 3, token_pass, next_may_start=self.next_may_start, k=tokens)
+
+
+def _operand(
+    floats: Tensor, sources: Tensor | None, k_blocks: int, tile_rows: int, in_halves: bool, held: list[Tensor]
+) -> bytes:
+    """With room for its transposed copy, which is added to `held`."""
+    rows: Rows = locate_rows(floats, held)
+    width, k, scale_stride = floats.shape[1], k_blocks * BLOCK, scale_block_stride(floats.shape[1])
+    value_bytes = round_up(width * k, WORKSPACE_ALIGNMENT)
+    held.append(floats.new_empty(value_bytes + 4 * k_blocks * scale_stride, dtype=torch.uint8))
+    values = held[-1].data_ptr()
+    matrix = Matrix(rows[0], values, values + value_bytes, rows[1], k, 1, scale_stride, width)
+    if sources is not None:
+        held.append(sources.contiguous())
+        matrix.sources = held[-1].data_ptr()
+    values_map = matrix_map(values, 1, (width, k), k, (tile_rows // (1 + in_halves), BLOCK), SWIZZLED)
+    scale_map = matrix_map(values + value_bytes, 4, (k_blocks, width), scale_stride, (1, tile_rows), PLAIN)
+    return b"".join((values_map, scale_map, Input(matrix, tile_rows * (BLOCK + 4), True)))

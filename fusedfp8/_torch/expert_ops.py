@@ -1,0 +1,67 @@
+"""The torch ops that only the experts' training step needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.moe_call import MoECall
+from .._base.recipe import recipe_of
+from .._kernels import routing as kernels
+from .._reference import experts as reference
+from .._reference import routing as reference_routing
+from . import dispatch, library, schemas
+from .checks import check_moe
+
+
+def _keeping(call: MoECall) -> list[Tensor]:
+    out, kept = dispatch.moe_keeping(call)
+    return [out, *kept]
+
+
+def _fake_keeping(call: MoECall) -> list[Tensor]:
+    check_moe(call)
+    return [call.x.new_empty(call.x.shape, dtype=call.out_dtype), *call.empty_kept()]
+
+
+def _either(on_kernels: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*tensors: Tensor) -> Any:
+        has_work = all(tensor.numel() for tensor in tensors)
+        return (on_kernels if has_work and dispatch.is_hopper(tensors[0].device) else otherwise)(*tensors)
+
+    return run
+
+
+# The output, followed by what is `Kept`.
+moe_keeping = library.define(
+    f"moe_keeping({schemas.MOE}) -> Tensor[]",
+    lambda *arguments: _keeping(schemas.moe_call(*arguments)),
+    lambda *arguments: _fake_keeping(schemas.moe_call(*arguments)),
+)
+weight_gradient = library.define(
+    "expert_weight_gradient(Tensor dy, Tensor? dy_sources, Tensor x, Tensor? x_sources, Tensor offsets, "
+    "ScalarType dtype, str recipe) -> Tensor",
+    lambda *arguments: dispatch.expert_weight_gradient(*arguments[:-1], recipe_of(arguments[-1])),  # type: ignore[call-arg]
+    lambda dy, _, x, __, offsets, dtype, ___: dy.new_empty((offsets.shape[0], dy.shape[1], x.shape[1]), dtype=dtype),
+)
+combine = library.define(
+    "combine(Tensor rows, Tensor positions, Tensor weights) -> Tensor",
+    _either(kernels.combine, reference_routing.combine),
+    lambda rows, positions, _: rows.new_empty((*positions.shape[:-1], rows.shape[-1])),
+)
+swiglu_gradient = library.define(
+    "swiglu_gradient(Tensor sums, Tensor d_inner, Tensor positions, Tensor weights) -> (Tensor, Tensor, Tensor)",
+    _either(kernels.swiglu_gradient, reference.swiglu_gradient),
+    lambda sums, d_inner, positions, _: (
+        sums.new_empty(sums.shape),
+        sums.new_empty(d_inner.shape),
+        sums.new_empty(positions.shape, dtype=torch.float32),
+    ),
+)
+# An op, or Inductor would be free to add by atomics.
+sum_by_expert = library.define(
+    "sum_by_expert(Tensor rows, Tensor offsets) -> Tensor",
+    reference.sum_by_expert,
+    lambda rows, offsets: rows.new_empty((offsets.shape[0], rows.shape[1]), dtype=torch.float32),
+)

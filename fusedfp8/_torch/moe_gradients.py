@@ -1,0 +1,117 @@
+"""An expert layer's backward pass.
+
+It saves the tokens once and each choice's sums before the activation. No expert's output is needed: a routing weight's
+gradient, `dy . (down @ inner)`, is also `(dy @ down) . inner`, and the input gradient needs `dy @ down` anyway.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.call import Groups, Weight
+from .._base.chain import Chain, flatten
+from .._base.fp8_tensor import FP8Tensor
+from .._base.moe_call import Kept, MoECall
+from .._base.recipe import key_of
+from .._reference.experts import of_choices, weights_of_rows
+from .._reference.linear import apply_steps
+from ..epilogues import swiglu
+from . import expert_ops, library, schemas
+from .gradients import save, saved
+from .grouped_gradients import SortedRows, gradient_of_columns, input_gradient
+from .op_gradients import savable_scale
+from .refusal import refuse_second_derivatives
+
+SWIGLU_ALONE = flatten((), [swiglu()]).text
+BETWEEN = torch.bfloat16  # FP16 has too little range for gradients
+
+
+def differentiable_inputs(call: MoECall, anchor: Tensor | None) -> list[Tensor | None]:
+    x = call.x if call.x_scale is None else anchor
+    return [x, call.gate_up, call.down, call.weights, call.down_bias, *call.activation.tensors]
+
+
+class Experts(torch.autograd.Function):
+    """It takes the call's `differentiable_inputs`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: MoECall, *inputs: Tensor | None) -> Tensor:
+        wants_x, wants_gate_up = ctx.needs_input_grad[1:3]
+        out, *kept = expert_ops.moe_keeping(*schemas.moe_arguments(call))
+        x = (call.x, savable_scale(call.x_scale)) if wants_gate_up else (None, None)
+        gate_up = (call.gate_up, call.gate_up_scale) if wants_x else (None, None)
+        ids = None if call.down_bias is None else call.ids
+        rest = call.down, call.down_scale, call.weights, call.down_bias, ids, *call.activation.tensors
+        save(ctx, *kept, *x, *gate_up, *rest)
+        ctx.recipe, ctx.text, ctx.numbers = call.recipe, call.activation.text, call.activation.numbers
+        ctx.dtypes = [None if each is None else each.dtype for each in inputs]
+        return out  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        with torch.autocast("cuda" if dy.is_cuda else "cpu", enabled=False):
+            gradients = _gradients(ctx, dy)
+        needs = zip(gradients, ctx.dtypes, ctx.needs_input_grad[1:])
+        return None, *(each.to(dtype) if need and each is not None else None for each, dtype, need in needs)
+
+
+def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
+    tensors = saved(ctx)
+    kept = Kept(*tensors[:4])
+    x, x_scale, gate_up, gate_up_scale, down, down_scale, weights, down_bias, ids, *operands = tensors[4:]
+    wants_x, wants_gate_up, wants_down, wants_weights, wants_down_bias, *wants_operands = ctx.needs_input_grad[1:]
+    recipe, key, x_shape = ctx.recipe, key_of(ctx.recipe), dy.shape
+    dy = _as_rows(dy)
+    dx = d_gate_up = d_down = d_down_bias = None
+
+    gathered = Groups(kept.offsets, sources=kept.sources, tail_is_read=False)
+    dy_values, dy_scale = library.quantize(dy, key)
+    d_inner = input_gradient(dy_values, dy_scale, Weight(down, down_scale), gathered, BETWEEN, recipe)
+    activation = Chain(ctx.text, operands, ctx.numbers)
+    d_sums, weighted_inner, d_weights, *d_operands = _through(activation, wants_operands, kept, d_inner, weights)
+    del dy_values, d_inner
+
+    if wants_down:
+        d_down = expert_ops.weight_gradient(dy, kept.sources, weighted_inner, None, kept.offsets, down.dtype, key)
+    del weighted_inner
+    if wants_gate_up:
+        x = _as_rows(x if x_scale is None else FP8Tensor(x, x_scale).dequantize().to(BETWEEN))
+        d_gate_up = expert_ops.weight_gradient(d_sums, None, x, kept.sources, kept.offsets, ctx.dtypes[1], key)
+    if wants_x:
+        in_place = Groups(kept.offsets, tail_is_read=False)
+        rows = input_gradient(d_sums, None, Weight(gate_up, gate_up_scale), in_place, BETWEEN, recipe)
+        dx = expert_ops.combine(rows, kept.positions, rows.new_ones(kept.positions.shape)).view(x_shape)
+
+    if down_bias is not None and wants_weights:
+        through_biases = dy.float() @ down_bias.float().expand(down.shape[0], -1).T
+        chosen = through_biases.gather(1, _as_rows(ids).clamp(0, down.shape[0] - 1).long()).view(ids.shape)
+        d_weights = d_weights + chosen.where(kept.positions >= 0, 0)
+    if wants_down_bias:
+        sources = SortedRows(kept.offsets, kept.sources.shape[0]).masked(kept.sources[:, None])[:, 0]
+        weighted_dy = dy[sources] * weights_of_rows(kept.positions, weights)
+        d_down_bias = gradient_of_columns(weighted_dy, kept.offsets, down_bias.ndim)
+    return [dx, d_gate_up, d_down, d_weights, d_down_bias, *d_operands]
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def _through(activation: Chain, wanted: Sequence[bool], kept: Kept, d_inner: Tensor, weights: Tensor) -> Sequence[Any]:
+    """The gradient of the sums; the activation times each row's weight; the gradients of the weights and operands."""
+    if activation.text == SWIGLU_ALONE:
+        return expert_ops.swiglu_gradient(kept.sums, d_inner, kept.positions, weights)  # type: ignore[no-any-return]
+    rows, row_weights = SortedRows(kept.offsets, d_inner.shape[0]), weights_of_rows(kept.positions, weights)
+    sums, d_inner = rows.masked(kept.sums).float().requires_grad_(), rows.masked(d_inner).float()
+    operands = [each.detach().requires_grad_(need) for each, need in zip(activation.tensors, wanted)]
+    with torch.enable_grad():
+        inner, _ = apply_steps(rows.chain(activation._replace(tensors=operands)).steps(), sums)
+        inner = inner + 0 * sums[:, :1] if not inner.requires_grad else inner  # as for a step function
+    leaves = [sums, *(each for each in operands if each.requires_grad)]
+    found = iter(torch.autograd.grad(inner, leaves, d_inner * row_weights, materialize_grads=True))
+    d_sums, inner = next(found).to(BETWEEN), inner.detach()
+    d_weights = of_choices((d_inner * inner).sum(1), kept.positions)
+    return d_sums, (inner * row_weights).to(BETWEEN), d_weights, *(next(found) if need else None for need in wanted)
