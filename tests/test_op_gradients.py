@@ -38,6 +38,9 @@ def test_every_built_in_op_passes_gradients_to_all_its_inputs(device, op):
     x, w = torch.randn(M, K * (1 + (before and op.gated)), device=device), torch.randn(N, K, device=device) / K**0.5
     bias = torch.rand(N, device=device) + 4 * (op.name == "relu")  # at the kink, FP8's error would flip the slope
     entry = bound(op, K if before else N // (1 + op.gated), device)
+    if op.name == "clamped_swiglu":  # likewise: columns lie well inside the limit, or well past it
+        entry.operands[1].data += 6
+        bias[::3] += 14
     leaves = [x.requires_grad_(), w.requires_grad_(), bias.requires_grad_(), *entry.operands]
     out = linear(x, w, bias, **{op.stage: entry})
 

@@ -228,9 +228,12 @@ def test_convert_takes_layers_that_transformers_loaded_in_fp8(tmp_path, kind, re
     torch.testing.assert_close(logits(stock), logits(model), atol=0.1, rtol=0)
 
 
-def test_llama_4_s_experts_are_in_the_report():
-    report = convert(build("llama4_text"), freeze=True, min_features=0)
-    assert "Llama4TextExperts" in report.left["model.layers.0.feed_forward.experts"] and report.share < 0.5
+def test_experts_with_a_forward_pass_of_their_own_are_in_the_report():
+    model = build("llama4_text")
+    experts = model.model.layers[0].feed_forward.experts
+    experts.__class__ = type("OwnExperts", (type(experts),), {})
+    report = convert(model, freeze=True, min_features=0)
+    assert "OwnExperts" in report.left["model.layers.0.feed_forward.experts"] and report.share < 0.5
     assert "feed_forward.experts" in str(report).splitlines()[1]
 
 

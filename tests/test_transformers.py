@@ -67,10 +67,10 @@ def test_experts_compute_what_transformers_does(activation, sizes):
 @pytest.mark.parametrize(
     ("changes", "flags", "freeze", "reason"),
     [
-        ({}, {}, False, "need gradients"),
         ({"hidden_act": "relu"}, {}, True, "not ReLU"),
-        ({}, {"has_bias": True}, True, "has_bias=True"),
-        ({}, {"is_concatenated": False}, True, "is_concatenated=False"),
+        ({}, {"has_bias": True}, True, "lack gate_up_proj_bias"),
+        ({}, {"is_concatenated": False}, True, "gate of their own"),
+        ({}, {"has_post_expert_norm": True}, False, "has_post_expert_norm=True"),
         ({}, {"_apply_gate": torch.relu}, True, "gate of their own"),
     ],
 )
@@ -213,19 +213,19 @@ def test_a_lora_step_follows_the_float_model_s(device, freeze):
 def test_trainer_steps_lower_the_loss(tmp_path, kind, device):
     model = build(kind, torch.float32)
     report = convert(model, min_features=0)
-    assert all("experts" in name or name == "lm_head" for name in report.left)
+    assert list(report.left) == ["lm_head"]
     options = {"max_steps": 3, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no", "report_to": []}
     arguments = transformers.TrainingArguments(
         tmp_path, use_cpu=device == "cpu", gradient_checkpointing=True, **options
     )
-    before = {name: model.get_submodule(name).weight.detach().clone() for name in report.converted}
+    before = {name: each.detach().clone() for name, each in model.named_parameters() if each.ndim > 1}
     trainer = transformers.Trainer(
         model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS]
     )
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0]
-    assert not any(torch.equal(model.get_submodule(name).weight.cpu(), weight) for name, weight in before.items())
+    assert not any(torch.equal(model.get_parameter(name).cpu(), weight) for name, weight in before.items())
 
 
 @pytest.mark.hub

@@ -145,8 +145,8 @@ class ConvertedExperts(FusedFP8Experts):
                 pieces[match[0]] = name, self._piece(name, expert, half)
         return pieces
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         # Under autocast, transformers' own implementations return the input's dtype.
-        return super().forward(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return self._layer(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)

@@ -15,6 +15,7 @@ from .._modules.reload import Piece
 from .conv1d import FusedFP8Conv1D
 from .experts import MATRICES, ConvertedExperts
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names, Target
+from .other_experts import LLAMA_4, EveryTokenExperts, OtherExperts
 from .scheme import anchored, describe, float_layers
 
 Tensors = dict[str, torch.Tensor]
@@ -70,6 +71,8 @@ class Export:
 
     def _forms(self, path: str, layer: Freezable) -> dict[str, Form]:
         """By weight. None at all, if the model's checkpoints cut or move one's blocks."""
+        if isinstance(layer, OtherExperts):
+            return {}
         forms = {}
         for leaf in layer._weight_names:
             name = f"{path}.{leaf}"
@@ -193,7 +196,8 @@ def _cuts_a_weight(converter: Any) -> bool:
 
 def _check_compressed_tensors_builds(model: Any) -> None:
     for name, module in model.named_modules():
-        patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+        built_as = LLAMA_4[1] if isinstance(module, EveryTokenExperts) else type(module).__name__
+        patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(built_as)
         if patch and "compressed-tensors" in patch["quantization_methods"]:
             raise ValueError(
                 f"transformers builds other layers in place of {name} when it reads a scale for each channel: "

@@ -16,6 +16,7 @@ from .._modules.layout import SCALE_SUFFIX, Parts
 from .._modules.transparent import wrap
 from .experts import ConvertedExperts
 from .names import KEPT_UNPADDED_SCALES
+from .other_experts import OtherExperts
 from .stored import Contents, freeze_floats
 
 
@@ -35,6 +36,8 @@ class Loader:
         contents, names = self.contents, [f"{path}.{leaf}" for leaf in layer._weight_names]
         stored = {name: contents.weights[name] for name in names if name in contents.weights}
         in_fp8 = any(each.is_fp8 for each in stored.values())
+        if in_fp8 and isinstance(layer, OtherExperts):
+            raise ValueError(f"{path} is stored in FP8, but fusedfp8 reads experts of its kind only as floats")
         if isinstance(layer, ConvertedExperts):
             gate_up = names[0]
             is_stacked = in_fp8 and gate_up in stored and not stored[gate_up].is_apart

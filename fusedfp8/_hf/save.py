@@ -24,11 +24,12 @@ from .conv1d import FusedFP8Conv1D
 from .experts import ConvertedExperts
 from .export import Export
 from .files import read_index
+from .other_experts import OtherExperts
 from .scheme import forget, frozen_layers, frozen_recipes
 
 STOCK_SAVE = PreTrainedModel.save_pretrained
 # Only these stand for a layer that a reader builds from the config.
-READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, ConvertedExperts)
+READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, ConvertedExperts, OtherExperts)
 
 
 def take_over_save_pretrained() -> None:

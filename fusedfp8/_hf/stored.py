@@ -143,7 +143,7 @@ class Contents:
         layer = name.rpartition(".")[0]
         return all(
             self.checkpoint.tensors[self.weights[each].entries[0].key].shape == self.names.tensors[each].mT.shape
-            for each in stacks & {f"{layer}.gate_up_proj", f"{layer}.down_proj"}
+            for each in stacks & {f"{layer}.{leaf}" for leaf in ("gate_up_proj", "up_proj", "down_proj")}
         )
 
     def stored_shape(self, name: str) -> torch.Size:
@@ -165,7 +165,7 @@ class Contents:
             halves = 2 if leaf == "gate_up_proj" else 1
             wanted = {(expert, half) for expert in range(shape[0]) for half in range(halves)}
             for expert, half in sorted(wanted ^ {(entry.expert, entry.half) for entry in stored.entries}):
-                matrix = next(each for each, place in MATRICES.items() if place == (leaf, half))
+                matrix = next((each for each, place in MATRICES.items() if place == (leaf, half)), leaf)
                 problem = "lacks" if (expert, half) in wanted else "has one expert too many:"
                 raise ValueError(f"the checkpoint {problem} {name.removesuffix(leaf)}{expert}.{matrix}.weight")
             shape = torch.Size((shape[1] // halves, shape[2]))

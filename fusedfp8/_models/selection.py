@@ -13,7 +13,6 @@ from .._base.blocks import FLOAT_DTYPES
 from .._base.recipe import Recipe, check_recipe
 from .._modules.adapters import TRAINED_COPIES
 from .._modules.adopt import has_accelerate_hook, is_own_forward
-from .._modules.experts import FusedFP8Experts
 from .._modules.freezable import Freezable
 from .._modules.linear import FusedFP8Linear
 
@@ -145,8 +144,6 @@ def _why_not_these_weights(module: nn.Module, cls: type[Freezable], freeze: bool
         return "its weight is offloaded"
     if (features := min(weights[0].shape[-2:])) < min_features:
         return f"{features} features are under min_features={min_features}"
-    if issubclass(cls, FusedFP8Experts) and not freeze and any(weight.requires_grad for weight in weights):
-        return "experts that need gradients stay in their own dtype; pass freeze=True, or turn off requires_grad"
     return None
 
 

@@ -22,6 +22,11 @@ def overwrite(own: Parts, new: Parts) -> None:
     torch.autograd.graph.increment_version(own)
 
 
+def gates_first(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """From `gate, up, gate, up, ...` along `dim`, which is counted from the end."""
+    return torch.unflatten(tensor, dim, (-1, 2)).transpose(dim, dim - 1).flatten(dim - 1, dim)
+
+
 class Padding(NamedTuple):
     """Dimension `dim` holds `sections` runs of `size` elements, and zeros follow each up to a whole block."""
 
@@ -34,10 +39,11 @@ class Layout(NamedTuple):
     recipe: Recipe = DEFAULT
     transposed: bool = False  # the weight is `[in, out]`. Its frozen form has that shape, and lies as `[out, in]`.
     padding: Padding | None = None
+    interleaved: bool = False  # its outputs are gate and up by turns. In its frozen form the gates come first.
 
     @property
     def is_plain(self) -> bool:
-        return not self.transposed and self.padding is None
+        return not (self.transposed or self.interleaved) and self.padding is None
 
     def float_shape(self, frozen_shape: tuple[int, ...]) -> torch.Size:
         shape = list(frozen_shape)
@@ -53,7 +59,8 @@ class Layout(NamedTuple):
 
     def scale_shape(self, frozen_shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.transposed:
-            return weight_scale_shape(frozen_shape[::-1], self.recipe)[::-1]
+            *stack, inputs, outputs = frozen_shape
+            return *stack, *weight_scale_shape((outputs, inputs), self.recipe)[::-1]
         return weight_scale_shape(frozen_shape, self.recipe)
 
     def refine(self, scale: torch.Tensor, shape: torch.Size, block: tuple[int, ...]) -> torch.Tensor:
@@ -87,35 +94,39 @@ class Layout(NamedTuple):
 
     def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
         """Values or scales, laid out in memory so that the kernels read them without a copy."""
-        rows = tensor.T if self.transposed else tensor
+        rows = tensor.mT if self.transposed else tensor
         # FSDP and collectives take only contiguous parameters.
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rows = with_padded_rows(rows) if needs_padded_rows(rows) and not is_distributed else rows.contiguous()
-        return rows.T if self.transposed else rows
+        return rows.mT if self.transposed else rows
 
     def has_padded_rows(self, values: torch.Tensor) -> bool:
-        return has_padded_rows(values.T if self.transposed else values)
+        return has_padded_rows(values.mT if self.transposed else values)
+
+    def as_multiplied(self, weight: torch.Tensor) -> torch.Tensor:
+        """Floats as `[out, in]`, with any gates first."""
+        weight = weight.mT if self.transposed else weight
+        return gates_first(weight, -2) if self.interleaved else weight
 
     def lacks_padded_rows(self, values: torch.Tensor) -> bool:
-        return needs_padded_rows(values.T if self.transposed else values) and not self.has_padded_rows(values)
+        return needs_padded_rows(values.mT if self.transposed else values) and not self.has_padded_rows(values)
 
     def quantize(self, weight: torch.Tensor) -> Parts:
-        if self.transposed:
-            cast = quantize_weight(weight.T, self.recipe)
-            return cast.data.T, cast.scale.T
         if self.padding and weight.ndim > 2:  # one matrix at a time, as padding copies the floats
             data, scales = zip(*map(self.quantize, weight.detach()))
             return torch.stack(data), torch.stack(scales)
-        cast = quantize_weight(self.padded(weight.detach()), self.recipe)
-        return cast.data, cast.scale
+        cast = quantize_weight(self.as_multiplied(self.padded(weight.detach())), self.recipe)
+        return (cast.data.mT, cast.scale.mT) if self.transposed else (cast.data, cast.scale)
 
     def dequantize(self, data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """The float weight, contiguous."""
         if data.ndim > 2:  # one matrix at a time, as the FP32 copies of a whole stack may not fit
             return torch.stack([self.dequantize(*matrix, dtype) for matrix in zip(data, scale)])
         if self.transposed:
-            return FP8Tensor(data.T, scale.T, self.recipe).dequantize().to(dtype).T.contiguous()
+            return self._replace(transposed=False).dequantize(data.T, scale.T, dtype).T.contiguous()
         weight = FP8Tensor(data, scale, self.recipe).dequantize().to(dtype)
+        if self.interleaved:
+            weight = torch.stack(weight.chunk(2), 1).flatten(0, 1)
         if self.padding:
             weight = self._real_part(weight).flatten(self.padding.dim - 1, self.padding.dim)
         return weight.contiguous()
@@ -126,4 +137,5 @@ class Layout(NamedTuple):
             return torch.stack([self.values_under(*matrix) for matrix in zip(weight, scale)])
         weight = self.padded(weight)
         ones = weight.new_ones(weight.shape, dtype=FP8)
-        return (weight / self._replace(padding=None).dequantize(ones, scale, torch.float32)).to(FP8)
+        values = weight / self._replace(padding=None).dequantize(ones, scale, torch.float32)
+        return (gates_first(values, -1 if self.transposed else -2) if self.interleaved else values).to(FP8)
