@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedfp8
-from fusedfp8._bench import baselines, decoder, engine, experts, linear, mlp, recipes, training
+from fusedfp8._bench import baselines, decoder, engine, expert_training, experts, linear, mlp, recipes, training
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ def test_the_unfused_and_bf16_mlps_give_our_result():
 
 @pytest.mark.parametrize("baseline", ["BF16", "sorted", "masked"])
 def test_the_expert_layers_give_our_result(baseline):
-    x, (ids, scores) = linear.random_bf16(32, 2048), experts.random_routing(32, 16, skewed=True)
+    x, (ids, scores) = linear.random_bf16(32, 2048), experts.random_routing(32, 16, 8, skewed=True)
     floats = [linear.random_bf16(16, *shape) / 64 for shape in ((1536, 2048), (2048, 768))]
     frozen = [fusedfp8.quantize_weight(each) for each in floats]
     if baseline == "BF16":
@@ -46,6 +46,18 @@ def test_the_expert_layers_give_our_result(baseline):
         layout = experts.Layout.of(ids, 16, multiple=128, max_m=128 * (baseline == "masked"))
         out = experts.unfused_layer(x, frozen, layout, scores, baseline == "masked")
     assert row_error(out, fusedfp8.moe(x, *frozen, ids, scores)) < (0.1 if baseline == "BF16" else 0.03)
+
+
+@pytest.mark.parametrize("baseline", ["BF16", "DeepGEMM"])
+def test_the_expert_steps_give_our_result(baseline):
+    ids, inputs = expert_training.random_step(512, 16, 512, 256)
+    if baseline == "BF16":
+        step = expert_training.in_bf16(ids, 16)
+    else:
+        pytest.importorskip("deep_gemm")
+        step = expert_training.Unfused(ids, *inputs[1:3])
+    for theirs, ours in zip(step(*inputs), expert_training.fused(ids)(*inputs), strict=True):
+        assert (theirs - ours).float().norm() < (0.1 if baseline == "BF16" else 0.04) * ours.float().norm()
 
 
 def test_the_unfused_and_bf16_steps_give_our_result():

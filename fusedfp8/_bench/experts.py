@@ -21,6 +21,8 @@ STANDARD_LAYERS = (
     *((tokens, 128, 2048, 768) for tokens in (1, 32, 4096)),
     *((tokens, 32, 7168, 2048) for tokens in (32, 4096)),
 )
+# What tensor parallelism leaves of large experts. The ninth choice is the shared one.
+THIN_LAYERS, THIN_TOP_K = tuple((tokens, 256, 6144, 256) for tokens in (1, 8, 1024, 4096)), 9
 # DeepGEMM's own tables: rows for each expert, experts, N, K.
 _TABLE_WEIGHTS = ((4096, 7168), (7168, 2048))
 SORTED_TABLE = tuple((*group, *shape) for group in ((8192, 4), (4096, 8)) for shape in _TABLE_WEIGHTS)
@@ -79,15 +81,15 @@ def layer_in_bf16(
     return functools.partial(run, *weights)
 
 
-def random_routing(tokens: int, experts: int, skewed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def random_routing(tokens: int, experts: int, top_k: int, skewed: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Skewed, an expert's popularity falls as 1 / rank."""
     popularity = torch.arange(1, experts + 1, device="cuda") ** -float(skewed)
-    ids = popularity.expand(tokens, -1).multinomial(min(TOP_K, experts))
+    ids = popularity.expand(tokens, -1).multinomial(min(top_k, experts))
     return ids, torch.rand(ids.shape, device="cuda").softmax(-1)
 
 
 def layer_against_unfused(
-    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, skewed: bool = False
+    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, skewed: bool = False, top_k: int = TOP_K
 ) -> Row:
     expert_bytes, shapes = 3 * hidden * intermediate, ((2 * intermediate, hidden), (hidden, intermediate))
     stacks = [
@@ -97,7 +99,7 @@ def layer_against_unfused(
     races = baselines.deep_gemm() is not None and hidden % BLOCK == intermediate % BLOCK == 0
 
     def pipelines(index: int) -> dict[str, functools.partial[torch.Tensor]]:
-        x, (ids, scores) = random_bf16(tokens, hidden), random_routing(tokens, experts, skewed)
+        x, (ids, scores) = random_bf16(tokens, hidden), random_routing(tokens, experts, top_k, skewed)
         floats, frozen = stacks[index % len(stacks)], frozen_stacks[index % len(stacks)]
         runs = {
             "fused": functools.partial(moe, x, frozen[0], frozen[1], ids, scores),
@@ -111,7 +113,7 @@ def layer_against_unfused(
             runs["casts + DeepGEMM masked"] = functools.partial(unfused_layer, x, frozen, layout, scores, True)
         return runs
 
-    copies = [pipelines(i) for i in range(copies_for(min(experts, tokens * TOP_K) * expert_bytes))]
+    copies = [pipelines(i) for i in range(copies_for(min(experts, tokens * top_k) * expert_bytes))]
     for each in copies:  # another routing can need another of DeepGEMM's kernels
         for run in each.values():
             run()

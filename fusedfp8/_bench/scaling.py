@@ -5,7 +5,7 @@ import torch
 from .._torch.experts import moe
 from .._torch.functional import linear, quantize_weight
 from . import training
-from .experts import random_routing
+from .experts import TOP_K, random_routing
 from .linear import random_bf16
 from .timing import Contender, Method, Row, race
 
@@ -27,7 +27,7 @@ def ten_times_the_tokens(m: int, n: int, k: int, method: Method) -> Row:
 
     def calls(tokens: int) -> dict[str, Contender]:
         x, dy = [random_bf16(tokens, k) for _ in range(COPIES)], random_bf16(tokens, n)
-        ids, scores = random_routing(tokens, EXPERTS, skewed=False)
+        ids, scores = random_routing(tokens, EXPERTS, TOP_K, skewed=False)
         return {
             "frozen": lambda i: linear(x[i], frozen[i]),
             "training": lambda i: training.fused(x[i], weights[i], dy),

@@ -18,7 +18,20 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from .. import __version__
-from .._bench import baselines, block, experts, generation, linear, llama, mlp, recipes, scaling, sweep, training
+from .._bench import (
+    baselines,
+    block,
+    expert_training,
+    experts,
+    generation,
+    linear,
+    llama,
+    mlp,
+    recipes,
+    scaling,
+    sweep,
+    training,
+)
 from .._bench.timing import Method, Row
 from .._bench.warming import Job, run_in_processes
 from .options import any_shape, count, has_hopper
@@ -55,6 +68,12 @@ SUITES = {
     "moe-skewed": Suite(
         functools.partial(experts.layer_against_unfused, skewed=True), experts.STANDARD_LAYERS, "with uneven routing"
     ),
+    "moe-thin": Suite(
+        functools.partial(experts.layer_against_unfused, top_k=experts.THIN_TOP_K),
+        experts.THIN_LAYERS,
+        "top 9 of thin experts",
+    ),
+    "moe-training": Suite(expert_training.against_bf16, expert_training.STANDARD_STEPS, "top 8, forward and backward"),
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
     "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
     "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),
@@ -71,7 +90,18 @@ SUITES = {
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
-AGAINST_DEEP_GEMM = ("block", "linear", "mlp", "moe", "moe-skewed", "grouped", "masked", "training")
+AGAINST_DEEP_GEMM = (
+    "block",
+    "linear",
+    "mlp",
+    "moe",
+    "moe-skewed",
+    "moe-thin",
+    "moe-training",
+    "grouped",
+    "masked",
+    "training",
+)
 
 
 def cases_of(options: argparse.Namespace) -> Sequence[tuple[int, ...]]:
