@@ -1,6 +1,7 @@
 """Trains one small transformer twice from one seed, in BF16 and in FP8, on the Python standard library's source.
 
     python examples/train.py
+    python examples/train.py --experts 8
     torchrun --nproc-per-node 8 examples/train.py
 
 It needs matplotlib, to plot both losses.
@@ -19,7 +20,7 @@ from torch.nn import functional
 
 import fusedfp8
 
-HEAD_WIDTH = 64
+HEAD_WIDTH, TOP_K = 64, 2
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -29,11 +30,36 @@ def rotate(x: Tensor) -> Tensor:
     return torch.cat([first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1)
 
 
+class Mixture(nn.Module):
+    """Each token takes the `TOP_K` SwiGLU experts that a router scores highest."""
+
+    def __init__(self, width: int, experts: int, in_fp8: bool) -> None:
+        super().__init__()
+        self.router, self.in_fp8 = nn.Linear(width, experts, bias=False), in_fp8
+        self.experts = fusedfp8.FusedFP8Experts(experts, width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores, ids = self.router(x).float().softmax(-1).topk(TOP_K)
+        return self.experts(x, ids, scores) if self.in_fp8 else self.in_bf16(x, ids, scores)
+
+    def in_bf16(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """The same weights. Every expert sees every token, which is plain, and wasteful."""
+        sums = functional.linear(x, self.experts.gate_up_proj.flatten(0, 1))
+        gate, up = sums.unflatten(-1, (-1, 2, self.experts.intermediate)).unbind(-2)
+        weights = scores.new_zeros(gate.shape[:-1]).scatter(-1, ids, scores).to(gate.dtype)
+        inner = functional.silu(gate) * up * weights[..., None]
+        return inner.flatten(-2) @ self.experts.down_proj.mT.flatten(0, 1)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, experts: int, in_fp8: bool) -> None:
         super().__init__()
         self.norm, self.qkv, self.out = nn.RMSNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(nn.RMSNorm(width))
+        if experts:
+            self.mlp.append(Mixture(width, experts, in_fp8))
+        else:
+            self.mlp.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
@@ -63,11 +89,11 @@ def train(in_fp8: bool, text: Tensor, held_out: Tensor, options: argparse.Namesp
     """Each step's loss, and the held-out loss at the end."""
     torch.manual_seed(options.seed)
     width, rank = options.width, int(os.environ.get("RANK", 0))
-    blocks = nn.Sequential(*(Block(width) for _ in range(options.layers)))
+    blocks = nn.Sequential(*(Block(width, options.experts, in_fp8) for _ in range(options.layers)))
     model: nn.Module = nn.Sequential(nn.Embedding(256, width), blocks, nn.RMSNorm(width), nn.Linear(width, 256))
     model.to(text.device)
     if in_fp8:
-        fusedfp8.convert(blocks, min_features=0)  # the only difference between the two runs
+        fusedfp8.convert(blocks, min_features=0)  # it leaves the routers alone
     if distributed.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
 
@@ -96,8 +122,11 @@ def main() -> None:
     sizes = {"steps": 1000, "width": 512, "layers": 4, "batch": 32, "length": 256, "held-out-batches": 50, "seed": 0}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
+    parser.add_argument("--experts", type=int, default=0, help=f"in place of each MLP; at least {TOP_K}")
     parser.add_argument("--plot", type=Path, default=Path("losses.png"))
     options = parser.parse_args()
+    if options.experts and options.experts < TOP_K:
+        parser.error(f"--experts must be at least {TOP_K}")
 
     device = (
         torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")

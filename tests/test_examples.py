@@ -35,8 +35,15 @@ def held_out_losses(output):
     return [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
 
 
-def test_the_training_example_learns_under_torchrun(tmp_path):
-    sizes = ["--steps=30", "--width=128", "--layers=1", "--batch=2", "--length=64", "--held-out-batches=2"]
+def test_expert_parallelism_gives_one_rank_s_bits(device):
+    ranks, hidden = (2, {"CUDA_VISIBLE_DEVICES": ""}) if device == "cpu" else (1, {})
+    output = run_ranks(ranks, ROOT / "examples" / "expert_parallel.py", **hidden)
+    assert re.findall(r"by at most ([\d.e-]+|nan)", output) == ["0.0"] * ranks
+
+
+@pytest.mark.parametrize("model", [["--steps=30"], ["--steps=40", "--experts=4"]], ids=["dense", "moe"])
+def test_the_training_example_learns_under_torchrun(tmp_path, model):
+    sizes = [*model, "--width=128", "--layers=1", "--batch=2", "--length=64", "--held-out-batches=2"]
     output = run_ranks(2, TRAIN, *sizes, "--plot", tmp_path / "losses.png", CUDA_VISIBLE_DEVICES="")
     in_bf16, in_fp8 = held_out_losses(output)
     assert in_fp8 < float(re.search(r"first loss ([\d.]+)", output)[1]) - 0.2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01
@@ -44,7 +51,8 @@ def test_the_training_example_learns_under_torchrun(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_thousand_fp8_steps_end_within_one_percent_of_bf16(tmp_path):
-    print(output := run_python(TRAIN, "--plot", tmp_path / "losses.png"))
+@pytest.mark.parametrize("experts", [0, 8])
+def test_a_thousand_fp8_steps_end_within_one_percent_of_bf16(tmp_path, experts):
+    print(output := run_python(TRAIN, f"--experts={experts}", "--plot", tmp_path / "losses.png"))
     in_bf16, in_fp8 = held_out_losses(output)
     assert in_bf16 < 2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01
