@@ -34,6 +34,8 @@ def new_model(kind):
         return build(kind, **ALL_EXPERTS)
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(CONFIGS[kind]))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if not hasattr(experts_of(model), "down_proj"):
+        pytest.skip("in this version of transformers, these experts are not stacks")
     for name, each in model.named_parameters():
         if "experts" in name and name.endswith("_bias"):
             torch.nn.init.normal_(each, std=0.5)
