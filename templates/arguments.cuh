@@ -12,7 +12,7 @@ struct Matrix {
     float* scales;  // in a workspace, they are followed by each block's sum if any is wanted, laid out alike
     u32 float_stride, value_stride, scale_row_stride, scale_block_stride;
     int rows;            // of a stack of weights, each one's
-    const int* sources;  // for gathered tokens: the row of `floats` behind each row
+    const int* sources;  // for gathered tokens: the stored row behind each row
 };
 
 struct Input {
@@ -124,8 +124,10 @@ enum class FloatType { BF16, FP16, FP32 };
 struct Choices {
     const void* weights;
     void* combined;  // the layer's output
+    const u8* down;  // the second GEMM's weights, which the first prefetches
     FloatType weight_type;
     int tokens, top_k;
+    u32 down_bytes;  // of one expert; 0 for no prefetch
 };
 
 struct ExpertRows {

@@ -79,6 +79,12 @@ def one_of_each_family(configs):
     return list(dict.fromkeys(config for family in families.values() for config in (family[0], family[-1])))
 
 
+def largest_of_each_family(configs):
+    """The largest tile is the shortest of registers."""
+    ordered = sorted(configs, key=lambda config: (config.tile_m * config.tile_n, config.tile_n))
+    return list({config._replace(tile_m=0, tile_n=0): config for config in ordered}.values())
+
+
 def on_every_kernel(run, select=list, gradient=""):
     """Yields `(config, split, run())` for the legal kernels, at splits of 1, 2, 3 and the largest cluster."""
     problem = problem_of(run, gradient)

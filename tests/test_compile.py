@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from forcing import largest_of_each_family
 from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
@@ -11,7 +12,7 @@ from fusedfp8._jit.compiler import compile_source, nvrtc_version
 from fusedfp8._kernels.cast_apart import cast_program
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.expert_gradient import gradient_menu
+from fusedfp8._kernels.expert_gradient import config_of
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source, swiglu_gradient_source
 
@@ -44,12 +45,6 @@ PROBLEMS = {
 }
 
 
-def largest_of_each_family(problem):
-    """The largest tile is the shortest of registers."""
-    configs = sorted(legal_configs(problem), key=lambda config: (config.tile_m * config.tile_n, config.tile_n))
-    return {config._replace(tile_m=0, tile_n=0): config for config in configs}.values()
-
-
 def assert_compiles_cleanly(source):
     log = compile_source(source).log
     assert f"'{source.name}' for 'sm_90a'" in log
@@ -63,7 +58,7 @@ def assert_compiles_cleanly(source):
     [
         pytest.param(problem, config, id=f"{name}-{config.name}")
         for name, problem in PROBLEMS.items()
-        for config in dict.fromkeys((*largest_of_each_family(problem), *menu(problem)))
+        for config in dict.fromkeys((*largest_of_each_family(legal_configs(problem)), *menu(problem)))
     ],
 )
 def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):
@@ -87,8 +82,7 @@ def test_the_routing_kernels_have_no_spill():
     assert_compiles_cleanly(swiglu_gradient_source(768))
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_the_experts_weight_gradient_has_no_spill(dtype):
-    problem = Problem(2048, 0, BF16, dtype, dtype, experts=128, x_transposed=True, fixed_m=1536)
-    for config in gradient_menu(problem):
-        assert_compiles_cleanly(gemm_source(problem, config))
+@pytest.mark.parametrize(("n", "dtype"), [(2048, BF16), (2048, torch.float32), (256, BF16)])
+def test_the_experts_weight_gradient_has_no_spill(n, dtype):
+    problem = Problem(n, 0, BF16, dtype, dtype, experts=128, x_transposed=True, fixed_m=1536)
+    assert_compiles_cleanly(gemm_source(problem, config_of(problem)))

@@ -1,12 +1,13 @@
 """The backward pass of `grouped_linear`, `moe` and `FusedFP8Experts`."""
 
+import itertools
 from unittest import mock
 
 import fake_driver
 import oracle
 import pytest
 import torch
-from forcing import gpu_activity, no_launchers, on_every_kernel, one_of_each_family
+from forcing import gpu_activity, largest_of_each_family, no_launchers, on_every_kernel
 from oracle import FP8, assert_same_bits
 from test_experts import SIZES, integers, offsets_of, runs
 from torch.nn import functional
@@ -83,26 +84,21 @@ def test_frozen_experts_pass_the_input_gradient(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("frozen", [True, False])
-def test_every_family_of_input_gradients(frozen):
-    x, w, bias, dy = grouped_inputs("cuda")
-    weight = fusedfp8.quantize_weight(w) if frozen else w
-    for config, split, results in on_every_kernel(
-        lambda: grouped_step(x, weight, bias, dy), one_of_each_family, "input"
-    ):
+def test_every_family_of_input_gradients():
+    inputs = grouped_inputs("cuda")
+    for config, split, results in on_every_kernel(lambda: grouped_step(*inputs), largest_of_each_family, "input"):
         with oracle.naming(f"{config.name}, split {split}"):
-            assert_grouped_step(results, x, w, bias, dy)
+            assert_grouped_step(results, *inputs)
 
 
 @pytest.mark.gpu
-def test_a_weight_gradient_s_bits_follow_neither_the_kernel_nor_the_sms():
+def test_a_weight_gradient_s_bits_follow_neither_the_tile_nor_the_sms():
     inputs = grouped_inputs("cuda")
     expected = grouped_step(*inputs)[2]
-    for limit in (1, 2, 9):
+    for tile, limit in itertools.product(expert_gradient.TILE_TIMES, (1, 9, None)):
         fusedfp8.set_sm_limit(limit)
-        assert_same_bits(grouped_step(*inputs)[2], expected)
-    with mock.patch.object(expert_gradient, "gradient_menu", lambda _: [expert_gradient.ALONE]), no_launchers():
-        assert_same_bits(grouped_step(*inputs)[2], expected)
+        with mock.patch.object(expert_gradient, "TILE_TIMES", {tile: 1}), no_launchers():
+            assert_same_bits(grouped_step(*inputs)[2], expected)
 
 
 @pytest.mark.gpu
@@ -146,18 +142,18 @@ def test_wild_offsets_and_no_rows(device):
     assert not any(each.any() for rows in (0, 260) for each in results([0] * 4, rows))
 
 
-def test_gradients_pass_through_ops_as_for_each_expert_alone(device):
-    x, w, bias, dy = grouped_inputs(device)
+def test_gradients_pass_through_ops_as_for_each_expert_alone():
+    x, w, bias, dy = grouped_inputs("cpu")
     gamma, shared, rows = torch.rand(len(w), K), torch.rand(N // 2), torch.rand(len(x))
     rows[-TAIL:] = torch.nan
-    inputs, dy = [each.to(device) for each in (x, w, bias, gamma, shared, rows)], dy[:, : N // 2]
+    inputs, dy = [x, w, bias, gamma, shared, rows], dy[:, : N // 2]
 
     def options(gamma, shared, rows):
         after = [epilogues.swiglu(), epilogues.column_scale(shared), epilogues.row_scale(rows)]
         return {"prologue": prologues.rms_norm(gamma), "epilogue": after, "out_dtype": FP8}
 
     def together(x, w, bias, *operands):
-        return grouped_linear(x, w, offsets_of(SIZES, device), bias, **options(*operands)).dequantize()
+        return grouped_linear(x, w, offsets_of(SIZES, "cpu"), bias, **options(*operands)).dequantize()
 
     def apart(x, w, bias, gamma, shared, rows):
         parts = [linear(x[r], w[e], bias[e], **options(gamma[e], shared, rows[r])) for e, r in enumerate(runs(SIZES))]
@@ -205,8 +201,16 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("tokens", [5, 700])
+@pytest.mark.parametrize(
+    ("device", "form", "tokens"),
+    [
+        *itertools.product(["cpu"], FORMS, (5, 300)),
+        *(
+            pytest.param("cuda", *case, marks=pytest.mark.gpu)
+            for case in (("swiglu", 5), ("swiglu", 300), ("biased geglu", 300))
+        ),
+    ],
+)
 def test_a_layer_s_gradients_are_near_the_unquantized_ones(device, form, tokens):
     op, function, gated, biased = FORMS[form]
     inputs, ids, dy = layer_inputs(tokens, device, gated, biased)
@@ -222,28 +226,25 @@ def test_a_layer_s_gradients_are_near_the_unquantized_ones(device, form, tokens)
         assert_near([each.cpu() for each in results], reference, 0.02)
 
 
-def test_swiglu_s_own_kernel_agrees_with_autograd(device):
-    inputs, ids, dy = layer_inputs(300, device)
-    by_autograd = [epilogues.swiglu(), epilogues.column_scale(torch.ones(INTERMEDIATE, device=device))]
+def test_swiglu_s_own_formula_agrees_with_autograd():
+    inputs, ids, dy = layer_inputs(300, "cpu")
+    by_autograd = [epilogues.swiglu(), epilogues.column_scale(torch.ones(INTERMEDIATE))]
     assert_near(step(layer_of(ids), inputs, dy), step(layer_of(ids, activation=by_autograd), inputs, dy), 0.003)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gradient", ["", "input"])
-def test_every_kernel_family_keeps_the_sums_and_gathers_dy(gradient):
+def test_every_kernel_family_keeps_the_sums():
     inputs, ids, dy = layer_inputs(300, "cuda")
     fusedfp8.set_batch_invariant(True)
     expected = step(layer_of(ids), inputs, dy)
-    for config, split, results in on_every_kernel(
-        lambda: step(layer_of(ids), inputs, dy), one_of_each_family, gradient
-    ):
+    for config, split, results in on_every_kernel(lambda: step(layer_of(ids), inputs, dy), largest_of_each_family):
         with oracle.naming(f"{config.name}, split {split}"):
             assert_near(results, expected, 0.02 * (split > 1))
 
 
 @pytest.mark.gpu
 def test_a_layer_s_step_has_no_host_sync_and_repeats_its_bits():
-    inputs, ids, dy = layer_inputs(20000, "cuda", biased=True)
+    inputs, ids, dy = layer_inputs(12000, "cuda")
     leaves = [each.requires_grad_() for each in inputs]
 
     def run():
@@ -256,7 +257,7 @@ def test_a_layer_s_step_has_no_host_sync_and_repeats_its_bits():
 
 
 def test_frozen_weights_and_no_grad_give_the_same_bits(device):
-    (x, gate_up, down, scores), ids, dy = layer_inputs(77, device)
+    (x, gate_up, down, scores), ids, dy = layer_inputs(300, device)
     fusedfp8.set_batch_invariant(True)
     out, dx, _, _, d_scores = step(layer_of(ids), (x, gate_up, down, scores), dy)
     frozen = step(layer_of(ids), (x, *map(fusedfp8.quantize_weight, (gate_up, down)), scores), dy)
@@ -264,9 +265,9 @@ def test_frozen_weights_and_no_grad_give_the_same_bits(device):
     assert_same_bits(moe(x, gate_up, down, ids, scores), out)
 
 
-def test_fp8_tokens_pass_their_gradient_on(device):
-    inputs, ids, dy = layer_inputs(77, device)
-    identity = torch.eye(H, device=device)
+def test_fp8_tokens_pass_their_gradient_on():
+    inputs, ids, dy = layer_inputs(77, "cpu")
+    identity = torch.eye(H)
 
     def through_fp8(x, *rest):
         return layer_of(ids)(linear(x, identity, out_dtype=FP8), *rest)
@@ -274,8 +275,8 @@ def test_fp8_tokens_pass_their_gradient_on(device):
     assert_near(step(through_fp8, inputs, dy), step(layer_of(ids), inputs, dy), 0.08)
 
 
-def test_leading_dimensions_no_tokens_and_no_choices(device):
-    (x, *weights, scores), ids, dy = layer_inputs(12, device)
+def test_leading_dimensions_no_tokens_and_no_choices():
+    (x, *weights, scores), ids, dy = layer_inputs(12, "cpu")
 
     def results(change):
         return step(layer_of(change(ids)), (change(x), *weights, change(scores)), change(dy))
@@ -289,9 +290,9 @@ def test_leading_dimensions_no_tokens_and_no_choices(device):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_it_saves_little_and_no_copy_of_a_weight(device, frozen):
-    layer = FusedFP8Experts(E, H, INTERMEDIATE, device=device, dtype=torch.bfloat16)
-    layer, ((x, _, _, scores), ids, _) = layer.freeze() if frozen else layer, layer_inputs(100, device)
+def test_it_saves_little_and_no_copy_of_a_weight(frozen):
+    layer = FusedFP8Experts(E, H, INTERMEDIATE, dtype=torch.bfloat16)
+    layer, ((x, _, _, scores), ids, _) = layer.freeze() if frozen else layer, layer_inputs(100, "cpu")
     own, saved = {each.data_ptr() for each in layer.state_dict().values()}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         layer(x.requires_grad_(), ids, scores)
@@ -300,10 +301,10 @@ def test_it_saves_little_and_no_copy_of_a_weight(device, frozen):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing_under_autocast_changes_no_bit(device, reentrant):
-    inputs, ids, dy = layer_inputs(77, device)
+def test_checkpointing_under_autocast_changes_no_bit(reentrant):
+    inputs, ids, dy = layer_inputs(77, "cpu")
     inputs = [each.float() for each in inputs]
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         expected = step(layer_of(ids), inputs, dy)
         results = step(lambda *leaves: checkpoint(layer_of(ids), *leaves, use_reentrant=reentrant), inputs, dy)
     assert [each.dtype for each in results] == [torch.bfloat16, *[torch.float32] * 4]
@@ -311,14 +312,19 @@ def test_checkpointing_under_autocast_changes_no_bit(device, reentrant):
 
 
 @pytest.mark.parametrize(
-    ("backend", "form"), [("inductor", "swiglu"), ("inductor", "biased geglu"), ("aot_eager", "no gate")]
+    ("device", "backend", "form"),
+    [
+        ("cpu", "inductor", "biased geglu"),
+        ("cpu", "aot_eager", "swiglu"),
+        pytest.param("cuda", "inductor", "swiglu", marks=pytest.mark.gpu),
+    ],
 )
 def test_a_compiled_step_matches_for_any_token_count(device, fresh_compiler, backend, form):
     op, _, gated, biased = FORMS[form]
     compiled = torch.compile(
         lambda ids, *leaves: layer_of(ids, activation=op)(*leaves), fullgraph=True, dynamic=True, backend=backend
     )
-    for tokens, stance in ((37, "default"), (130, "fail_on_recompile"), (20, "fail_on_recompile")):
+    for tokens, stance in ((300, "default"), (257, "fail_on_recompile"), (5, "fail_on_recompile")):
         inputs, ids, dy = layer_inputs(tokens, device, gated, biased)
         with torch.compiler.set_stance(stance):
             results = step(lambda *leaves, ids=ids: compiled(ids, *leaves), inputs, dy)

@@ -191,7 +191,8 @@ def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
     x, w, out = torch.randn(3, K), torch.randn(2, N, K), torch.zeros(4, N)
     sources = torch.tensor([2, 0, 0, 1], dtype=torch.int32)
     groups = Groups(torch.tensor([1, 4]), False, 7, sources, tail_is_read=False)
-    call = LinearCall(x, None, [Weight(w)], NO_OPS, torch.float32, groups=groups, may_cast_apart=True)
+    cast = quantize(x)
+    call = LinearCall(cast.data, cast.scale, [Weight(w)], NO_OPS, torch.float32, groups=groups, may_cast_apart=True)
     if schema is schemas.LINEAR_INTO:
         call = call._replace(targets=[out], accumulates=True)
     assert schema.read(*schema.write(call)) == call

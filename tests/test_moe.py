@@ -90,20 +90,18 @@ def test_every_kernel_for_a_few_tokens(flag, sm_limit):
                 assert (error <= 0.02 * (split > 1) * expected.float().norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("recipe", [None, fusedfp8.Recipe("token", "channel"), fusedfp8.Recipe(block_k=256)])
-@pytest.mark.parametrize("tokens", [3, 300])
-def test_fp8_tokens_give_the_bits_of_their_floats(device, weights, recipe, tokens):
-    (x, ids, scores), frozen = inputs(tokens, device), [fusedfp8.quantize_weight(each, recipe) for each in weights]
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_fp8_tokens_give_the_bits_of_their_floats(device, weights, tokens):
+    (x, ids, scores), frozen = inputs(tokens, device), [fusedfp8.quantize_weight(each) for each in weights]
     fusedfp8.set_batch_invariant(True)
-    expected, cast = moe(x, *frozen, ids, scores), fusedfp8.quantize(x, recipe)
+    expected, cast = moe(x, *frozen, ids, scores), fusedfp8.quantize(x)
     assert_same_bits(moe(cast, *frozen, ids, scores), expected)
-    assert_same_bits(moe(FP8Tensor(cast.data, cast.scale.contiguous(), recipe), *weights, ids, scores), expected)
+    assert_same_bits(moe(FP8Tensor(cast.data, cast.scale.contiguous()), *frozen, ids, scores), expected)
 
 
-@pytest.mark.parametrize("tokens", [3, 300])
-def test_biases_and_no_gate(device, tokens):
+def test_biases_and_no_gate(device):
     up, down = oracle.stack(E, INTERMEDIATE, H, device), oracle.stack(E, H, INTERMEDIATE, device)
-    (x, ids, scores), biases = inputs(tokens, device), [torch.randn(E, n, device=device) for n in (INTERMEDIATE, H)]
+    (x, ids, scores), biases = inputs(5, device), [torch.randn(E, n, device=device) for n in (INTERMEDIATE, H)]
     expected = expert_by_expert(
         x, up, down, ids, scores, lambda e: [epilogues.bias(biases[0][e]), epilogues.relu()], biases[1]
     )

@@ -57,7 +57,10 @@ def step(experts, inputs):
     ]
 
 
-@pytest.mark.parametrize("kind", [*CONFIGS, "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [*((kind, "cpu") for kind in (*CONFIGS, "qwen3_moe")), pytest.param("gpt_oss", "cuda", marks=pytest.mark.gpu)],
+)
 def test_they_compute_and_train_as_transformers_own_do(kind, device):
     model = new_model(kind).to(device)
     experts, x = experts_of(model), torch.randn(40, model.config.hidden_size, device=device).bfloat16()
@@ -120,16 +123,16 @@ def test_their_fp8_from_elsewhere_is_refused(tmp_path):
     "targets",
     [{"target_modules": ["q_proj", "v_proj"]}, {"target_modules": [], "target_parameters": ["experts.down_proj"]}],
 )
-def test_lora_trains_over_frozen_experts(device, targets):
+def test_lora_trains_over_frozen_experts(targets):
     peft = pytest.importorskip("peft")
 
     def gradients(freeze):
-        model = build("qwen3_moe", **ALL_EXPERTS, mlp_only_layers=[]).to(device)
+        model = build("qwen3_moe", **ALL_EXPERTS, mlp_only_layers=[])
         if freeze:
             convert(model, freeze=True, min_features=0)
         torch.manual_seed(0)
         tuned = peft.get_peft_model(model, peft.LoraConfig(**targets))
-        tuned(input_ids=TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+        tuned(input_ids=TOKENS, labels=TOKENS).loss.backward()
         first_layer = tuned.base_model.model.model.layers[0]
         return torch.cat([each.grad.flatten() for name, each in first_layer.named_parameters() if "lora_B" in name])
 

@@ -25,7 +25,7 @@ class Groups(NamedTuple):
     bounds: torch.Tensor  # where each expert's rows end; or, masked, how many it has
     masked: bool = False
     expected_rows: int = 0  # for each expert, if the caller knows; it only guides the choice of kernel
-    sources: torch.Tensor | None = None  # the row of x behind each sorted row
+    sources: torch.Tensor | None = None  # the row of x behind each sorted row; x is then FP8
     tail_is_read: bool = True  # whether sorted rows past the last bound must be zeros
 
 

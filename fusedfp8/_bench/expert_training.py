@@ -1,7 +1,7 @@
 """An expert layer's forward and backward pass, beside compiled BF16 and separate casts around DeepGEMM."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from .baselines import CastTokens, launch_small_kernel
 from .experts import TOP_K, Layout, random_routing
 from .linear import random_bf16
 from .timing import Contender, Method, Row, race
+from .warming import Job
 
 STANDARD_STEPS = ((16384, 128, 2048, 768), (16384, 32, 7168, 2048))
+UNFUSED = "casts + DeepGEMM"
 
 # Takes x, gate_up, down, the routing weights and dy. Gives the output, and the gradients of the first four.
 Step = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
@@ -114,12 +116,29 @@ def random_step(tokens: int, experts: int, hidden: int, intermediate: int) -> tu
     return ids, [random_bf16(tokens, hidden), *stacks, scores, random_bf16(tokens, hidden)]
 
 
+def _steps(ids: Tensor, gate_up: Tensor, down: Tensor) -> dict[str, Callable[[], Step]]:
+    """What makes each contender."""
+    steps: dict[str, Callable[[], Step]] = {"fused": lambda: fused(ids), "BF16": lambda: in_bf16(ids, len(down))}
+    if baselines.deep_gemm() is not None and down.shape[1] % BLOCK == down.shape[2] % BLOCK == 0:
+        steps[UNFUSED] = lambda: Unfused(ids, gate_up, down)
+    return steps
+
+
+def _compile_step(name: str, *case: int) -> None:
+    ids, inputs = random_step(*case)
+    if make := _steps(ids, *inputs[1:3]).get(name):
+        make()(*inputs)
+    torch.cuda.synchronize()
+
+
+def compile_jobs(cases: Iterable[tuple[int, ...]]) -> list[Job]:
+    return [functools.partial(_compile_step, name, *case) for case in cases for name in ("fused", "BF16", UNFUSED)]
+
+
 def against_bf16(tokens: int, experts: int, hidden: int, intermediate: int, method: Method) -> Row:
     """One set of operands serves every call: the standard ones are many times the size of L2."""
     ids, inputs = random_step(tokens, experts, hidden, intermediate)
-    steps = {"fused": fused(ids), "BF16": in_bf16(ids, experts)}
-    if baselines.deep_gemm() is not None and hidden % BLOCK == intermediate % BLOCK == 0:
-        steps["casts + DeepGEMM"] = Unfused(ids, *inputs[1:3])
+    steps = {name: make() for name, make in _steps(ids, *inputs[1:3]).items()}
 
     def contender(step: Step) -> Contender:
         return lambda _: step(*inputs)

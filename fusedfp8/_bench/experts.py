@@ -1,7 +1,8 @@
 """Expert layers and grouped GEMMs, beside BF16 and separate casts around DeepGEMM."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -15,6 +16,7 @@ from . import baselines
 from .baselines import CastTokens, launch_small_kernel
 from .linear import random_bf16
 from .timing import Contender, Method, Row, copies_for, race
+from .warming import Job
 
 # Tokens, experts, hidden, intermediate: Qwen3-30B-A3B, and an eighth of DeepSeek-V3's experts.
 STANDARD_LAYERS = (
@@ -88,9 +90,10 @@ def random_routing(tokens: int, experts: int, top_k: int, skewed: bool) -> tuple
     return ids, torch.rand(ids.shape, device="cuda").softmax(-1)
 
 
-def layer_against_unfused(
-    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, skewed: bool = False, top_k: int = TOP_K
-) -> Row:
+def _warm_layers(
+    tokens: int, experts: int, hidden: int, intermediate: int, skewed: bool, top_k: int
+) -> list[dict[str, functools.partial[torch.Tensor]]]:
+    """Every contender, on each set of operands."""
     expert_bytes, shapes = 3 * hidden * intermediate, ((2 * intermediate, hidden), (hidden, intermediate))
     stacks = [
         [random_bf16(experts, *shape) / 64 for shape in shapes] for _ in range(copies_for(experts * expert_bytes))
@@ -117,6 +120,22 @@ def layer_against_unfused(
     for each in copies:  # another routing can need another of DeepGEMM's kernels
         for run in each.values():
             run()
+    torch.cuda.synchronize()
+    return copies
+
+
+def _compile_layer(*case: Any) -> None:
+    _warm_layers(*case)
+
+
+def compile_jobs(cases: Iterable[tuple[int, ...]], skewed: bool = False, top_k: int = TOP_K) -> list[Job]:
+    return [functools.partial(_compile_layer, *case, skewed, top_k) for case in cases]
+
+
+def layer_against_unfused(
+    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, skewed: bool = False, top_k: int = TOP_K
+) -> Row:
+    copies = _warm_layers(tokens, experts, hidden, intermediate, skewed, top_k)
 
     def contender(name: str) -> Contender:
         return lambda i: copies[i][name]()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from rich import box
@@ -50,6 +50,11 @@ def every(tokens: Iterable[int], shapes: Collection[tuple[int, ...]]) -> list[tu
     return [(m, *shape) for m in tokens for shape in shapes]
 
 
+def expert_suite(cases: Sequence[tuple[int, ...]], help: str, **routing: Any) -> Suite:
+    measure = functools.partial(experts.layer_against_unfused, **routing)
+    return Suite(measure, cases, help, functools.partial(experts.compile_jobs, **routing))
+
+
 SUITES = {
     "block": Suite(
         block.against_engine,
@@ -64,16 +69,15 @@ SUITES = {
         linear.compile_jobs,
     ),
     "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
-    "moe": Suite(experts.layer_against_unfused, experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
-    "moe-skewed": Suite(
-        functools.partial(experts.layer_against_unfused, skewed=True), experts.STANDARD_LAYERS, "with uneven routing"
+    "moe": expert_suite(experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
+    "moe-skewed": expert_suite(experts.STANDARD_LAYERS, "with uneven routing", skewed=True),
+    "moe-thin": expert_suite(experts.THIN_LAYERS, "top 9 of thin experts", top_k=experts.THIN_TOP_K),
+    "moe-training": Suite(
+        expert_training.against_bf16,
+        expert_training.STANDARD_STEPS,
+        "top 8, forward and backward",
+        expert_training.compile_jobs,
     ),
-    "moe-thin": Suite(
-        functools.partial(experts.layer_against_unfused, top_k=experts.THIN_TOP_K),
-        experts.THIN_LAYERS,
-        "top 9 of thin experts",
-    ),
-    "moe-training": Suite(expert_training.against_bf16, expert_training.STANDARD_STEPS, "top 8, forward and backward"),
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
     "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
     "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),

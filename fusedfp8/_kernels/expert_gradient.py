@@ -1,6 +1,5 @@
 """Launches the experts' weight gradient: one GEMM for each expert, grouped along K. See `experts/gradient_cast.cuh`."""
 
-import functools
 import math
 
 import torch
@@ -32,9 +31,8 @@ from .launcher import NO_TRAINING, PADDING, SCRATCH, one_struct
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
 from .problem import Problem
 
-# The tokens' pass casts the weights too, so the loader finds them as FP8.
-_config = functools.partial(Config, token_source=Source.SHARED_PASS, weight_source=Source.FP8, lean_producers=True)
-PAIRED, ALONE = _config(256, 128, multicast="tokens"), _config(128, 128)
+# For each element of the output, in ratio. 256x128 is no faster, and is short of registers.
+TILE_TIMES = {(256, 112): 1.0, (128, 128): 1.07}
 
 
 def problem_of(dy: Tensor, x: Tensor, experts: int, dtype: torch.dtype, recipe: Recipe) -> Problem:
@@ -42,9 +40,10 @@ def problem_of(dy: Tensor, x: Tensor, experts: int, dtype: torch.dtype, recipe: 
     return Problem(x.shape[1], 0, dy.dtype, x.dtype, dtype, **facts)  # type: ignore[arg-type]
 
 
-def gradient_menu(problem: Problem) -> tuple[Config, ...]:
-    """The faster first. All give the same bits."""
-    return (PAIRED, ALONE) if min(problem.fixed_m, problem.n) > BLOCK else (ALONE,)
+def config_of(problem: Problem) -> Config:
+    """The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here."""
+    tile = min(TILE_TIMES, key=lambda t: TILE_TIMES[t] * round_up(problem.fixed_m, t[0]) * round_up(problem.n, t[1]))
+    return Config(*tile, Source.SHARED_PASS, Source.FP8, lean_producers=True)
 
 
 class ExpertGradient:
@@ -54,19 +53,16 @@ class ExpertGradient:
         self.problem, self.device = problem, device
         card = launcher.sm_count(device)
         sms = min(card, settings.current.sm_limit or card)
-        config = next(each for each in gradient_menu(problem) if sms > 1 or not each.multicast)
+        config = config_of(problem)
         self.kernel = driver.on_device(device, Kernel, problem, config, device)
         self.next_may_start = NextKernel.AT_END if sms < card else NextKernel.AT_START
 
-        cluster = 2 if config.multicast else 1
-        cluster_tokens = config.tile_m * (1 + (config.multicast == "weights"))
-        cluster_columns = config.tile_n * (1 + (config.multicast == "tokens"))
-        down, across = ceil_div(problem.fixed_m, cluster_tokens), ceil_div(problem.n, cluster_columns)
-        clusters = min(sms // cluster, problem.experts * down * across)
+        down, across = ceil_div(problem.fixed_m, config.tile_m), ceil_div(problem.n, config.tile_n)
+        ctas = min(sms, problem.experts * down * across)
         # A wave that is about square reads the least memory.
-        self.tiles = raster(down, across, min(down, math.ceil(math.sqrt(clusters * cluster_columns / cluster_tokens))))
+        self.tiles = raster(down, across, min(down, math.ceil(math.sqrt(ctas * config.tile_n / config.tile_m))))
         self.tiles.count *= problem.experts
-        self.grid = driver.Grid((cluster, clusters), self.kernel.threads, self.kernel.layout.shared_bytes, cluster > 1)
+        self.grid = driver.Grid((1, ctas), self.kernel.threads, self.kernel.layout.shared_bytes)
 
     def __call__(
         self, dy: Tensor, dy_sources: Tensor | None, x: Tensor, x_sources: Tensor | None, offsets: Tensor
@@ -79,8 +75,8 @@ class ExpertGradient:
         held: list[Tensor] = [offsets.contiguous()]
         out = dy.new_empty((problem.experts, problem.fixed_m, problem.n), dtype=problem.out_dtype)
         parts = (
-            _operand(dy, dy_sources, k_blocks, config.tile_m, config.multicast == "tokens", held),
-            _operand(x, x_sources, k_blocks, config.tile_n, config.multicast == "weights", held),
+            _operand(dy, dy_sources, k_blocks, config.tile_m, held),
+            _operand(x, x_sources, k_blocks, config.tile_n, held),
             self._product(out),
             self._plan(tokens, k_blocks),
             SCRATCH.pack(counters.counters_for(self.device, stream), 0),
@@ -106,9 +102,7 @@ class ExpertGradient:
         return Plan(self.tiles, *[divisor(1)] * 3, token_pass, next_may_start=self.next_may_start, k=tokens)
 
 
-def _operand(
-    floats: Tensor, sources: Tensor | None, k_blocks: int, tile_rows: int, in_halves: bool, held: list[Tensor]
-) -> bytes:
+def _operand(floats: Tensor, sources: Tensor | None, k_blocks: int, tile_rows: int, held: list[Tensor]) -> bytes:
     """With room for its transposed copy, which is added to `held`."""
     rows: Rows = locate_rows(floats, held)
     width, k, scale_stride = floats.shape[1], k_blocks * BLOCK, scale_block_stride(floats.shape[1])
@@ -119,6 +113,6 @@ def _operand(
     if sources is not None:
         held.append(sources.contiguous())
         matrix.sources = held[-1].data_ptr()
-    values_map = matrix_map(values, 1, (width, k), k, (tile_rows // (1 + in_halves), BLOCK), SWIZZLED)
+    values_map = matrix_map(values, 1, (width, k), k, (tile_rows, BLOCK), SWIZZLED)
     scale_map = matrix_map(values + value_bytes, 4, (k_blocks, width), scale_stride, (1, tile_rows), PLAIN)
     return b"".join((values_map, scale_map, Input(matrix, tile_rows * (BLOCK + 4), True)))

@@ -10,10 +10,11 @@ from .source import combine_source, swiglu_gradient_source
 SORT_THREADS, COMBINE_THREADS, GRADIENT_WARPS = 1024, 128, 4
 # Each CTA of the sort reads every id, so more of them would only crowd L2.
 MOST_SORT_CTAS = 32
+LEAST_SORT_SHARE = 256  # choices; a CTA's warps place theirs one after another
 
 
 def sort_grid(choices: int) -> Grid:
-    return Grid((min(MOST_SORT_CTAS, ceil_div(choices, SORT_THREADS)), 1), SORT_THREADS)
+    return Grid((min(MOST_SORT_CTAS, ceil_div(choices, LEAST_SORT_SHARE)), 1), SORT_THREADS)
 
 
 def combine_grid(tokens: int, width: int) -> Grid:

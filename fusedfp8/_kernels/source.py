@@ -99,7 +99,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
     if problem.as_compiled != problem:
         return gemm_source(problem.as_compiled, config)
     layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
-    read_again = problem.gathered or whole_rows or problem.may_copy_transposed
+    read_again = whole_rows or problem.may_copy_transposed
     tokens = Operand(
         problem.x_dtype,
         config.token_source,

@@ -204,6 +204,12 @@ def _check_groups(call: LinearCall, groups: Groups) -> None:
     sources = groups.sources
     if sources is not None and (sources.dtype, sources.ndim, sources.device) != (torch.int32, 1, x.device):
         raise ValueError("sources must be an int32 vector on x's device")
+    if sources is not None and (call.x_scale is None or Kind.PerElement in _kinds(call)):
+        raise ValueError("sources go only with FP8 tokens, and with no PerElement operand")
+
+
+def _kinds(call: LinearCall) -> list[Kind]:
+    return [parameter.kind for op, _ in call.chain.steps() for parameter in op.parameters]
 
 
 def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor, recipe: Recipe) -> None:

@@ -84,30 +84,22 @@ DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int cou
     const int block_in_span = block_in_warp() % SPAN;
     RawBlock<Operand> held[DEPTH];
 
-    // Gathered, each lane looks up one row of a strip, well before the loads that need it.
-    auto look_up_sources = [&](Strip strip) {
-        return Operand::GATHERED ? matrix.sources[min(strip.row + lane_index() % STRIP_ROWS, strip.end_row - 1)] : 0;
-    };
-    auto load = [&](Strip strip, int sources, int step) {
-        const int row_in_strip = step * STEP_ROWS + row_in_step;
-        const int row = Operand::GATHERED ? __shfl_sync(ALL_LANES, sources, row_in_strip)
-                                          : min(strip.row + row_in_strip, strip.end_row - 1);
+    auto load = [&](Strip strip, int step) {
+        const int row = min(strip.row + step * STEP_ROWS + row_in_step, strip.end_row - 1);
         held[step % DEPTH].load(matrix, row, strip.k_block + block_in_span);
     };
 
     Strip strip = strip_at(0);
-    int sources = look_up_sources(strip);
-    UNROLL for (int step = 0; step < DEPTH; ++step) load(strip, sources, step);
+    UNROLL for (int step = 0; step < DEPTH; ++step) load(strip, step);
     NO_UNROLL for (int next = 1; next <= count; ++next) {
         const Strip next_strip = strip_at(next);
-        const int next_sources = next < count ? look_up_sources(next_strip) : 0;
         UNROLL for (int step = 0; step < STEPS; ++step) {
             const int row = strip.row + step * STEP_ROWS + row_in_step;
             const int k_block = strip.k_block + block_in_span;
             const Row real_row = {min(row, strip.end_row - 1), strip.expert};
             const EncodedBlock encoded = held[step % DEPTH].cast(operands, real_row, k_block);
-            if (step + DEPTH < STEPS) load(strip, sources, step + DEPTH);
-            else if (next < count) load(next_strip, next_sources, step + DEPTH - STEPS);
+            if (step + DEPTH < STEPS) load(strip, step + DEPTH);
+            else if (next < count) load(next_strip, step + DEPTH - STEPS);
 
             encoded.store<Operand>(matrix, row, strip.end_row, k_block);
             const bool stores_scale = lane_index() % (BLOCK_LANES * SPAN) == 0 && row < strip.end_row;
@@ -116,7 +108,6 @@ DEVICE void cast_strips(const Matrix& matrix, const OpOperand* operands, int cou
             store_block_sum<Operand>(matrix, row, strip.end_row, k_block, encoded.sum);
         }
         strip = next_strip;
-        sources = next_sources;
     }
 }
 
@@ -126,18 +117,17 @@ template <class Operand> DEVICE void cast_whole_row(const Matrix& matrix, const 
     constexpr int K_BLOCKS = Operand::k_blocks();
     constexpr int DEPTH = smaller(RawBlock<Operand>::IN_FLIGHT, ceil_div(K_BLOCKS, BLOCKS_PER_WARP));
     constexpr int HELD_BLOCKS = DEPTH * BLOCKS_PER_WARP;
-    const int source = Operand::GATHERED ? matrix.sources[row.index] : row.index;
     auto k_block_at = [](int first, int step) { return first + step * BLOCKS_PER_WARP + block_in_warp(); };
 
     RawBlock<Operand> held[DEPTH];
-    UNROLL for (int step = 0; step < DEPTH; ++step) held[step].load(matrix, source, k_block_at(0, step));
+    UNROLL for (int step = 0; step < DEPTH; ++step) held[step].load(matrix, row.index, k_block_at(0, step));
     Magnitude amax = 0;
     NO_UNROLL for (int first = 0; first < K_BLOCKS; first += HELD_BLOCKS) {
         UNROLL for (int step = 0; step < DEPTH; ++step) {
             float unused = 0;
             amax = max(amax, held[step].after_prologue(operands, row, k_block_at(first, step), unused).amax());
             const int next = first + HELD_BLOCKS < K_BLOCKS ? first + HELD_BLOCKS : 0;
-            if (K_BLOCKS > HELD_BLOCKS) held[step].load(matrix, source, k_block_at(next, step));
+            if (K_BLOCKS > HELD_BLOCKS) held[step].load(matrix, row.index, k_block_at(next, step));
         }
     }
 
@@ -147,7 +137,7 @@ template <class Operand> DEVICE void cast_whole_row(const Matrix& matrix, const 
             const int k_block = k_block_at(first, step);
             float sum = 0;
             const auto encoded = EncodedBlock::of(held[step].after_prologue(operands, row, k_block, sum), scale);
-            if (first + HELD_BLOCKS < K_BLOCKS) held[step].load(matrix, source, k_block_at(first + HELD_BLOCKS, step));
+            if (first + HELD_BLOCKS < K_BLOCKS) held[step].load(matrix, row.index, k_block_at(first + HELD_BLOCKS, step));
             encoded.template store<Operand>(matrix, row.index, row.index + 1, k_block);
             store_block_sum<Operand>(matrix, row.index, row.index + 1, k_block, sum);
         }

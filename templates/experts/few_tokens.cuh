@@ -1,8 +1,8 @@
-// The end of an expert layer for a few tokens, in its second GEMM.
+// An expert layer for a few tokens, which is only its two GEMMs.
 //
-// The narrowest tile holds all the tokens, so every chosen expert multiplies them all, and nothing is sorted. A CTA
-// that has stored its tiles bumps a counter for each one's columns. The last to do so adds up those columns of every
-// token's own experts. No CTA waits for another.
+// The narrowest tile holds all the tokens, so every chosen expert multiplies them all, and nothing is sorted. A CTA of
+// the second GEMM that has stored its tiles bumps a counter for each one's columns. The last to do so adds up those
+// columns of every token's own experts. No CTA waits for another.
 #pragma once
 #include "experts/weighted_sum.cuh"
 #include "gemm/scheduler.cuh"
@@ -13,24 +13,51 @@ DEVICE float load_choice_weight(const Choices& choices, int index) {
     return choices.weight_type == FloatType::BF16 ? Vector<BF16, 2>{bits}[0] : Vector<FP16, 2>{bits}[0];
 }
 
-// By one warp: a tile's columns of one token. Each lane looks up one choice, so the host allows at most 32.
-template <class G> DEVICE void combine_columns(Context<G> context, int token, int first_column) {
-    using Out = typename G::Out;
-    constexpr int WIDTH = G::width(0), BATCH = sizeof(Out) == 2 ? 10 : 5;
-    const ExpertRows& experts = context.args.expert_rows;
-    const int top_k = experts.choices.top_k;
-    const int my_choice = token * top_k + min(lane_index(), top_k - 1);
-    const u32 id = experts.bounds.clamped(my_choice, -1, G::EXPERTS);
-    const float my_weight = load_choice_weight(experts.choices, my_choice);
-    const int my_row = id < G::EXPERTS ? context.shared.experts.rows.before(id) + token : -1;
+// By the first GEMM's loader, after its last tile. Memory would idle from when its stages have been read until the second
+// GEMM has started, so each busy CTA then asks for a share of every chosen expert's second weight.
+template <class G> DEVICE void prefetch_down(Context<G> context, PipelineState<G> state) {
+    const Choices& choices = context.args.expert_rows.choices;
+    const auto& table = context.shared.experts;
+    if (choices.down_bytes == 0 || cluster_index() >= table.tiles.count) return;
+    const u32 busy_ctas = min(table.tiles.count, cluster_count()) * context.args.plan.split.value;
+    const u32 share = ceil_div(choices.down_bytes, 128 * busy_ctas) * 128;
+    const u32 first = cta_index() * share;
+    if (first >= choices.down_bytes) return;
 
-    const Out* rows = (const Out*)context.args.products[0].matrix.floats;
-    Out* out = advance((Out*)experts.choices.combined, token, WIDTH);
-    auto row_of = [&](int choice) { return __shfl_sync(ALL_LANES, my_row, choice); };
-    auto weight_of = [&](int choice) { return __shfl_sync(ALL_LANES, my_weight, choice); };
-    NO_UNROLL for (int column = first_column; column < first_column + G::TILE_COLUMNS; column += BLOCK)
-        store_weighted_sum<4, BATCH, WIDTH>(out, rows, {column + 4 * lane_index()}, top_k, row_of, weight_of);
+    state.advance_by(G::STAGES - 1);  // to the last stage that it filled
+    Pipeline<G>{context.shared}.producer_acquire(state);
+    NO_UNROLL for (int live = 0; live < table.live_experts.total(); ++live) {
+        const u8* weight = advance(choices.down, table.live_experts.owner(live), choices.down_bytes);
+        if (lane_index() == 0) prefetch_bytes(weight + first, min(share, choices.down_bytes - first));
+    }
 }
+
+// One token's choices, a lane for each. So the host allows at most 32.
+template <class G> struct TokenChoices {
+    using Out = typename G::Out;
+    static constexpr int WIDTH = G::width(0), BATCH = sizeof(Out) == 2 ? 10 : 5;
+    const Context<G> context;
+    const Choices& choices = context.args.expert_rows.choices;
+    int token, row;
+    float weight;
+
+    DEVICE TokenChoices(Context<G> context, int token) : context(context), token(token) {
+        const int choice = token * choices.top_k + min(lane_index(), choices.top_k - 1);
+        const u32 id = context.args.expert_rows.bounds.clamped(choice, -1, G::EXPERTS);
+        weight = load_choice_weight(choices, choice);
+        row = id < G::EXPERTS ? context.shared.experts.rows.before(id) + token : -1;
+    }
+
+    // Of 128 columns.
+    DEVICE void store_sum(int first_column) const {
+        const Out* rows = (const Out*)context.args.products[0].matrix.floats;
+        Out* out = advance((Out*)choices.combined, token, WIDTH);
+        auto row_of = [&](int choice) { return __shfl_sync(ALL_LANES, row, choice); };
+        auto weight_of = [&](int choice) { return __shfl_sync(ALL_LANES, weight, choice); };
+        const Column column = {first_column + 4 * lane_index()};
+        store_weighted_sum<4, BATCH, WIDTH>(out, rows, column, choices.top_k, row_of, weight_of);
+    }
+};
 
 // Whether this CTA was the last with a part in those columns. The last leaves their counter zeroed.
 template <class G> DEVICE bool finishes_columns(Context<G> context, int column_tile) {
@@ -43,6 +70,7 @@ template <class G> DEVICE bool finishes_columns(Context<G> context, int column_t
 
 // By the math warps, after their last tile. The first counts 32 tiles at a time, one in each lane.
 template <class G, class Consumers> DEVICE void combine_finished_columns(Context<G> context, Consumers consumers) {
+    static_assert(G::TILE_M <= Consumers::WARPS);
     static_assert(G::SPLIT_K && !G::HAS_SHARED_PASS, "its stores must be ordinary ones, and the counters free");
     const Choices& choices = context.args.expert_rows.choices;
     const Raster& tiles = context.shared.experts.tiles;
@@ -51,6 +79,10 @@ template <class G, class Consumers> DEVICE void combine_finished_columns(Context
             ((typename G::Out*)choices.combined)[i] = {};
     }
 
+    // A warp keeps to one token, and shares its blocks of columns with that token's other warps.
+    constexpr int BLOCKS = G::TILE_COLUMNS / BLOCK;  // in a tile
+    const TokenChoices<G> own(context, consumers.warp % choices.tokens);
+    const int warps_of_token = ceil_div(Consumers::WARPS - own.token, choices.tokens);
     int& finished_lanes = context.shared.token_ticket;
     NO_UNROLL for (u32 first = cluster_index(); first < tiles.count; first += 32 * cluster_count()) {
         const u32 index = first + lane_index() * cluster_count();
@@ -63,10 +95,9 @@ template <class G, class Consumers> DEVICE void combine_finished_columns(Context
         consumers.sync();  // the acquire, before any warp's loads
 
         const u32 lanes = finished_lanes;
-        NO_UNROLL for (int item = consumers.warp; item < __popc(lanes) * choices.tokens; item += Consumers::WARPS) {
-            const int lane = __fns(lanes, 0, item / choices.tokens + 1);
-            const int column = __shfl_sync(ALL_LANES, column_tile, lane) * G::TILE_COLUMNS;
-            combine_columns(context, item % choices.tokens, column);
+        NO_UNROLL for (int block = consumers.warp / choices.tokens; block < __popc(lanes) * BLOCKS; block += warps_of_token) {
+            const int lane = __fns(lanes, 0, block / BLOCKS + 1);
+            own.store_sum(__shfl_sync(ALL_LANES, column_tile, lane) * G::TILE_COLUMNS + block % BLOCKS * BLOCK);
         }
     }
 }

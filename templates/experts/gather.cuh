@@ -46,7 +46,7 @@ template <class G> struct GatheredRows {
 };
 
 template <class G> DEVICE void gather_tokens(Context<G> context, int cast_warp) {
-    static_assert(!G::Tokens::MULTICAST);
+    static_assert(G::Tokens::SOURCE == Source::FP8 && !G::Tokens::MULTICAST && !G::STAGES_OPERAND);
     auto& shared = context.shared;
     const Pipeline<G> pipeline = {shared};
     PipelineState<G> state;
@@ -68,4 +68,5 @@ template <class G> DEVICE void gather_tokens(Context<G> context, int cast_warp) 
         }
     }
     wait_for_copies();
+    __syncwarp();
 }

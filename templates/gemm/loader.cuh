@@ -1,6 +1,7 @@
 // The loader warp fills the pipeline. One lane drives TMA; the whole warp polls the shared pass and fetches the scales
 // that TMA cannot address.
 #pragma once
+#include "experts/few_tokens.cuh"
 #include "gemm/output_buffers.cuh"
 #include "gemm/shared_pass.cuh"
 
@@ -193,6 +194,7 @@ template <class G> struct Loader {
         if (G::PAIRED) context.wait_for_cluster();
         for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) load_tile(scheduler.tile());
         if (args.plan.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
+        if constexpr (G::SHARES_TOKENS) prefetch_down(context, state);
         if (!G::PAIRED) context.wait_for_cluster();
         depart(context, G::LOADER_WARP);
         if constexpr (G::PAIRED) {  // a CTA must outlive its partner's signals to its barriers

@@ -39,7 +39,7 @@ template <class Description> struct GemmTraits : Description {
 
     static constexpr bool HAS_EXPERTS = D::GROUPING == Grouping::M;
     static constexpr bool SUMS_BY_EXPERT = D::GROUPING == Grouping::K && D::EXPERTS > 0;
-    static constexpr bool GATHERS_TOKENS = Tokens::GATHERED && Tokens::SOURCE == Source::FP8;
+    static constexpr bool GATHERS_TOKENS = Tokens::GATHERED;
     static constexpr bool HAS_SHARED_PASS =
         Tokens::SOURCE == Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS;
     static constexpr bool CASTS_TOKENS_IN_STAGE = Tokens::SOURCE == Source::IN_STAGE;

@@ -10,6 +10,11 @@ DEVICE void tma_prefetch(const TensorMap& map, int column, int row) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
 }
 
+// Both are multiples of 16.
+DEVICE void prefetch_bytes(const u8* from, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // With TO_PAIR, one read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
 // It names no eviction policy. With one, even the normal one, data that many SMs read arrives at half the rate.
 template <bool TO_PAIR>
@@ -64,9 +69,9 @@ DEVICE void copy_float(float* to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// It reads `bytes` of them, and the rest become zeros.
+// It reads `bytes` of them, and the rest become zeros. A miss also brings the next k-block's line into L2.
 DEVICE void copy_16_bytes_if(bool condition, u8* to, const u8* from, int bytes) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3;}"
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::256B [%1], [%2], 16, %3;}"
                  ::"r"((int)condition), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
