@@ -16,7 +16,7 @@ template <class G> struct OutputBuffers {
     // A tile fills them row by row.
     static constexpr int ACROSS = G::TILE_COLUMNS / CHUNK_COLUMNS, PER_TILE = G::TILE_M / ROWS * ACROSS;
 
-    static constexpr int OWN = G::OUTPUT_BYTES / BYTES;
+    static constexpr int OWN = G::CHUNK_BYTES > 0 ? G::OUTPUT_BYTES / BYTES : 1;  // without chunks, none is used
     static constexpr int IN_WEIGHTS = G::WEIGHT_STAGE_BYTES / BYTES, IN_TOKENS = G::TOKEN_STAGE_BYTES / BYTES;
     static_assert(!G::STAGES_OPERAND || PER_TILE <= IN_WEIGHTS + IN_TOKENS + OWN);
 
