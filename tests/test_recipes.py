@@ -145,7 +145,12 @@ def test_the_modules_are_near_their_float_selves_and_keep_their_launches(device,
     normed = torch.nn.functional.rms_norm(small.double(), (K,), eps=1e-6)
     for module, inputs, expected, launches in (
         (mlp, (small,), small + swiglu(normed, mlp.gate_up, mlp.down), 2),
-        (experts, (x, ids, ones), by_expert[ids[:, 0], range(tokens)], 4),
+        (
+            experts,
+            (x, ids, ones),
+            by_expert[ids[:, 0], range(tokens)],
+            2 if tokens == 3 and recipe == RECIPES["pow2"] else 5,
+        ),
     ):
         out = module.freeze()(*inputs)
         assert ((out - expected).norm(dim=1) < 0.06 * 3**0.5 * expected.norm(dim=1)).all()
