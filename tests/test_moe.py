@@ -84,7 +84,7 @@ def test_every_kernel_for_a_few_tokens(flag, sm_limit):
     first = problem_of(run)
     problem = first if flag == "shares_tokens" else Problem(1168, 400, FP8, experts=40, combines=True)
     for config in legal_configs(problem):
-        for split in splits_of(problem, config)[: sm_limit or None]:
+        for split in [each for each in splits_of(problem, config) if each <= (sm_limit or each)]:
             with forced(problem, config, split), oracle.naming(f"{config.name}, split {split}"):
                 error = (run() - expected).float().norm(dim=1)
                 assert (error <= 0.02 * (split > 1) * expected.float().norm(dim=1)).all()
