@@ -135,4 +135,5 @@ def moe_arguments(call: MoECall) -> tuple[Any, ...]:
 def moe_call(*arguments: Any) -> MoECall:
     """The dispatcher leaves out last arguments that have their defaults."""
     text, tensors, numbers, out_dtype, recipe, *rest = arguments[7:MOE_COUNT]
-    return MoECall(*[*arguments[:7], Chain(text, tensors, numbers), out_dtype, recipe_of(recipe), *rest])
+    fields: list[Any] = [*arguments[:7], Chain(text, tensors, numbers), out_dtype, recipe_of(recipe), *rest]
+    return MoECall(*fields)
