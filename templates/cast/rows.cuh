@@ -137,7 +137,8 @@ template <class Operand> DEVICE void cast_whole_row(const Matrix& matrix, const 
             const int k_block = k_block_at(first, step);
             float sum = 0;
             const auto encoded = EncodedBlock::of(held[step].after_prologue(operands, row, k_block, sum), scale);
-            if (first + HELD_BLOCKS < K_BLOCKS) held[step].load(matrix, row.index, k_block_at(first + HELD_BLOCKS, step));
+            const int next = first + HELD_BLOCKS;
+            if (next < K_BLOCKS) held[step].load(matrix, row.index, k_block_at(next, step));
             encoded.template store<Operand>(matrix, row.index, row.index + 1, k_block);
             store_block_sum<Operand>(matrix, row.index, row.index + 1, k_block, sum);
         }

@@ -13,8 +13,8 @@ DEVICE float load_choice_weight(const Choices& choices, int index) {
     return choices.weight_type == FloatType::BF16 ? Vector<BF16, 2>{bits}[0] : Vector<FP16, 2>{bits}[0];
 }
 
-// By the first GEMM's loader, after its last tile. Memory would idle from when its stages have been read until the second
-// GEMM has started, so each busy CTA then asks for a share of every chosen expert's second weight.
+// By the first GEMM's loader, after its last tile. Memory would idle from when its stages have been read until the
+// second GEMM has started, so each busy CTA then asks for a share of every chosen expert's second weight.
 template <class G> DEVICE void prefetch_down(Context<G> context, PipelineState<G> state) {
     const Choices& choices = context.args.expert_rows.choices;
     const auto& table = context.shared.experts;
@@ -95,7 +95,8 @@ template <class G, class Consumers> DEVICE void combine_finished_columns(Context
         consumers.sync();  // the acquire, before any warp's loads
 
         const u32 lanes = finished_lanes;
-        NO_UNROLL for (int block = consumers.warp / choices.tokens; block < __popc(lanes) * BLOCKS; block += warps_of_token) {
+        const int blocks = __popc(lanes) * BLOCKS;
+        NO_UNROLL for (int block = consumers.warp / choices.tokens; block < blocks; block += warps_of_token) {
             const int lane = __fns(lanes, 0, block / BLOCKS + 1);
             own.store_sum(__shfl_sync(ALL_LANES, column_tile, lane) * G::TILE_COLUMNS + block % BLOCKS * BLOCK);
         }

@@ -29,7 +29,8 @@ template <class Operand> DEVICE void cast_strip_of_run(const Matrix& matrix, Row
                 const T* floats = advance((const T*)matrix.floats, row, matrix.float_stride);
                 const Column column = {SourcePatch::lane_left(left)};
                 if (row >= 0)
-                    patch[p].row[i] = stream_vector<COLUMNS, Operand::ROWS, SourcePatch::HAS_EDGE, false>(floats, column);
+                    patch[p].row[i] =
+                        stream_vector<COLUMNS, Operand::ROWS, SourcePatch::HAS_EDGE, false>(floats, column);
             }
         }
 

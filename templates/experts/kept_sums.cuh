@@ -54,7 +54,8 @@ DEVICE void keep_sums(Context<G> context, Consumers consumers, const Tile<G>& ti
                     eight.word[group] = round_vector<BF16, 2>(pair).word[0];
                 }
                 transpose_among_four(eight.word);
-                keep_vector(context, tile, first_token + 8 * half, G::Epilogue::GATED ? b : 0, first_column + offset, eight);
+                const int token = first_token + 8 * half;
+                keep_vector(context, tile, token, G::Epilogue::GATED ? b : 0, first_column + offset, eight);
             }
         }
     }

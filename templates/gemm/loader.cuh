@@ -29,7 +29,7 @@ template <class G> struct Loader {
 
     DEVICE static void prefetch_maps(Context<G> context) {
         const auto& args = context.args;
-        if (lane_index() == 0) {
+        if (elect_one()) {
             UNROLL for (int i = 0; i < G::WEIGHTS; ++i) prefetch_map(args.weights[i].map);
             if (!G::GATHERS_TOKENS) prefetch_map(args.tokens.map);
             if (args.tokens.scales_by_tma) prefetch_map(args.tokens.scale_map);
@@ -89,7 +89,8 @@ template <class G> struct Loader {
             landed.arrive_and_expect(tokens.stage_bytes);
             UNROLL for (int i = 0; i < G::TOKEN_INPUTS; ++i) {
                 const int column = i * Tokens::K + k_block * BLOCK;
-                tma_load<false>(to + i * Tokens::TILE_BYTES, tokens.map, column, G::SHARES_TOKENS ? 0 : tile.token, landed);
+                const int row = G::SHARES_TOKENS ? 0 : tile.token;
+                tma_load<false>(to + i * Tokens::TILE_BYTES, tokens.map, column, row, landed);
             }
             full.arrive_and_expect(G::WEIGHT_STAGE_BYTES);
         } else if constexpr (G::GATHERS_TOKENS) {

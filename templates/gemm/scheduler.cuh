@@ -127,7 +127,8 @@ template <class G> DEVICE void schedule_experts(Context<G> context) {
     const int limit = G::MASKED ? plan.rows_per_expert : context.args.products[0].matrix.rows;
     const Choices& choices = context.args.expert_rows.choices;
     Integers bounds = context.args.expert_rows.bounds;
-    if constexpr (G::SHARES_TOKENS || G::COMBINES) bounds = table.bounds_from_ids(bounds, choices.tokens, choices.top_k);
+    if constexpr (G::SHARES_TOKENS || G::COMBINES)
+        bounds = table.bounds_from_ids(bounds, choices.tokens, choices.top_k);
     table.template count<G::CLUSTER_TOKENS>(bounds, limit);
     __syncwarp();  // the last lane's totals, before the others read them
 
