@@ -223,7 +223,7 @@ def test_smollm2_keeps_its_loss():
     assert len(set(losses.values())) == 4 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
 
 
-@tiny_models.on_devices(("kind",), [("qwen3",), ("gpt2",), ("qwen3_moe",)], [("qwen3",)])
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
 @torch.no_grad()
 def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, kind):
     changes, expected = ARCHITECTURES[kind]
