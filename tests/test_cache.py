@@ -182,7 +182,7 @@ def test_the_source_is_kept_on_request_even_for_a_cached_kernel(folder, monkeypa
     monkeypatch.setenv("FUSEDFP8_KEEP_SOURCE", "1")
     cubin_for_launch(source)
     assert entry_path(source).with_suffix(".cu").read_text("utf-8") == source.text
-    assert {path.name: path.read_text("utf-8") for path in folder.glob("*.cuh")} == headers()
+    assert {str(path.relative_to(folder)): path.read_text("utf-8") for path in folder.rglob("*.cuh")} == headers()
 
 
 def test_it_compiles_with_no_toolkit(folder, tmp_path):
