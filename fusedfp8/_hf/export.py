@@ -149,7 +149,8 @@ class Export:
         if path not in self.in_fp8:
             # FP16 has too few exponents to give the values back.
             dtype = torch.float32 if layer._dtype_of_floats() == torch.float32 else torch.bfloat16
-            self.state[name] = layout.dequantize(data, scale, dtype).cpu()
+            # An offloaded layer's scales stay on the GPU.
+            self.state[name] = layout.dequantize(data, scale.to(data.device), dtype).cpu()
             prefix = KEPT_SCALES if getattr(layer, "_pads", True) else KEPT_UNPADDED_SCALES
             self.tensors[prefix + name.replace(".", "/")] = _own_copy(scale)
             return

@@ -52,8 +52,9 @@ class Config(NamedTuple):
 
     @property
     def parcel_pairs(self) -> int:
-        """See `split_k.cuh`. Small parcels deal out evenly, and large ones travel in whole lines."""
-        return 1 if self.tile_m <= 32 else 2 if self.tile_m <= 64 else 4
+        """See `split_k.cuh`. Large parcels travel in whole lines. Small ones deal out evenly, which saves room."""
+        has_large_stages = self.weight_source is Source.IN_STAGE or self.tile_n > BLOCK
+        return 1 if self.tile_m <= 32 or has_large_stages else 2 if self.tile_m <= 64 else 4
 
     @property
     def warps(self) -> int:

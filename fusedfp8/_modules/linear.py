@@ -9,6 +9,7 @@ from .._base.blocks import FP8
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
 from .._fusion.marker import mark_for_fusion
+from .._torch import shortcut
 from .._torch.functional import linear_of_parts, recipe_for
 from .freezable import USE_TRANSPARENT, Freezable
 
@@ -57,6 +58,11 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
         (weight, scale), bias = self._weight_parts("weight"), self._parameter("bias")
+        if (
+            self.weight_grad_into is None
+            and (fast := shortcut.linear(input, weight, scale, bias, self.recipe)) is not None
+        ):
+            return fast
         try:
             out = linear_of_parts(
                 input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
