@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ SCRATCH = struct.Struct("2P")  # `counters` and `slice_sums`
 NO_WORKSPACE = 0, SCRATCH.pack(0, 0)
 NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingOutputs())
 PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
+# A server compiles a problem's whole menu here, where others compile each kernel when a token count needs it.
+before_first_call: list[Callable[[Problem], None]] = []
 
 
 @functools.cache
@@ -54,6 +56,8 @@ class Planner:
         self.device, self.problem, self.copies_transposed = device, problem, copies_transposed
         self.tokens_along_k = problem.grouping is Grouping.K
         assert problem.may_copy_transposed or not copies_transposed
+        for prepare in before_first_call:
+            prepare(problem)
 
         limit, batch_invariant = settings.current
         card = sm_count(self.device)
