@@ -82,10 +82,13 @@ def precompile(
             described = shape, dtype, weight_dtype, out_dtype, bias, *ops, accumulate, masked, recipe_for(recipe)
             recorder.record(*call_on_meta(*described))
 
-    sources = [source for problem in dict.fromkeys(recorder.problems) for source in _sources(problem, dtype)]
-    sources += recorder.casts
-    compiled = compile_all(sources, workers=workers, progress=progress)
+    compiled = compile_all(recorded_kernels(recorder, dtype), workers=workers, progress=progress)
     return Precompiled(len(compiled), sum(compiled))
+
+
+def recorded_kernels(recorder: Recorder, dtype: torch.dtype) -> list[Program]:
+    sources = [source for problem in dict.fromkeys(recorder.problems) for source in _sources(problem, dtype)]
+    return [*sources, *recorder.casts]
 
 
 def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
