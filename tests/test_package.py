@@ -66,7 +66,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
         for parent, _, files in os.walk(ROOT / outside)  # which does not follow the symlinks
         for file in files
         if "__pycache__" not in parent and not file.startswith(".")
-    }
+    } | {"fusedfp8_plugins.py"}
     assert {"fusedfp8/py.typed", "fusedfp8/templates/gemm/kernel.cuh", "fusedfp8/epilogues/bias.py"} <= expected
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
@@ -99,6 +99,9 @@ def test_imports_run_one_way():
         "_modules",
         "_hf",
         "_models",
+        "_serving",
+        "_vllm",
+        "_sglang",
         "_bench",
         "_cli",
     ]

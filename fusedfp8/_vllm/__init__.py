@@ -1,0 +1,1 @@
+"""The plug-in for vLLM. It is imported only for `--quantization fusedfp8`."""

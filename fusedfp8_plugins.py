@@ -1,0 +1,74 @@
+"""The entry points that vLLM and SGLang call in each of their processes, whether or not fusedfp8 is asked for.
+
+This module is outside the package, because importing that loads torch and CUDA's bindings. It only makes the name
+known. The rest is imported when an engine is given `--quantization fusedfp8`.
+"""
+
+import importlib
+import logging
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+NAME = "fusedfp8"
+# Both engines change their internals between minor versions.
+SUPPORTED = {"vllm": "0.36", "sglang": "1.0"}
+
+
+def config_module(engine: str) -> Any:
+    version, wanted = metadata.version(engine), SUPPORTED[engine]
+    if version.split(".")[:2] != wanted.split("."):
+        raise ValueError(f"--quantization {NAME} needs {engine} {wanted}.x, but {version} is installed")
+    return importlib.import_module(f"fusedfp8._{engine}.config")
+
+
+def register_vllm() -> None:
+    try:
+        _register_vllm()
+    except Exception as error:  # vLLM would not start, even for those who never ask for fusedfp8
+        logging.getLogger(NAME).warning("--quantization %s needs vllm %s.x: %r", NAME, SUPPORTED["vllm"], error)
+
+
+def _register_vllm() -> None:
+    from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
+
+    class OnRequest(QuantizationConfig):
+        """It has no instances: each kind of checkpoint has a config of its own."""
+
+        def __new__(cls) -> Any:
+            return config_module("vllm").config_for(None)
+
+        @classmethod
+        def from_config(cls, config: dict[str, Any]) -> Any:
+            return config_module("vllm").config_for(config)
+
+        @staticmethod
+        def get_config_filenames() -> list[str]:
+            return []
+
+        @classmethod
+        def override_quantization_method(cls, config: Any, asked: str | None, *args: Any, **kwargs: Any) -> str | None:
+            if asked != NAME:
+                return None
+            config_module("vllm").check_checkpoint(config, *args, **kwargs)
+            return NAME
+
+    register_quantization_config(NAME)(OnRequest)
+
+
+def register_sglang() -> None:
+    from sglang.srt.arg_groups.choices import add_quantization_method_choices
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    # SGLang's table of methods imports its CUDA kernels, so ours joins it only once a model asks for it.
+    def verify_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
+        if model_config.quantization != NAME:
+            return verify(model_config)
+        config_module("sglang").register(NAME)
+        verify(model_config)
+        if (own := model_config.quantization) != NAME:
+            raise ValueError(f"--quantization {NAME} cannot serve this checkpoint, which needs SGLang's {own}")
+
+    add_quantization_method_choices([NAME])
+    target = "sglang.srt.configs.model_config.ModelConfig._verify_quantization"
+    HookRegistry.register(target, verify_quantization, HookType.AROUND)
