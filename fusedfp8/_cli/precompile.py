@@ -11,11 +11,12 @@ from torch import nn
 from .._base.blocks import FP8
 from .._base.recipe import Recipe
 from .._jit.cache import cache_dir
+from .._jit.parallel import compile_all
 from .._models.convert import convert
 from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
-from .._modules.precompile import precompile
+from .._modules.precompile import Precompiled, precompile
 from .options import DTYPES, add_dtypes, add_recipe, count, shape, stack
 
 
@@ -65,12 +66,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--training", action="store_true", help="also the backward pass; weights that train need a float --weight-dtype"
     )
+    parser.add_argument(
+        "--tensor-parallel-size", type=count, metavar="N", help="the models are served by vLLM or SGLang, on N ranks"
+    )
+    parser.add_argument("--expert-parallel", action="store_true", help="and each of those ranks has whole experts")
     parser.add_argument("--workers", type=count, help="compiles at a time (default: one for each core)")
 
 
 def run(options: argparse.Namespace) -> None:
     if not (options.layers or options.mlp or options.experts):
         raise ValueError("name at least one weight, as in 4096x7168, a model, an --mlp or --experts")
+    if options.expert_parallel and not options.tensor_parallel_size:
+        raise ValueError("--expert-parallel needs --tensor-parallel-size")
+    result = for_engines(options) if options.tensor_parallel_size else for_modules(options)
+    print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")
+
+
+def for_engines(options: argparse.Namespace) -> Precompiled:
+    from .._serving.model_kernels import model_kernels
+
+    others = options.mlp, options.experts, options.bias, options.recipe, options.autocast, options.training
+    if any(others) or options.weight_dtype != "fp8" or not all(isinstance(each, str) for each in options.layers):
+        raise ValueError("--tensor-parallel-size goes with models, --expert-parallel, --dtype and --workers only")
+    if options.dtype not in ("bf16", "fp16"):
+        raise ValueError(f"the engines serve in bf16 or fp16, so --dtype cannot be {options.dtype}")
+    settings = DTYPES[options.dtype], options.tensor_parallel_size, options.expert_parallel
+    kernels = [kernel for source in options.layers for kernel in model_kernels(source, *settings)]
+    compiled = compile_all(kernels, workers=options.workers, progress=True)
+    return Precompiled(len(compiled), sum(compiled))
+
+
+def for_modules(options: argparse.Namespace) -> Precompiled:
     sources = [each for each in options.layers if isinstance(each, str)]
     shapes = [each for each in options.layers if not isinstance(each, str)]
     if options.fuse and not sources:
@@ -87,5 +113,4 @@ def run(options: argparse.Namespace) -> None:
     for source in sources:
         model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, options.fuse))
     autocast = DTYPES.get(options.autocast)
-    result = precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)
-    print(f"{result.kernels} kernels are in {cache_dir()}; {result.compiled} of them are new")
+    return precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)
