@@ -1,0 +1,86 @@
+"""Tiny checkpoints of each kind, and the transformers model that each stands for."""
+
+import copy
+from typing import Any, NamedTuple
+
+import publishing
+import tiny_models
+import torch
+import transformers
+
+BLOCK_GROUP = {
+    "targets": ["Linear"],
+    "weights": publishing.E4M3 | {"strategy": "block", "block_structure": [128, 128]},
+    "input_activations": publishing.E4M3 | {"strategy": "group", "group_size": 128, "dynamic": True},
+}
+# The config, the scheme that `publishing.cast` follows, and what ends a scale's name.
+KINDS = {
+    "bf16": (None, publishing.BLOCKS, None),
+    "fp8": (publishing.BLOCKS, publishing.BLOCKS, "_scale_inv"),
+    "compressed-block": (
+        publishing.CHANNELS | {"config_groups": {"group_0": BLOCK_GROUP}},
+        publishing.BLOCKS,
+        "_scale",
+    ),
+    "compressed-channel": (publishing.CHANNELS, publishing.CHANNELS, "_scale"),
+}
+SIZES = dict(tiny_models.SIZES, vocab_size=256, head_dim=128, max_position_embeddings=128)
+EXPERTS = dict(SIZES, model_type="qwen3_moe", num_experts=4, num_experts_per_tok=4, mlp_only_layers=[0])
+MODELS = {
+    "dense": dict(SIZES, model_type="qwen3", intermediate_size=512),
+    "llama": dict(SIZES, model_type="llama", intermediate_size=512),  # vLLM runs transformers' own code for it
+    # Every expert is chosen: a random router is full of near ties, which any rounding may flip.
+    "moe": dict(EXPERTS, moe_intermediate_size=256, norm_topk_prob=True),
+    "shared": dict(EXPERTS, model_type="qwen2_moe", moe_intermediate_size=128, shared_expert_intermediate_size=256),
+    # On one rank and on two, every shard cuts a block.
+    "ragged": dict(
+        EXPERTS,
+        hidden_size=192,
+        head_dim=64,
+        num_attention_heads=6,
+        num_key_value_heads=1,
+        attention_bias=True,
+        intermediate_size=400,
+        moe_intermediate_size=144,
+    ),
+}
+
+
+class Checkpoint(NamedTuple):
+    folder: str
+    tensors: dict[str, torch.Tensor]
+    reference: Any  # in FP32, with the values that the FP8 weights stand for
+
+
+def uneven(weight):
+    """With blocks of very different sizes, so that a scale in the wrong place shows."""
+    factors = 2 ** torch.empty(-(-weight.shape[0] // 128), -(-weight.shape[1] // 128)).uniform_(-1.5, 1.5)
+    spread = factors.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return (weight * spread[: weight.shape[0], : weight.shape[1]]).bfloat16()
+
+
+@torch.no_grad()
+def write(folder, model="dense", kind="fp8", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(MODELS[model]) | changes)
+    built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    stated, scheme, suffix = KINDS[kind]
+    tensors = {}
+    for key, weight in publishing.apart(built.state_dict()).items():  # these are views of the model's parameters
+        if key.endswith("o_proj.bias"):  # the engines' models have none, so it stays zero
+            continue
+        if weight.ndim == 1:
+            weight.add_(0.2 * torch.randn(weight.shape))
+        if key.endswith("_proj.weight"):
+            floats = uneven(weight)
+            values, scale, meant = publishing.cast(floats, scheme)
+            tensors |= {key: values, key + suffix: scale} if suffix else {key: floats}
+            weight.copy_(meant)
+        else:
+            tensors[key] = weight.clone()
+    left = ["lm_head", *(key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight"))]
+    if stated:
+        stated = stated | {"modules_to_not_convert" if kind == "fp8" else "ignore": left}
+    folder.mkdir(exist_ok=True)
+    publishing.publish(folder, built, tensors, stated)
+    return Checkpoint(str(folder), tensors, built.float())

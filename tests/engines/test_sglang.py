@@ -1,0 +1,83 @@
+"""SGLang's real model runner on a CPU: `.ci/with-engine sglang pytest tests/engines/test_sglang.py`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import checkpoints
+import pytest
+import torch
+from agreement import PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
+from processes import run_python
+from tiny_models import distance
+
+pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
+HERE = Path(__file__).parent
+ALL_EXPERTS = {"mlp_only_layers": []}  # SGLang's Qwen3-MoE has no dense blocks
+
+
+def serve(folder, jobs, ranks=1, options=()):
+    """What the first rank saw of each job, and its log."""
+    listed = [(old.folder, new and new.folder) for old, new in jobs]
+    (folder / "jobs.json").write_text(json.dumps(listed))
+
+    def run(rank):
+        run_python(HERE / "sglang_rank.py", rank, folder, "--tp-size", ranks, *options, OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(ranks) as pool:
+        list(pool.map(run, range(ranks)))
+    return torch.load(folder / "0.pt")
+
+
+def assert_agrees(runs, reference):
+    for prompt, (tokens, logits) in zip(PROMPTS, runs, strict=True):
+        assert distance(logits, expected_logits(reference, prompt, tokens)) < TOLERANCE
+        assert_best_tokens(reference, prompt, tokens)
+
+
+def layers_left(seen):
+    candidates = {name: method for name, method in seen["methods"].items() if "_proj" in name or "experts" in name}
+    assert candidates
+    return {name for name, method in candidates.items() if not method.startswith("FusedFP8")}
+
+
+def assert_all_served(jobs, results):
+    for (old, new), seen in zip(jobs, results, strict=True):
+        assert not layers_left(seen)
+        assert_agrees(seen["runs"], old.reference)
+        if new:
+            assert seen["kept_addresses"]
+            assert_agrees(seen["reloaded_runs"], new.reference)
+
+
+def each_kind(folder, model):
+    return [
+        [checkpoints.write(folder / f"{kind}-{seed}", model, kind, seed, **ALL_EXPERTS) for seed in range(2)]
+        for kind in checkpoints.KINDS
+    ]
+
+
+def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path):
+    jobs = [*each_kind(tmp_path, "ragged"), (checkpoints.write(tmp_path / "dense"), None)]
+    narrow = checkpoints.write(tmp_path / "narrow", kind="bf16", intermediate_size=64)
+    (*results, left), (line,) = serve(tmp_path, [*jobs, (narrow, None)])
+    assert_all_served(jobs, results)
+    assert not any(seen["batch_invariant"] for seen in results)
+
+    assert layers_left(left) == {f"model.layers.{index}.mlp.down_proj" for index in range(2)}
+    assert line.startswith("fusedfp8 leaves model.layers.*.mlp.down_proj on the engine's kernel: it is narrower")
+    assert_agrees(left["runs"], narrow.reference)
+
+
+@pytest.mark.parametrize("expert_ranks", [1, 2])
+def test_two_ranks_serve_shards_that_cut_blocks(tmp_path, expert_ranks):
+    jobs = each_kind(tmp_path, "ragged")
+    results, log = serve(tmp_path, jobs, 2, ("--ep-size", expert_ranks))
+    assert_all_served(jobs, results)
+    assert not log
+
+
+def test_what_is_asked_for_and_what_is_not(tmp_path):
+    checkpoints.write(tmp_path)
+    run_python(HERE / "sglang_requests.py", tmp_path)

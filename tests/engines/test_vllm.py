@@ -1,0 +1,248 @@
+"""Real vLLM, end to end on a CPU: `.ci/with-engine vllm pytest tests/engines/test_vllm.py`."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from importlib import metadata
+from importlib.util import find_spec
+
+import checkpoints
+import publishing
+import pytest
+import torch
+import vllm_on_cpu
+from agreement import TOLERANCE
+from processes import run_python
+from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, log_lines
+
+from fusedfp8._bench import serving
+from fusedfp8._cli.bench_vllm import table
+from fusedfp8._serving import startup
+from fusedfp8._serving.model_kernels import model_kernels
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_cpu(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        vllm_on_cpu.set_up(tmp_path_factory.mktemp("vllm"), monkeypatch)
+        monkeypatch.setattr(startup, "_queue", None)
+        yield
+
+
+@pytest.fixture
+def noting_kernels(monkeypatch):
+    monkeypatch.setenv("NOTE_KERNELS", "1")
+
+
+def fusions(llm):
+    return {line.removeprefix("fusedfp8 fuses with a ") for line in log_lines(llm)}
+
+
+def assert_precompile_covers(llm, folder, ranks=1, expert_parallel=False):
+    listed = {program.text for program in model_kernels(folder, torch.bfloat16, ranks, expert_parallel)}
+    for queued in llm.collective_rpc("queued_kernels"):
+        missing = len(set(queued) - listed)
+        assert queued and not missing
+
+
+def assert_reloads_in_place(llm, old, new, **options):
+    """Captured graphs hold the weights' addresses."""
+    addresses = llm.collective_rpc("addresses")
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": new.folder})
+    assert llm.collective_rpc("addresses") == addresses
+    assert_agrees(llm, new.reference, **options)
+    assert error(llm, old.reference) > 4 * TOLERANCE
+
+
+@pytest.mark.parametrize("kind", checkpoints.KINDS)
+def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path, kind):
+    old, new = (checkpoints.write(tmp_path / str(seed), "ragged", kind, seed) for seed in range(2))
+    with engine(old.folder) as llm:
+        assert not layers_left(llm) and not log_lines(llm)
+        assert llm.collective_rpc("methods")[0]["model.layers.1.mlp.gate"] == "UnquantizedLinearMethod"
+        assert llm.collective_rpc("is_batch_invariant") == [False]
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+
+
+def test_a_compiled_block_is_four_launches_and_follows_a_reload(tmp_path, noting_kernels):
+    old, new = (checkpoints.write(tmp_path / str(seed), "dense", "fp8", seed) for seed in range(2))
+    with engine(old.folder, compiled=True) as llm:
+        assert fusions(llm) == {
+            "768x256 weight: norm",
+            "256x256 weight: residual",
+            "1024x256 weight: norm, swiglu, FP8 output",
+            "256x512 weight: FP8 input, residual",
+            "256x512 weight: FP8 input",  # vLLM keeps the last norm, which the output head reads
+        }
+        assert_agrees(llm, old.reference)
+        assert_precompile_covers(llm, old.folder)
+        assert_reloads_in_place(llm, old, new)
+    with engine(old.folder, compiled=True) as llm:
+        assert not fusions(llm), "the graphs should have come from vLLM's cache"
+        assert_agrees(llm, old.reference)
+
+
+def test_a_model_that_vllm_takes_from_transformers_is_fused_too(tmp_path, noting_kernels):
+    checkpoint = checkpoints.write(tmp_path, "llama", "compressed-channel")
+    with engine(checkpoint.folder, compiled=True) as llm:
+        assert fusions(llm) == {
+            "768x256 weight: norm",
+            "256x256 weight: residual",
+            "1024x256 weight: norm, swiglu",
+            "256x512 weight: residual",
+        }
+        assert_agrees(llm, checkpoint.reference)
+        assert_precompile_covers(llm, checkpoint.folder)
+
+
+def test_a_compiled_moe_is_as_close_as_an_eager_one(tmp_path):
+    checkpoint, errors = checkpoints.write(tmp_path, "moe", "compressed-block"), []
+    for compiled in (False, True):
+        with engine(checkpoint.folder, compiled) as llm:
+            assert_agrees(llm, checkpoint.reference)
+            errors.append(error(llm, checkpoint.reference))
+    assert errors[1] < 1.25 * errors[0]
+
+
+def test_shared_experts_are_added_once(tmp_path):
+    checkpoint = checkpoints.write(tmp_path, "shared", "bf16")
+    with engine(checkpoint.folder) as llm:
+        assert not layers_left(llm)
+        assert_agrees(llm, checkpoint.reference)
+
+
+def test_two_ranks_serve_shards_that_cut_blocks(tmp_path, noting_kernels):
+    checkpoint = checkpoints.write(tmp_path, "ragged", "fp8")
+    with engine(checkpoint.folder, tensor_parallel_size=2) as llm:
+        assert not layers_left(llm)
+        assert_agrees(llm, checkpoint.reference)
+        assert_precompile_covers(llm, checkpoint.folder, 2)
+
+
+def test_two_ranks_share_out_experts_and_fuse_nothing_across_an_all_reduce(tmp_path, noting_kernels):
+    checkpoint = checkpoints.write(tmp_path, "moe", "bf16", intermediate_size=512)
+    with engine(checkpoint.folder, compiled=True, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        assert not layers_left(llm)
+        assert fusions(llm) == {
+            "384x256 weight: norm",
+            "512x256 weight: norm, swiglu, FP8 output",
+            "256x256 weight: FP8 input",
+        }
+        assert_agrees(llm, checkpoint.reference)
+        assert_precompile_covers(llm, checkpoint.folder, 2, expert_parallel=True)
+
+
+def test_lora_adds_to_dense_layers_beside_our_experts(tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    old, new = (checkpoints.write(tmp_path / str(seed), "ragged", "bf16", seed) for seed in range(2))
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = peft.LoraConfig(r=8, lora_alpha=4, target_modules=targets, init_lora_weights=False)
+    with engine(old.folder, enable_lora=True, lora_target_modules=["qkv_proj", "o_proj"]) as llm:
+        assert not layers_left(llm)
+        # With LoRA, vLLM reloads a layer at a time, through the meta device.
+        assert_reloads_in_place(llm, old, new)
+        adapted = peft.get_peft_model(new.reference, config)
+        adapted.save_pretrained(tmp_path / "adapter")
+        assert_agrees(llm, adapted, lora_request=LoRARequest("adapter", 1, str(tmp_path / "adapter")))
+        assert error(llm, adapted) > 2 * TOLERANCE
+
+
+def test_a_layer_that_we_cannot_take_stays_with_one_line(tmp_path):
+    checkpoint = checkpoints.write(tmp_path, "dense", "bf16", intermediate_size=64)
+    with engine(checkpoint.folder) as llm:
+        assert layers_left(llm) == {f"model.layers.{index}.mlp.down_proj" for index in range(2)}
+        (line,) = log_lines(llm)
+        assert line.startswith("fusedfp8 leaves model.layers.*.mlp.down_proj on the engine's kernel: it is narrower")
+        assert_agrees(llm, checkpoint.reference)
+
+
+def test_vllm_s_batch_invariant_mode_turns_on_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(
+        "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend.supports_batch_invariance", lambda: True
+    )
+    with engine(checkpoints.write(tmp_path).folder) as llm:
+        assert llm.collective_rpc("is_batch_invariant") == [True]
+
+
+def test_a_checkpoint_that_lacks_a_scale_is_refused(tmp_path):
+    tensors = checkpoints.write(tmp_path).tensors
+    del tensors["model.layers.1.self_attn.k_proj.weight_scale_inv"]
+    publishing.write(tmp_path / "model.safetensors", tensors)
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.qkv_proj has scales that"), engine(str(tmp_path)):
+        pass
+
+
+def test_another_quantization_is_refused(tmp_path):
+    checkpoint = checkpoints.write(tmp_path)
+    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}
+    with pytest.raises(ValueError, match="but this one is 'awq'"), engine(checkpoint.folder, hf_overrides=awq):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_another_version_is_an_error_only_for_those_who_ask(tmp_path, monkeypatch, kind):
+    from vllm import EngineArgs
+
+    checkpoint, version = checkpoints.write(tmp_path, kind=kind), metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.99.0" if name == "vllm" else version(name))
+    config = EngineArgs(checkpoint.folder, skip_tokenizer_init=True).create_engine_config()
+    assert type(config.quant_config).__name__ == {"bf16": "NoneType", "fp8": "Fp8Config"}[kind]
+    with pytest.raises(ValueError, match=r"needs vllm 0\.36\.x, but 0\.99\.0 is installed"):
+        EngineArgs(checkpoint.folder, skip_tokenizer_init=True, quantization="fusedfp8").create_engine_config()
+
+
+def test_registering_imports_nothing():
+    program = """
+import sys, vllm.engine.arg_utils
+before = set(sys.modules)
+import fusedfp8_plugins
+fusedfp8_plugins.register_vllm()
+print(sorted(set(sys.modules) - before))
+assert "fusedfp8" in sys.modules["vllm.model_executor.layers.quantization"].QUANTIZATION_METHODS
+"""
+    assert run_python("-c", program).splitlines()[-1] == "['fusedfp8_plugins']"
+
+
+@pytest.mark.hub
+def test_the_http_server_answers_in_sensible_text(tmp_path):
+    import requests
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    command += f"--quantization fusedfp8 --host 127.0.0.1 --port {port} --enforce-eager --max-model-len 128".split()
+    command += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.05", "-cc", json.dumps(COMPILATION)]
+    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    with (log := tmp_path / "log").open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            while "Application startup complete" not in log.read_text():
+                assert server.poll() is None, log.read_text()[-6000:]
+                time.sleep(0.5)
+            answer = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=question | {"max_tokens": 8})
+        finally:
+            server.terminate()
+    assert "Paris" in answer.json()["choices"][0]["message"]["content"]
+    assert "FusedFP8LinearMethod" in log.read_text() and "fusedfp8 leaves" not in log.read_text()
+
+
+def test_the_benchmark_times_every_case_in_both_engines():
+    sizes = dict(
+        checkpoints.MODELS["moe"], architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=1, dtype="bfloat16"
+    )
+    workload = serving.Workload(batches=(1, 3), prefill=32, context=16, steps=2, prompts=2, rounds=2)
+    # vLLM's own FP8 kernels need a GPU, so both sides are ours.
+    options = dict(quantization="fusedfp8", enforce_eager=True, compilation_config=COMPILATION)
+    options |= dict(kv_cache_memory_bytes=1 << 24)  # its blocks are larger on a CPU
+    result = serving.race(sizes | {"mlp_only_layers": []}, workload, **options)
+    assert list(result.speedups) == ["decode 1", "decode 3", "prefill 32"]
+    for rounds in result.milliseconds.values():
+        assert {name: len(times) for name, times in rounds.items()} == {"vllm": 2, "fusedfp8": 2}
+    assert table(result, "").row_count == 5
