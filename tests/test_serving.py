@@ -182,9 +182,9 @@ def test_after_its_first_call_no_token_count_needs_another_kernel(started, queue
             experts.apply(stack, x, ids, torch.empty(count, 2))
         return set(programs)
 
+    compile_experts_ahead(experts)
     if queued:
         compile_dense_ahead(dense, False)
-        compile_experts_ahead(experts)
     with fake_driver.installed(), pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
         programs, load_kernel = [], fake_driver.driver.load
         monkeypatch.setattr(fake_driver.driver, "load", lambda each, *_: programs.append(each) or load_kernel(each))

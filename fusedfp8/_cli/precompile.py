@@ -85,8 +85,12 @@ def run(options: argparse.Namespace) -> None:
 def for_engines(options: argparse.Namespace) -> Precompiled:
     from .._serving.model_kernels import model_kernels
 
-    others = options.mlp, options.experts, options.bias, options.recipe, options.autocast, options.training
-    if any(others) or options.weight_dtype != "fp8" or not all(isinstance(each, str) for each in options.layers):
+    others = ("mlp", "experts", "bias", "recipe", "autocast", "training", "fuse")
+    if (
+        any(getattr(options, name) for name in others)
+        or options.weight_dtype != "fp8"
+        or not all(isinstance(each, str) for each in options.layers)
+    ):
         raise ValueError("--tensor-parallel-size goes with models, --expert-parallel, --dtype and --workers only")
     if options.dtype not in ("bf16", "fp16"):
         raise ValueError(f"the engines serve in bf16 or fp16, so --dtype cannot be {options.dtype}")
