@@ -58,12 +58,11 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
         (weight, scale), bias = self._weight_parts("weight"), self._parameter("bias")
-        if (
-            self.weight_grad_into is None
-            and (fast := shortcut.linear(input, weight, scale, bias, self.recipe)) is not None
-        ):
-            return fast
         try:
+            if self.weight_grad_into is None:  # asked here too, since even one more call shows in the host time
+                product = shortcut.linear(input, weight, scale, bias, self.recipe)
+                if product is not None:
+                    return product
             out = linear_of_parts(
                 input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
             )
