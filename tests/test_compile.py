@@ -12,7 +12,7 @@ from fusedfp8._jit.compiler import compile_source, nvrtc_version
 from fusedfp8._kernels.cast_apart import cast_program
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.expert_gradient import config_of
+from fusedfp8._kernels.expert_gradient import WEIGHT_GRADIENT_CONFIG
 from fusedfp8._kernels.problem import Problem, TypedOp
 from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source, swiglu_gradient_source
 
@@ -85,4 +85,4 @@ def test_the_routing_kernels_have_no_spill():
 @pytest.mark.parametrize(("n", "dtype"), [(2048, BF16), (2048, torch.float32), (256, BF16)])
 def test_the_experts_weight_gradient_has_no_spill(n, dtype):
     problem = Problem(n, 0, BF16, dtype, dtype, experts=128, x_transposed=True, fixed_m=1536)
-    assert_compiles_cleanly(gemm_source(problem, config_of(problem)))
+    assert_compiles_cleanly(gemm_source(problem, WEIGHT_GRADIENT_CONFIG))

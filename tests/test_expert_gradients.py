@@ -95,9 +95,10 @@ def test_every_family_of_input_gradients():
 def test_a_weight_gradient_s_bits_follow_neither_the_tile_nor_the_sms():
     inputs = grouped_inputs("cuda")
     expected = grouped_step(*inputs)[2]
-    for tile, limit in itertools.product(expert_gradient.TILE_TIMES, (1, 9, None)):
+    for tile, limit in itertools.product(((256, 112), (128, 128)), (1, 9, None)):
         fusedfp8.set_sm_limit(limit)
-        with mock.patch.object(expert_gradient, "TILE_TIMES", {tile: 1}), no_launchers():
+        config = expert_gradient.WEIGHT_GRADIENT_CONFIG._replace(tile_m=tile[0], tile_n=tile[1])
+        with mock.patch.object(expert_gradient, "WEIGHT_GRADIENT_CONFIG", config), no_launchers():
             assert_same_bits(grouped_step(*inputs)[2], expected)
 
 

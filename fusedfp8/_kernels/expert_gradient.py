@@ -31,19 +31,14 @@ from .launcher import NO_TRAINING, PADDING, SCRATCH, one_struct
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
 from .problem import Problem
 
-# For each element of the output, in ratio. 256x128 is no faster, and is short of registers.
-TILE_TIMES = {(256, 112): 1.0, (128, 128): 1.07}
+# The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here.
+# Taller tiles are up to 8% faster, but spill under NVRTC 13.2.
+WEIGHT_GRADIENT_CONFIG = Config(128, 128, Source.SHARED_PASS, Source.FP8, lean_producers=True)
 
 
 def problem_of(dy: Tensor, x: Tensor, experts: int, dtype: torch.dtype, recipe: Recipe) -> Problem:
     facts = {"experts": experts, "recipe": recipe, "x_transposed": True, "fixed_m": dy.shape[1]}
     return Problem(x.shape[1], 0, dy.dtype, x.dtype, dtype, **facts)  # type: ignore[arg-type]
-
-
-def config_of(problem: Problem) -> Config:
-    """The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here."""
-    tile = min(TILE_TIMES, key=lambda t: TILE_TIMES[t] * round_up(problem.fixed_m, t[0]) * round_up(problem.n, t[1]))
-    return Config(*tile, Source.SHARED_PASS, Source.FP8, lean_producers=True)
 
 
 class ExpertGradient:
@@ -53,7 +48,7 @@ class ExpertGradient:
         self.problem, self.device = problem, device
         card = launcher.sm_count(device)
         sms = min(card, settings.current.sm_limit or card)
-        config = config_of(problem)
+        config = WEIGHT_GRADIENT_CONFIG
         self.kernel = driver.on_device(device, Kernel, problem, config, device)
         self.next_may_start = NextKernel.AT_END if sms < card else NextKernel.AT_START
 

@@ -18,7 +18,7 @@ from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
 from .._jit.render import Program
 from .._kernels.cast_apart import after_the_cast, can_cast_apart, cast_program
-from .._kernels.expert_gradient import config_of, problem_of
+from .._kernels.expert_gradient import WEIGHT_GRADIENT_CONFIG, problem_of
 from .._kernels.expert_steps import Layer
 from .._kernels.problem import Problem
 from .._kernels.source import (
@@ -83,7 +83,7 @@ class Recorder(TorchDispatchMode):
         elif op is expert_ops.weight_gradient:
             dy, _, x, _, offsets, dtype, recipe = args
             problem = problem_of(dy, x, len(offsets), dtype, recipe_of(recipe))
-            self.casts.append(gemm_source(problem, config_of(problem)))
+            self.casts.append(gemm_source(problem, WEIGHT_GRADIENT_CONFIG))
         elif op is expert_ops.swiglu_gradient:
             self.casts.append(swiglu_gradient_source(args[1].shape[1]))
         elif op is expert_ops.combine:
