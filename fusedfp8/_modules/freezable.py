@@ -51,6 +51,16 @@ class Freezable(nn.Module):
     def frozen(self) -> bool:
         return any(self._is_frozen(name) for name in self._weight_names)
 
+    @property
+    def weight_grad_into(self) -> Any:
+        """Modules that honour it override this. On the others it must not pass for an ordinary attribute."""
+        return None
+
+    @weight_grad_into.setter
+    def weight_grad_into(self, buffer: object) -> None:
+        if buffer is not None:
+            raise TypeError(f"weight_grad_into is for FusedFP8Linear and FusedFP8MLP, not for {type(self).__name__}")
+
     def freeze(self, transparent: bool = False) -> Self:
         """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules.
 
