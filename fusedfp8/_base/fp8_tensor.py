@@ -17,6 +17,7 @@ from .recipe import (
     token_scale_shape,
     weight_scale_shape,
 )
+from .regions import Region, current_region
 
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 
@@ -40,6 +41,7 @@ class FP8Tensor:
     # Autograd would round a gradient for `data` to FP8. So an output that needs one has this stand-in, which has
     # its shape and no memory. Its values are never read.
     _anchor: torch.Tensor | None = None
+    _region: Region | None = None  # that made it, and will make it again with gradients
 
     def __init__(self, data: torch.Tensor, scale: torch.Tensor, recipe: Recipe | None = None) -> None:
         for name, value in (("data", data), ("scale", scale)):
@@ -81,7 +83,24 @@ class FP8Tensor:
         data = data if data is self.data else with_padded_rows(data)
         moved = FP8Tensor(data, self.scale.to(device=device), self.recipe)
         moved._anchor = None if self._anchor is None else self._anchor.to(device=device)
+        moved._region = self._region
         return moved
+
+    def _anchor_for_use(self) -> torch.Tensor | None:
+        """Raises where a gradient would be lost at the edge of a region."""
+        if self._anchor is None and self._region is None:
+            return None
+        region = current_region()
+        if self._region is None:
+            is_lost = region is not None and not region.has_backward
+        else:
+            is_lost = torch.is_grad_enabled() if region is None else region != self._region
+        if is_lost:
+            raise RuntimeError(
+                f"an FP8Tensor that {'leaves' if self._region else 'enters'} a reentrant checkpoint, or another "
+                "autograd.Function, would lose its gradient: pass use_reentrant=False, or a float tensor"
+            )
+        return self._anchor
 
     def dequantize(self) -> torch.Tensor:
         """The values it stands for, in FP32."""
@@ -92,7 +111,8 @@ class FP8Tensor:
             if scale.shape != self.shape:
                 scale = scale[..., torch.arange(self.shape[-2], device=self.device) // BLOCK, :]
         values = self.data.float() * scale
-        return values if self._anchor is None else _Anchored.apply(values, self._anchor)
+        anchor = self._anchor_for_use()
+        return values if anchor is None else _Anchored.apply(values, anchor)
 
     def __repr__(self) -> str:
         return f"FP8Tensor(shape={list(self.shape)}, scale={list(self.scale.shape)}, device={self.device})"

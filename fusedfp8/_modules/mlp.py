@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._base.recipe import Recipe, dtype_between_gemms
-from .._torch.functional import linear_of_parts, recipe_for
+from .._torch.functional import Operand, Ops, linear_of_parts, recipe_for
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm
 from .freezable import Freezable, check_sizes
@@ -17,9 +17,13 @@ class FusedFP8MLP(Freezable):
     """`x + down(silu(gate(h)) * up(h))` with `h = rms_norm(x)`, in two launches.
 
     `gate_up` is `[2 * intermediate, hidden]`, gate rows first, and `down` is `[hidden, intermediate]`.
+
+    `weight_grad_into` may be set to a dict from "gate_up", "down" or both to FP32 tensors. Those weights' gradients
+    are then added to them, and not to `.grad`.
     """
 
     _weight_names = ("gate_up", "down")
+    weight_grad_into: dict[str, torch.Tensor] | None = None
 
     def __init__(
         self,
@@ -51,10 +55,19 @@ class FusedFP8MLP(Freezable):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
         norm, between = rms_norm(self.norm_weight, self.eps), dtype_between_gemms(self.recipe)
-        inner = linear_of_parts(x, *self._weight_parts("gate_up"), None, norm, swiglu(), between, recipe=self.recipe)
+        inner = self._linear("gate_up", x, norm, swiglu(), between)
         # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
-        out = linear_of_parts(inner, *self._weight_parts("down"), None, (), residual(x), x.dtype, recipe=self.recipe)
-        return cast(torch.Tensor, out)
+        return cast(torch.Tensor, self._linear("down", inner, (), residual(x), x.dtype))
+
+    def _linear(self, name: str, x: Operand, prologue: Ops, epilogue: Ops, out_dtype: torch.dtype) -> Operand:
+        buffers = self.weight_grad_into
+        if buffers is not None and not (
+            isinstance(buffers, dict) and all([key in self._weight_names for key in buffers])
+        ):
+            raise TypeError("weight_grad_into must be a dict from 'gate_up', 'down' or both to FP32 tensors")
+        operands = *self._weight_parts(name), None, prologue, epilogue, out_dtype
+        into = None if buffers is None else buffers.get(name)
+        return linear_of_parts(x, *operands, recipe=self.recipe, weight_grad_into=into)
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, {self._state_in_words()}"

@@ -140,6 +140,8 @@ def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | 
         run: Callable[[Tokens], Tokens] = functools.partial(type(twin).forward, twin)
         if isinstance(twin, FusedFP8Linear):
             twin.weight_grad_into = on_meta(twin.weight_grad_into)
+        elif isinstance(twin, FusedFP8MLP) and twin.weight_grad_into:
+            twin.weight_grad_into = {name: each.to("meta") for name, each in twin.weight_grad_into.items()}
         elif isinstance(twin, FusedFP8Experts):
             ids, weights = (torch.empty(1, 1, dtype=each, device="meta") for each in (torch.int32, dtype))
             run = functools.partial(twin._layer, ids=ids, weights=weights.requires_grad_(training))

@@ -134,5 +134,5 @@ def moe_of_parts(
         require_tensor("down_bias", down_bias)
     layer = gate_up, gate_up_scale, down, down_scale, ids, weights, flatten((), ops)
     call = MoECall(x, *layer, default_out_dtype(x), recipe, x_scale, down_bias)
-    anchor = tokens._anchor if isinstance(tokens, FP8Tensor) else None
+    anchor = tokens._anchor_for_use() if isinstance(tokens, FP8Tensor) else None
     return autograd.moe(call, anchor) if needs_gradient([*call.inputs(), anchor]) else library.moe(call)

@@ -11,6 +11,7 @@ from .._base.chain import NO_OPS, Chain, flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, check_recipe, key_of
+from .._base.regions import current_region
 from ..epilogues import bias as add_bias
 from . import autograd, library, shortcut
 from .checks import check_gradient_buffer, target_name
@@ -221,7 +222,7 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
     if hasattr(call.weights[0].data, "device_mesh") or hasattr(call.x, "device_mesh"):
         return [_on_shards(call, weight_grad_into)]
 
-    anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor
+    anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor_for_use()
     if not needs_gradient([*call.inputs(), anchor, *call.targets]):
         outputs, out_anchor = library.linear(call), None
     elif call.targets:
@@ -232,6 +233,8 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
         return outputs.products
     out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)
     out._anchor = out_anchor
+    if out_anchor is None and (region := current_region()) is not None and region.has_backward:
+        out._region = region
     return [out]
 
 
