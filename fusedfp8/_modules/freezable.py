@@ -57,7 +57,7 @@ class Freezable(nn.Module):
         return None
 
     @weight_grad_into.setter
-    def weight_grad_into(self, buffer: object) -> None:
+    def weight_grad_into(self, buffer: Any) -> None:
         if buffer is not None:
             raise TypeError(f"weight_grad_into is for FusedFP8Linear and FusedFP8MLP, not for {type(self).__name__}")
 
