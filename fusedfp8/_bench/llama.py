@@ -48,15 +48,15 @@ class Block(nn.Module):
         return out
 
 
-def _on_gpu(build: Callable[[], nn.Module]) -> Any:
+def on_gpu(build: Callable[[], nn.Module]) -> Any:
     with torch.device("cuda"):
         return build().bfloat16()
 
 
-def _angles(tokens: int) -> tuple[Tensor, Tensor]:
+def angles(tokens: int) -> tuple[Tensor, Tensor]:
     frequencies = 500000 ** -torch.linspace(0, 1, HEAD_WIDTH // 2, device="cuda")
-    angles = torch.arange(tokens, device="cuda")[:, None] * frequencies
-    return angles.cos().bfloat16(), angles.sin().bfloat16()
+    radians = torch.arange(tokens, device="cuda")[:, None] * frequencies
+    return radians.cos().bfloat16(), radians.sin().bfloat16()
 
 
 def _compiled_forward() -> Callable[..., Tensor]:
@@ -68,25 +68,6 @@ def _compiled_forward() -> Callable[..., Tensor]:
 def _row(tokens: int, shape: tuple[int, int], times: dict[str, float], ratios: dict[str, float]) -> Row:
     rates = {f"{name} tokens/s": f"{tokens / time * 1e6:.0f}" for name, time in times.items()}
     return Row(tokens, shape, times, {"vs BF16": times["BF16"] / times["FP8"], **ratios}, rates)
-
-
-def training_block(tokens: int, hidden: int, intermediate: int, method: Method) -> Row:
-    """One block's forward and backward pass, on one sequence."""
-    blocks = {"BF16": (plain := _on_gpu(lambda: Block(hidden, intermediate))), "FP8": copy.deepcopy(plain)}
-    convert(blocks["FP8"], min_features=0)
-    x, dy = (torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    forward, angles = _compiled_forward(), _angles(tokens)
-
-    def step(block: Block) -> Contender:
-        def run(_: int) -> object:
-            leaf = x.detach().requires_grad_()
-            return torch.autograd.grad(forward(block, leaf, *angles), [leaf, *block.parameters()], dy)
-
-        return run
-
-    return _row(
-        tokens, (hidden, intermediate), race({name: step(each) for name, each in blocks.items()}, 1, method), {}
-    )
 
 
 def _with_torchao(block: Block) -> Callable[..., Tensor]:
@@ -102,15 +83,15 @@ def _with_torchao(block: Block) -> Callable[..., Tensor]:
 def prefill_block(tokens: int, hidden: int, intermediate: int, method: Method) -> Row:
     """One fused block on one sequence, attention included."""
     torch.compiler.reset()
-    blocks = {"BF16": (plain := _on_gpu(lambda: Block(hidden, intermediate))), "FP8": copy.deepcopy(plain)}
+    blocks = {"BF16": (plain := on_gpu(lambda: Block(hidden, intermediate))), "FP8": copy.deepcopy(plain)}
     convert(blocks["FP8"], freeze=True, fuse=True, min_features=0)
     compiled = {name: torch.compile(block, fullgraph=True, dynamic=False) for name, block in blocks.items()}
     if importlib.util.find_spec("torchao"):
         compiled["torchao"] = _with_torchao(copy.deepcopy(plain))
-    x, angles = torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16), _angles(tokens)
+    x, rotation = torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16), angles(tokens)
 
     def step(block: Callable[..., Tensor]) -> Contender:
-        return lambda _: block(x, *angles)
+        return lambda _: block(x, *rotation)
 
     times = race({name: step(block) for name, block in compiled.items()}, 1, method)
     ratios = {"vs torchao": times["torchao"] / times["FP8"]} if "torchao" in times else {}
@@ -129,20 +110,20 @@ def whole_model(tokens: int, hidden: int, intermediate: int, method: Method) -> 
     embedding, norm, head = (each.bfloat16().to_empty(device="cuda") for each in ends)
     for each in (embedding, norm, head):
         nn.init.normal_(each.weight)
-    plain = nn.ModuleList(_on_gpu(lambda: Block(hidden, intermediate)) for _ in range(LAYERS))
+    plain = nn.ModuleList(on_gpu(lambda: Block(hidden, intermediate)) for _ in range(LAYERS))
     models = {"BF16": plain, "FP8": copy.deepcopy(plain)}
     convert(models["FP8"], freeze=True, min_features=0)
 
     shape = (batch, hidden // QUERIES_PER_KEY // HEAD_WIDTH, context, HEAD_WIDTH)
     caches = [tuple(torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2)) for _ in plain]
     ids = torch.randint(VOCABULARY, (batch, length), device="cuda")
-    forward, angles = _compiled_forward(), _angles(length)
+    forward, rotation = _compiled_forward(), angles(length)
 
     def step(blocks: nn.ModuleList) -> Contender:
         def run(_: int) -> object:
             x = embedding(ids)
             for block, cache in zip(blocks, caches):
-                x = forward(block, x, *angles, cache)
+                x = forward(block, x, *rotation, cache)
             return head(norm(x[:, -1]))
 
         return run

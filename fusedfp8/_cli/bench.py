@@ -21,6 +21,7 @@ from .. import __version__
 from .._bench import (
     baselines,
     block,
+    compiled_training,
     expert_training,
     experts,
     generation,
@@ -81,7 +82,18 @@ SUITES = {
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
     "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
     "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),
-    "training-block": Suite(llama.training_block, every((4096, 8192), [llama.LLAMA_8B]), "a Llama block, likewise"),
+    "mlp-training": Suite(
+        compiled_training.mlp_against_plain,
+        compiled_training.STANDARD_STEPS,
+        "a compiled FusedFP8MLP against plain layers, likewise",
+        compiled_training.mlp_jobs,
+    ),
+    "training-block": Suite(
+        compiled_training.block_against_peers,
+        compiled_training.STANDARD_STEPS,
+        "a compiled Llama block against torchao, likewise",
+        compiled_training.block_jobs,
+    ),
     "model": Suite(
         llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
     ),
@@ -170,7 +182,7 @@ def run(options: argparse.Namespace) -> None:
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
     if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
-    if not has_torchao and options.suite == "prefill":
+    if not has_torchao and options.suite in ("prefill", "training-block"):
         print("torchao is not installed, so it was not raced: pip install torchao")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
