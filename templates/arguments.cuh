@@ -133,14 +133,22 @@ struct Choices {
 struct ExpertRows {
     Integers bounds;         // where each expert's rows end; masked, how many it has; for a few tokens, their ids
     int clears_unused_rows;  // those past the last expert's
-    void* kept_sums;
     Choices choices;
 };
 
-struct TrainingOutputs {
+// An input gradient sums over the rows of all the weights that shared the input. This is one after the first.
+struct StackedWeight {
+    void* stored;
+    u32 stride;
+    int first_k_block;  // 0 if there is none
+};
+
+struct TrainingStep {
     Matrix transposed_copy;  // of the tokens. It has no values unless they are wanted
     void* bias_gradient;
+    void* kept_sums;
     int sums_columns;  // whether a transposing cast also adds up each column
+    StackedWeight stacked[3];
 };
 
 // An operand of a prologue or an epilogue: a tensor, or a number.
@@ -158,6 +166,6 @@ template <int WEIGHTS, int PRODUCTS, int OPERANDS> struct GemmArguments {
     Counters* counters;
     void* slice_sums;
     ExpertRows expert_rows;
-    TrainingOutputs training;
+    TrainingStep training;
     OpOperand operands[OPERANDS];  // the ops', and then the biases of several weights
 };

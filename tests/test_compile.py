@@ -8,16 +8,28 @@ from forcing import largest_of_each_family
 from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
+from fusedfp8._base.chain import flatten
+from fusedfp8._base.derivatives import derivative_of
+from fusedfp8._base.formula_ops import doubling_prologue
 from fusedfp8._jit.compiler import compile_source, nvrtc_version
 from fusedfp8._kernels.cast_apart import cast_program
 from fusedfp8._kernels.choice import menu
 from fusedfp8._kernels.config import legal_configs
 from fusedfp8._kernels.expert_gradient import WEIGHT_GRADIENT_CONFIG
 from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import combine_source, gemm_source, quantize_source, sort_source, swiglu_gradient_source
+from fusedfp8._kernels.source import (
+    cast_columns_source,
+    combine_source,
+    gemm_source,
+    quantize_source,
+    sort_source,
+    swiglu_gradient_source,
+)
 
 BF16 = torch.bfloat16
 NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swiglu, ())
+SWIGLU = flatten((), [epilogues.swiglu()]).steps()
+DERIVATIVE = (TypedOp(doubling_prologue(*derivative_of(SWIGLU).formulas), (BF16, BF16)),)
 PROBLEMS = {
     "frozen": Problem(4096, 7168),
     "float_weights": Problem(4096, 7168, weight_dtype=BF16),
@@ -37,6 +49,8 @@ PROBLEMS = {
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
     "input_gradient": Problem(7168, 4096, weight_dtype=BF16, weight_transposed=True),
+    "mlp_keeping": Problem(2 * 14336, 4096, BF16, BF16, FP8, NORM_AND_GATE, keeps_sums=True),
+    "mlp_derivative": Problem(4096, 2 * 14336, weight_dtype=BF16, ops=DERIVATIVE, weight_transposed=True),
     "frozen_input_gradient": Problem(7168, 4096, weight_transposed=True),
     "weight_gradient": Problem(7168, 0, FP8, fixed_m=4096, bias_gradient_dtype=BF16),
     "weight_gradient_alone": Problem(7168, 0, out_dtype=torch.float32, x_transposed=True, fixed_m=4096),
@@ -74,6 +88,11 @@ def test_a_cast_has_no_spill(dtype, k, scale_rows):
 def test_a_cast_apart_has_no_spill():
     for k in (576, 4096, 28672):
         assert_compiles_cleanly(cast_program(Problem(4096, k, ops=NORM_AND_GATE[:1])))
+
+
+def test_a_transposed_copy_has_no_spill():
+    for problem in (Problem(0, 14336, FP8), Problem(0, 523, torch.float32, ops=NORM_AND_GATE[:1])):
+        assert_compiles_cleanly(cast_columns_source(problem))
 
 
 def test_the_routing_kernels_have_no_spill():

@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 
-from fusedfp8 import Recipe, epilogues
+from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._jit.render import Program
 from fusedfp8._kernels.config import legal_configs
@@ -18,12 +18,14 @@ from fusedfp8._kernels.source import gemm_source
 
 FROZEN, FLOAT = Problem(1024, 1024), Problem(1024, 1024, weight_dtype=torch.bfloat16)
 RESIDUAL = Problem(1024, 1024, ops=(TypedOp(epilogues.residual, (torch.bfloat16,)),))
+DERIVATIVE = Problem(1024, 1024, ops=(TypedOp(prologues.silu, ()),), weight_transposed=True)
 KERNELS = {
     "many": (FROZEN, "many_128x128_x_shared_pass"),
     "pair": (FROZEN, "many_256x128_pair_tokens_x_shared_pass"),
     "tokens in stage": (FROZEN, "few_16x128_x_in_stage"),
     "weights in stage": (FLOAT, "few_32x128_x_shared_pass_w_in_stage"),
     "residual": (RESIDUAL, "many_128x128_x_shared_pass"),
+    "both ways": (DERIVATIVE, "many_128x128_x_shared_pass_w_shared_pass"),
     "gathered": (Problem(1024, 1024, torch.float8_e4m3fn, experts=4, gathered=True), "many_128x256"),
     "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
 }
@@ -45,6 +47,7 @@ RULES = {
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
     "gathered tokens, before wgmma reads them": ("gathered", "try_wait", r"wgmma\.mma", SHARED),
+    "the stages that a cast borrowed, before TMA fills them": ("both ways", r"st\.shared\.v4", r"red\.rel", SHARED),
     "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
 }
 
@@ -58,7 +61,7 @@ def program_of(kernel):
 @functools.cache
 def instructions(kernel):
     ptx = compile_source(program_of(kernel)).ptx.decode()
-    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|ldmatrix|cvt|bar)\.[\w.:]+", ptx))
+    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|ldmatrix|cvt|bar|red)\.[\w.:]+", ptx))
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -16,6 +16,7 @@ LAUNCHES = {
     "fp8_tokens": 2,
     "input_gradient": 3,
     "weight_gradient": 3,
+    "gated_training": 4,
     "weight_gradient_alone": 2,
     "moe": 5,
     "moe_training": 12,

@@ -1,7 +1,6 @@
 """Gradients through prologues, epilogues and FP8 activations, against the same function in FP64."""
 
 import copy
-from unittest import mock
 
 import oracle
 import pytest
@@ -15,7 +14,6 @@ from fusedfp8 import FusedFP8MLP, epilogues, linear, prologues
 from fusedfp8._base.chain import flatten
 from fusedfp8._base.contract import Kind
 from fusedfp8._reference.linear import apply_steps
-from fusedfp8._torch import dispatch
 
 M, N, K = 150, 512, 384
 
@@ -109,14 +107,6 @@ def test_an_mlp_that_was_frozen_in_inference_mode_passes_gradients(device):
 def test_the_mlp_takes_no_tokens(device):
     mlp, x, dy = mlp_and_inputs(device)
     assert not any(each.any() for each in gradients(mlp, mlp, x[:, :0], dy[:, :0]))
-
-
-def test_a_product_is_computed_again_only_if_its_ops_read_it():
-    mlp, x, _ = mlp_and_inputs("cpu")
-    out = mlp(x.requires_grad_())
-    with mock.patch.object(dispatch, "check_linear", wraps=dispatch.check_linear) as checked:
-        out.sum().backward()
-    assert checked.call_count == 5  # two gradients for each GEMM, and the gate's input
 
 
 @pytest.mark.parametrize("use", ["linear", "dequantize", "compiled", "across a graph break"])

@@ -20,7 +20,7 @@ from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, pre
 from fusedfp8._jit import cache, driver
 from fusedfp8._kernels.choice import chooser
 from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import combine_source, gemm_source, quantize_columns_source, quantize_source, sort_source
+from fusedfp8._kernels.source import cast_columns_source, combine_source, gemm_source, quantize_source, sort_source
 from fusedfp8._torch import dispatch, experts
 
 N, K = 512, 1024
@@ -104,7 +104,7 @@ def test_a_training_step_is_covered(stub_compiler, autocast):
         x.sum().backward()
 
     assert_needs_no_compile(step)
-    assert is_cached(quantize_columns_source(BF16, 256, Recipe()))
+    assert is_cached(cast_columns_source(Problem(0, 256, FP8)))
     assert all(each.grad is not None for each in model[0].parameters())
 
 

@@ -61,6 +61,18 @@ def training(m, device, gradient, wanted=slice(3)):
     return Workload(x, run, gradient)
 
 
+def gated_training(m, device):
+    x, dy = oracle.tokens(m, K, device), oracle.tokens(m, 256, device)
+    weights, norm = [oracle.weights(256, K, device) for _ in range(2)], prologues.channel_scale(x.new_ones(K))
+
+    def run():
+        leaves = [each.detach().requires_grad_() for each in (x, *weights)]
+        out = linear(leaves[0], leaves[1:], prologue=norm, epilogue=epilogues.swiglu())
+        return [out.detach(), *torch.autograd.grad(out, leaves, dy)]
+
+    return Workload(x, run, "input")
+
+
 def grouped(m, device, frozen=True, recipe=None):
     x, w = oracle.tokens(m, K, device), oracle.stack(EXPERTS, N, K, device)
     w = quantize_weight(w, recipe) if frozen else w
@@ -114,6 +126,7 @@ WORKLOADS = {
     "input_gradient": lambda *given: training(*given, "input"),
     "weight_gradient": lambda *given: training(*given, "weight"),
     "weight_gradient_alone": lambda *given: training(*given, "weight", slice(1, 3)),
+    "gated_training": gated_training,
     "grouped": grouped,
     "grouped_float": lambda *given: grouped(*given, frozen=False),
     "grouped_whole_rows": lambda *given: grouped(*given, recipe=WHOLE_ROWS),

@@ -36,6 +36,9 @@ class Gradient(enum.StrEnum):
     | NONE     | the input                                        | the weight                  |
     | INPUT    | dy                                               | the weight's `.T`           |
     | WEIGHT   | dy's transposed copy, or `dy.T` if none was made | the input's transposed copy |
+
+    An input gradient's several weights are stacked along its K, and x has their dys side by side. All but the last
+    must be whole blocks long.
     """
 
     NONE = ""
@@ -49,6 +52,7 @@ class Training(NamedTuple):
     gradient: Gradient = Gradient.NONE
     copies_transposed: bool = False  # x is also cast along its tokens: see `empty_transposed_copy`
     bias_dtype: torch.dtype | None = None  # of the bias gradient, if dy's transposed copy carries sums for one
+    keeps_sums: bool = False  # the products as they are before the biases and the epilogue, side by side in BF16
 
 
 INFERENCE = Training()
@@ -86,10 +90,27 @@ class LinearCall(NamedTuple):
         return math.prod(self.row_shape)
 
     @property
+    def stacks_weights(self) -> bool:
+        return len(self.weights) > 1 and self.training.gradient == Gradient.INPUT
+
+    @property
+    def k(self) -> int:
+        return sum([weight.data.shape[-1] for weight in self.weights[: None if self.stacks_weights else 1]])
+
+    @property
+    def heights(self) -> list[int]:
+        return [weight.data.shape[-2] for weight in self.weights[: 1 if self.stacks_weights else None]]
+
+    @property
     def product_widths(self) -> list[int]:
         """A gated epilogue makes one product, of a weight's halves or of two weights."""
-        heights = [weight.data.shape[-2] for weight in self.weights]
-        return [sum(heights) // 2] if is_gated(self.chain.steps("epilogue")) else heights
+        return [sum(self.heights) // 2] if is_gated(self.chain.steps("epilogue")) else self.heights
+
+    @property
+    def casts_both_ways(self) -> bool:
+        """Whether a prologue's result is rounded to BF16, and then cast along its rows and maybe its tokens."""
+        is_training = self.training.copies_transposed or self.training.gradient == Gradient.INPUT
+        return is_training and self.groups is None and bool(self.chain.steps("prologue"))
 
     def inputs(self) -> list[torch.Tensor | None]:
         tensors = [self.x, self.x_scale, *self.chain.tensors]
@@ -98,3 +119,16 @@ class LinearCall(NamedTuple):
         if self.groups:
             tensors += self.groups.bounds, self.groups.sources
         return tensors
+
+
+class ColumnsCall(NamedTuple):
+    """For the transposed copy of `x [M, width]` after a prologue, or of FP8 rows. Either is rounded to BF16 first."""
+
+    x: torch.Tensor
+    x_scale: torch.Tensor | None
+    prologue: Chain
+    recipe: Recipe
+
+    @property
+    def width(self) -> int:
+        return self.x.shape[1] // (2 if is_gated(self.prologue.steps()) else 1)

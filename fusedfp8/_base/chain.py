@@ -28,6 +28,9 @@ class Chain(NamedTuple):
         steps = [Step(find_op(key), tuple(next(sources[form]) for form in forms)) for key, forms in entries]
         return [step for step in steps if stage in (None, step.op.stage)]
 
+    def only(self, stage: str) -> "Chain":
+        return chain_of_steps(self.steps(stage))
+
     def with_tensors(self, change: Callable[[Kind, torch.Tensor], torch.Tensor]) -> "Chain":
         operands = (each for op, values in self.steps() for each in zip(op.parameters, values))
         tensors = [change(parameter.kind, value) for parameter, value in operands if isinstance(value, torch.Tensor)]
@@ -54,6 +57,11 @@ def flatten(prologue: Sequence[BoundOp], epilogue: Sequence[BoundOp]) -> Chain:
                     text += "n"
                     numbers.append(float(operand))
     return Chain(text, tensors, numbers)
+
+
+def chain_of_steps(steps: Sequence[Step]) -> Chain:
+    ops = [BoundOp(op, list(operands)) for op, operands in steps]
+    return flatten(*([each for each in ops if each.op.stage == stage] for stage in ("prologue", "epilogue")))
 
 
 def is_gated(steps: Sequence[Step]) -> bool:

@@ -34,6 +34,7 @@ PerColumn = Annotated[torch.Tensor, Kind.PerColumn]
 PerElement = Annotated[torch.Tensor, Kind.PerElement]
 
 Meaning = Callable[..., Any]
+TRACED_SHAPES = {Kind.Scalar: (), Kind.PerRow: (ROWS, 1), Kind.PerColumn: (COLUMNS,), Kind.PerElement: (ROWS, COLUMNS)}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Op:
     factor: Cuda | None
     meaning: Meaning = field(compare=False, repr=False)
     key: str = ""  # see `_register`
+    second: Cuda | None = None  # see `doubling_prologue`
 
     def __call__(self, *values: float | torch.Tensor, **named: float | torch.Tensor) -> "BoundOp":
         # `inspect.Signature.bind` would do, but torch.compile cannot trace it.
@@ -177,9 +179,8 @@ def _derive(
     stage: str, meaning: Meaning, inputs: list[str], operands: tuple[Parameter, ...]
 ) -> tuple[Cuda, Cuda | None, Cuda | None]:
     """The body, the term and the factor."""
-    shapes = {Kind.Scalar: (), Kind.PerRow: (ROWS, 1), Kind.PerColumn: (COLUMNS,), Kind.PerElement: (ROWS, COLUMNS)}
     kinds = dict.fromkeys(inputs, Kind.PerElement) | {each.name: each.kind for each in operands}
-    values, *factors = trace(meaning, {name: shapes[kind] for name, kind in kinds.items()})
+    values, *factors = trace(meaning, {name: TRACED_SHAPES[kind] for name, kind in kinds.items()})
     if len(factors) > 1 or (factors and stage == "epilogue"):
         raise CannotLower(f"{1 + len(factors)} results")
     if _row_sums(values):

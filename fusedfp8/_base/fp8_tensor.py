@@ -112,13 +112,13 @@ class FP8Tensor:
                 scale = scale[..., torch.arange(self.shape[-2], device=self.device) // BLOCK, :]
         values = self.data.float() * scale
         anchor = self._anchor_for_use()
-        return values if anchor is None else _Anchored.apply(values, anchor)
+        return values if anchor is None else Anchored.apply(values, anchor)
 
     def __repr__(self) -> str:
         return f"FP8Tensor(shape={list(self.shape)}, scale={list(self.scale.shape)}, device={self.device})"
 
 
-class _Anchored(torch.autograd.Function):
+class Anchored(torch.autograd.Function):
     """Gives the first argument's values, and sends their gradient to the second."""
 
     @staticmethod

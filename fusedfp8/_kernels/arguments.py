@@ -109,11 +109,20 @@ class Choices(ctypes.Structure):
 
 
 class ExpertRows(ctypes.Structure):
-    _fields_ = (("bounds", Integers), ("clears_unused_rows", c_int), ("kept_sums", c_void_p), ("choices", Choices))
+    _fields_ = (("bounds", Integers), ("clears_unused_rows", c_int), ("choices", Choices))
 
 
-class TrainingOutputs(ctypes.Structure):
-    _fields_ = (("transposed_copy", Matrix), ("bias_gradient", c_void_p), ("sums_columns", c_int))
+class StackedWeight(ctypes.Structure):
+    _fields_ = (("stored", c_void_p), ("stride", c_uint32), ("first_k_block", c_int))
+
+
+class TrainingStep(ctypes.Structure):
+    _fields_ = (
+        ("transposed_copy", Matrix),
+        *_fields(c_void_p, "bias_gradient kept_sums"),
+        ("sums_columns", c_int),
+        ("stacked", StackedWeight * 3),
+    )
 
 
 class OpOperand(ctypes.Structure):
@@ -149,7 +158,7 @@ def gemm_arguments(weights: int, products: int, operands: int) -> type[ctypes.St
             ("plan", Plan),
             *_fields(c_void_p, "counters slice_sums"),
             ("expert_rows", ExpertRows),
-            ("training", TrainingOutputs),
+            ("training", TrainingStep),
             ("operands", OpOperand * max(1, operands)),
         )
 

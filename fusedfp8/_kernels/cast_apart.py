@@ -1,6 +1,5 @@
 """A fused model's GEMM in two launches: the prologue and the cast, and then a GEMM on their FP8."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -11,18 +10,17 @@ import torch
 from .._base import settings
 from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.call import LinearCall
-from .._base.chain import Chain, flatten
-from .._base.contract import BoundOp
+from .._base.chain import Chain
 from .._base.outputs import Outputs
 from .._base.recipe import empty_scales_for, has_plain_blocks
 from .._jit import driver
 from .._jit.render import Program
 from .addressing import empty_rows, locate_rows
-from .arguments import Matrix, OpOperand
+from .arguments import Matrix
 from .choice import cheapest, tabulate
 from .cost import predict_cast_apart, predict_prologue
 from .launcher import Launcher, sm_count
-from .operands import op_operands, operand_kinds
+from .operands import operand_kinds, operand_list
 from .problem import Grouping, Problem
 from .source import cast_apart_source
 
@@ -66,13 +64,8 @@ def apart_is_faster(problem: Problem, sms: int) -> Callable[[int], bool]:
 def launcher_for(call: LinearCall) -> Callable[[LinearCall], Outputs]:
     fused = Launcher(call)
     # The two ways round a norm's factor differently, and the cast does not keep to an SM limit.
-    is_free = not (settings.current.batch_invariant or fused.limited or call.training.copies_transposed)
+    is_free = not (settings.current.batch_invariant or fused.limited or any(call.training))
     return CastApart(call, fused) if call.may_cast_apart and is_free and can_cast_apart(fused.problem) else fused
-
-
-def _only(stage: str, chain: Chain) -> Chain:
-    ops = [BoundOp(op, list(operands)) for op, operands in chain.steps(stage)]
-    return flatten(ops, ()) if stage == "prologue" else flatten((), ops)
 
 
 class CastApart:
@@ -81,10 +74,10 @@ class CastApart:
     def __init__(self, call: LinearCall, fused: Launcher) -> None:
         self.fused, self.problem, self.device = fused, fused.problem, fused.device
         self.is_faster = apart_is_faster(self.problem, sm_count(self.device))
-        prologue = _only("prologue", call.chain)
+        prologue = call.chain.only("prologue")
         self.operand_kinds = operand_kinds(prologue)
         self.tensors, self.numbers = len(prologue.tensors), len(prologue.numbers)
-        self.epilogue_text = _only("epilogue", call.chain).text
+        self.epilogue_text = call.chain.only("epilogue").text
         self.program, self.threads = cast_program(self.problem), cast_threads(self.problem)
         self.gemm = Launcher(self._second_call(call))
 
@@ -104,8 +97,6 @@ class CastApart:
         (floats, float_stride), (values, value_stride) = locate_rows(call.x, held), locate_rows(second.x, held)
         scales = second.x_scale
         matrix = Matrix(floats, values, scales.data_ptr(), float_stride, value_stride, 1, scales.stride(-1), m)
-        operands: ctypes.Array[OpOperand] = (OpOperand * max(1, len(self.operand_kinds)))(
-            *op_operands(self.operand_kinds, call.chain, held)
-        )
+        operands = operand_list(self.operand_kinds, call.chain, held)
         driver.launch_once(self.program, self.device, [matrix, operands], m, self.threads)
         return self.gemm(second)

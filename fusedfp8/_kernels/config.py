@@ -235,7 +235,8 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
     plain_tokens, plain_weights = _plain_sources(problem)
     weights = Source.IN_STAGE if _stages_can_cast_weights(problem) else plain_weights
     for tile_m, tile_n in itertools.product((8, 16, 32, 64, 96, 128), (128, 256)):
-        in_stage = plain_tokens is not Source.FP8 and tile_m <= 64 and _stages_can_cast(problem)
+        has_plain_floats = plain_tokens is not Source.FP8 and not problem.casts_both_ways
+        in_stage = has_plain_floats and tile_m <= 64 and _stages_can_cast(problem)
         for source in [plain_tokens] * (not in_stage or tile_m >= 32) + [Source.IN_STAGE] * in_stage:
             config = functools.partial(Config, tile_m, tile_n, source, weights, swap_ab=True, split_k=True)
             if tile_m * tile_n <= 96 * 256 and (weights is not Source.IN_STAGE or tile_n == BLOCK):

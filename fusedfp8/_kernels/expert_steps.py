@@ -16,7 +16,7 @@ from .._base.recipe import has_plain_blocks
 from .._jit import driver
 from .._jit.render import Program
 from . import arguments, routing
-from .arguments import PASS_COUNTERS, Choices, ExpertRows, Integers, Matrix
+from .arguments import PASS_COUNTERS, Choices, ExpertRows, Integers, Matrix, TrainingStep
 from .launch import WORKSPACE_ALIGNMENT, Launch
 from .launcher import NO_TRAINING, PADDING, SCRATCH, Planner, one_struct
 from .operands import Rows, Scales, product_argument, tokens_argument, weight_argument
@@ -121,12 +121,13 @@ class Way:
     ) -> list[Step]:
         """`parts` are the addresses of the first's output, of its scales and of the second's output."""
         (first, second), (values, scales, products) = launches, parts
+        training = TrainingStep(kept_sums=at.kept[-1]) if at.kept else NO_TRAINING
 
         def gemm(launch: Launch, x: bytes, weight: Located, product: bytes, workspace: int, operands: bytes) -> Step:
             kernel = launch.kernel
             room = workspace if kernel.weight_workspace.size else 0
             weights = weight_argument(kernel, 0, launch.problem.k, *weight, room)
-            rest = launch.plan, SCRATCH.pack(at.counters, 0), expert_rows, NO_TRAINING, operands, PADDING
+            rest = launch.plan, SCRATCH.pack(at.counters, 0), expert_rows, training, operands, PADDING
             return kernel.handle, launch.grid, one_struct((x, weights, product, *rest))
 
         inner_rows = values, self.inner_stride
@@ -189,7 +190,7 @@ class Sorted(Way):
         values, scales, *places, shared, x_scales, first_workspace, second_workspace, _ = (
             at.scratch + start for start in self.starts(tokens, top_k)
         )
-        offsets, sources, positions, sums = at.kept or (*places, 0)
+        offsets, sources, positions = at.kept[:3] or places
         small = functools.partial(_small_step, self.device)
         sort = arguments.Routing(self._ids(at), offsets, sources, positions, rows, top_k)
         steps = [small(sort_source(self.experts), routing.sort_grid(rows), sort)]
@@ -204,7 +205,7 @@ class Sorted(Way):
 
         launches = self.first.launch_for(rows), self.second.launch_for(rows)
         gathered = tokens_argument(launches[0], rows, *x, sources, 0)
-        expert_rows, workspaces = ExpertRows(Integers(offsets), kept_sums=sums), (first_workspace, second_workspace)
+        expert_rows, workspaces = ExpertRows(Integers(offsets)), (first_workspace, second_workspace)
         steps += self._gemms(launches, rows, gathered, (values, scales, shared), workspaces, expert_rows, at)
         combine = combine_source(layer.second.out_dtype, layer.weights_dtype, self.hidden)
         combination = arguments.Combination(shared, at.weights, positions, at.out, top_k)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -10,15 +11,15 @@ from typing import Any
 import torch
 
 from .._base import settings
-from .._base.blocks import FP8, ROW_ALIGNMENT, round_up, scale_block_stride
-from .._base.call import LinearCall
+from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
+from .._base.call import LinearCall, Weight
 from .._base.contract import Kind
 from .._base.outputs import DeclaredOutputs, Outputs
 from .._base.recipe import has_whole_rows
 from .._jit import driver
 from . import counters
 from .addressing import empty_rows, locate_rows, locate_scales
-from .arguments import ExpertRows, Integers, Matrix, OpOperand, TrainingOutputs
+from .arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight, TrainingStep
 from .choice import chooser
 from .config import STRIP_ROWS, Config, splits_of
 from .launch import Kernel, Launch
@@ -38,7 +39,7 @@ from .tiling import tile
 REMEMBERED_LAUNCHES = 1024
 SCRATCH = struct.Struct("2P")  # `counters` and `slice_sums`
 NO_WORKSPACE = 0, SCRATCH.pack(0, 0)
-NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingOutputs())
+NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingStep())
 PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
 # A server compiles a problem's whole menu here, where others compile each kernel when a token count needs it.
 before_first_call: list[Callable[[Problem], None]] = []
@@ -129,7 +130,7 @@ class Launcher(Planner):
             parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
         parts += launch.plan, scratch
         parts.append(_expert_rows(call, held) if groups else NO_EXPERTS)
-        parts.append(_training_outputs(call, m, x_rows, outputs) if any(call.training) else NO_TRAINING)
+        parts.append(_training_step(call, m, x_rows, outputs, held) if any(call.training) else NO_TRAINING)
         parts += operands
         if problem.joint_biases:
             parts += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, held) for _, _, b in call.weights]
@@ -152,7 +153,8 @@ class Launcher(Planner):
         parts = [tokens_argument(launch, m, x_rows, x_scales, sources, workspace + kernel.weight_workspace.size)]
 
         weight_workspace = workspace if kernel.weight_workspace.size else 0
-        for index, (data, scale, _) in enumerate(call.weights):
+        weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
+        for index, (data, scale, _) in enumerate(weights):
             rows = locate_rows(data.mT if self.problem.weight_transposed else data, held)
             scales = None if scale is None else self._scales(scale, data, held)
             parts.append(weight_argument(kernel, index, launch.problem.k, rows, scales, weight_workspace))
@@ -195,11 +197,25 @@ def _expert_rows(call: LinearCall, held: list[torch.Tensor]) -> ExpertRows:
     return ExpertRows(Integers.of(held[-1]), groups.tail_is_read and not groups.masked and not call.targets)
 
 
-def _training_outputs(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs) -> TrainingOutputs:
+def _with_stacked_scales(call: LinearCall, held: list[torch.Tensor]) -> Weight:
+    """The first of the weights. The kernel finds the others' values where they lie, but not their scales."""
+    scales = [scale for _, scale, _ in call.weights if scale is not None]
+    if not scales:
+        return call.weights[0]
+    held.append(torch.cat(scales, -1))
+    return Weight(call.weight, held[-1])
+
+
+def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, held: list[torch.Tensor]) -> TrainingStep:
     copy, values, scale = Matrix(), outputs.transposed_values, outputs.transposed_scale
     if values is not None and scale is not None:
         width, padded_tokens = values.shape
         addresses = x_rows[0], values.data_ptr(), scale.data_ptr()
         copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), m)
-    bias_gradient = 0 if outputs.bias_gradient is None else outputs.bias_gradient.data_ptr()
-    return TrainingOutputs(copy, bias_gradient, call.training.bias_dtype is not None)
+    others = (0 if each is None else each.data_ptr() for each in (outputs.bias_gradient, outputs.kept_sums))
+    step = TrainingStep(copy, *others, call.training.bias_dtype is not None)
+    first_k_block = 0
+    for index, (before, weight) in enumerate(itertools.pairwise(call.weights) if call.stacks_weights else ()):
+        first_k_block += before.data.shape[-1] // BLOCK
+        step.stacked[index] = StackedWeight(*locate_rows(weight.data.mT, held), first_k_block)
+    return step

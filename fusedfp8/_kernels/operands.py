@@ -3,6 +3,7 @@
 Each is a pure function of addresses and strides, and torch's allocator hands the same ones out again and again.
 """
 
+import ctypes
 import functools
 
 import torch
@@ -136,3 +137,8 @@ def op_operands(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]
         return [op_operand(kind, tensor, held) for kind, tensor in zip(kinds, chain.tensors) if kind]
     tensors, numbers = iter(chain.tensors), iter(chain.numbers)
     return [op_operand(kind, next(tensors), held) if kind else OpOperand(0, 0, next(numbers)) for kind in kinds]
+
+
+def operand_list(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]) -> "ctypes.Array[OpOperand]":
+    """As a kernel's parameter of their own."""
+    return (OpOperand * max(1, len(kinds)))(*op_operands(kinds, chain, held))

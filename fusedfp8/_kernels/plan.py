@@ -2,7 +2,7 @@
 
 import math
 
-from .._base.blocks import BLOCK, ceil_div, round_up
+from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.recipe import has_whole_rows
 from .arguments import PASS_COUNTERS, NextKernel, PassPlan, Plan, divisor, raster
 from .config import MATH_WARPS, STRIP_ROWS, TRANSPOSED_STRIP_ROWS, Source, unit_rows
@@ -15,6 +15,7 @@ PREFETCH_BYTES, PREFETCH_BYTES_WITHOUT_CAST = 16 << 10, 32 << 10
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
 LARGE_WEIGHT = 1 << 24  # elements
 TRANSPOSED_COPY_COST = 1.15  # what it multiplies a strip's time by
+BLOCKS_DOWN = 8  # that are cast both ways one after another, so that the transposed copy is written in long runs
 NO_PASS = PassPlan()
 
 
@@ -63,7 +64,8 @@ def _casts_weights_first(problem: Problem, tiling: Tiling) -> bool:
 def _group_height(problem: Problem, tiling: Tiling) -> int:
     """In clusters' tiles. A wave that is about square reads the least memory."""
     square = math.sqrt(tiling.clusters * tiling.cluster_columns * (1 + problem.gated) / tiling.cluster_tokens)
-    if _casts_weights_first(problem, tiling):
+    casts_tokens_meanwhile = problem.x_dtype != FP8 and not problem.casts_both_ways
+    if _casts_weights_first(problem, tiling) and casts_tokens_meanwhile:
         square /= 2  # then the first raster group of tokens is ready by the time they are
     if tiling.across <= 1.5 * tiling.clusters / square:
         # Rounded up, or the first wave would reach into the second group, which is cast after the whole of the first.
@@ -89,6 +91,8 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, copies_transposed: boo
     height = max(min(tiling.down, _group_height(problem, tiling)), ceil_div(most_down, counters))
     # Neither a tile nor a unit may straddle two raster groups.
     group_rows = round_up(height * tiling.cluster_tokens, math.lcm(STRIP_ROWS, each, tiling.cluster_tokens))
+    if problem.casts_both_ways:
+        return PassPlan(raster(ceil_div(m, BLOCK), ceil_div(problem.prologue_width, BLOCK), BLOCKS_DOWN)), group_rows
     order = raster(ceil_div(m, each), problem.k_scales, group_rows // each)
     if problem.experts:
         m = tiling.down * tiling.cluster_tokens  # padding takes tickets too

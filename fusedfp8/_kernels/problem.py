@@ -9,6 +9,7 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.call import Gradient, LinearCall
+from .._base.chain import Chain
 from .._base.contract import Kind, Op
 from .._base.recipe import DEFAULT, Recipe, has_plain_blocks, scales_along, weight_scale_rows
 from ..epilogues import bias
@@ -17,6 +18,13 @@ from ..epilogues import bias
 class TypedOp(NamedTuple):
     op: Op
     dtypes: tuple[torch.dtype | None, ...]  # of its operands; None for a number
+
+
+def typed_ops(chain: Chain) -> tuple[TypedOp, ...]:
+    return tuple(
+        TypedOp(op, tuple(operand.dtype if isinstance(operand, torch.Tensor) else None for operand in operands))
+        for op, operands in chain.steps()
+    )
 
 
 class Grouping(enum.Enum):
@@ -46,19 +54,23 @@ class Problem:
     bias_gradient_dtype: torch.dtype | None = None  # if the sums of x's rows are an output too
     joint_heights: tuple[int, ...] = ()  # of several weights
     joint_biases: tuple[torch.dtype | None, ...] = ()  # their biases' dtypes
-    keeps_sums: bool = False  # an expert layer's first GEMM also stores them, as they are before the epilogue
+    keeps_sums: bool = False  # it also stores them, as they are before the epilogue
+    copies_transposed: bool = False  # set only where `may_copy_transposed` does not hold without it
     shares_tokens: bool = False  # its first GEMM for a few tokens: every chosen expert multiplies them all
     combines: bool = False  # and its second, which ends with each token's weighted sum
 
     @classmethod
     def of(cls, call: LinearCall) -> "Problem":
-        ops = tuple(
-            TypedOp(op, tuple(operand.dtype if isinstance(operand, torch.Tensor) else None for operand in operands))
-            for op, operands in call.chain.steps()
-        )
-        heights, k = tuple(weight.data.shape[-2] for weight in call.weights), call.weight.shape[-1]
+        problem = cls._of_product(call)
+        if call.training.copies_transposed and not problem.may_copy_transposed:
+            problem = replace(problem, copies_transposed=True)
+        return replace(problem, keeps_sums=True) if call.training.keeps_sums else problem
+
+    @classmethod
+    def _of_product(cls, call: LinearCall) -> "Problem":
+        heights, k = tuple(call.heights), call.k
         dtypes = call.x.dtype, call.weight.dtype, call.out_dtype
-        dense = cls(sum(heights), k, *dtypes, ops, call.accumulates, recipe=call.recipe)
+        dense = cls(sum(heights), k, *dtypes, typed_ops(call.chain), call.accumulates, recipe=call.recipe)
         if call.training.gradient == Gradient.INPUT:
             dense = replace(dense, weight_transposed=True)
         if call.training.gradient == Gradient.WEIGHT:
@@ -88,13 +100,23 @@ class Problem:
 
     @cached_property
     def may_copy_transposed(self) -> bool:
-        """Whether it does is decided at launch, so training and inference share kernels, and bits."""
+        """Whether it does is decided at launch, so a plain layer's training and inference share kernels."""
+        if self.copies_transposed:
+            return True
         if self.weight_transposed:
             return not self.experts
         if self.grouping is not Grouping.NONE or self.joint_heights or not has_plain_blocks(self.recipe):
             return False
         floats = FP8 not in (self.x_dtype, self.weight_dtype, self.out_dtype)
         return floats and not self.accumulates and [op for op, _ in self.ops] in ([], [bias])
+
+    @cached_property
+    def casts_both_ways(self) -> bool:
+        return self.has_prologue and self.may_copy_transposed
+
+    @cached_property
+    def prologue_width(self) -> int:
+        return self.k // 2 if any(op.second for op, _ in self.ops) else self.k
 
     @cached_property
     def sums_by_expert(self) -> bool:

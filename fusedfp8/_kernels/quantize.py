@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, empty_transposed_copy, scale_block_stride
+from .._base.blocks import FP8, ceil_div
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import Grid, launch_once
 from .._jit.render import Program
 from .addressing import addressable, empty_rows, row_stride
 from .arguments import Matrix
-from .config import STRIP_ROWS, TRANSPOSED_STRIP_ROWS
-from .source import quantize_columns_source, quantize_source
+from .config import STRIP_ROWS
+from .source import quantize_source
 
 WARPS = 4
 
@@ -44,14 +44,6 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
         source = quantize_source(weight.dtype, weight.shape[-1], weight_scale_rows(recipe), recipe)
         matrix = Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1])
         _launch(source, weight, values, scale, matrix, scale.numel())
-    return values, scale
-
-
-def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    (tokens, width), (values, scale) = x.shape, empty_transposed_copy(x, *x.shape)
-    ctas = ceil_div(ceil_div(width, TRANSPOSED_STRIP_ROWS) * ceil_div(tokens, BLOCK), WARPS)
-    matrix = Matrix(rows=tokens, scale_block_stride=scale_block_stride(width))
-    _launch(quantize_columns_source(x.dtype, width, recipe), x, values, scale, matrix, ctas)
     return values, scale
 
 

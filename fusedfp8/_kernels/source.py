@@ -33,6 +33,7 @@ class Operand(NamedTuple):
     transposed: bool = False
     rows: int = 0
     scales_by_tma: bool = False
+    both_ways: bool = False
 
     @property
     def stored_type(self) -> str:
@@ -84,7 +85,8 @@ def _name(problem: Problem, config: Config) -> str:
         parts.append("input_gradient")
     if problem.grouping is Grouping.K:
         parts.append("weight_gradient")
-    parts += [flag for flag in ("gathered", "keeps_sums", "shares_tokens", "combines") if getattr(problem, flag)]
+    flags = "gathered", "casts_both_ways", "keeps_sums", "shares_tokens", "combines"
+    parts += [flag for flag in flags if getattr(problem, flag)]
     sizes = {"m": problem.fixed_m, "n": "_".join(map(str, problem.heights)), "k": problem.k, "e": problem.experts}
     return "_".join([*parts, config.name, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
 
@@ -113,6 +115,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         transposed=problem.x_transposed,
         rows=problem.fixed_m,
         scales_by_tma=config.token_source is Source.SHARED_PASS or problem.grouping is Grouping.K,
+        both_ways=problem.casts_both_ways,
     )
     weights = Operand(
         problem.weight_dtype,
@@ -158,9 +161,11 @@ def quantize_source(dtype: torch.dtype, width: int, scale_rows: int, recipe: Rec
 
 
 @functools.lru_cache(1024)
-def quantize_columns_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Program:
-    operand = Operand(dtype, Source.SHARED_PASS, 0, 1, transposed=True, rows=width)
-    return render("quantize.cu.j2", f"fusedfp8_quantize_columns_k{width}", operand=operand, recipe=recipe)
+def cast_columns_source(problem: Problem) -> Program:
+    """Of the problem, only the tokens count."""
+    tokens = Operand(problem.x_dtype, Source.SHARED_PASS, problem.k, 1, "TokenOps")
+    values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe}
+    return render("cast_columns.cu.j2", f"fusedfp8_cast_columns_k{problem.k}", **values)
 
 
 @functools.lru_cache(1024)

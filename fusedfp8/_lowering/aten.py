@@ -91,7 +91,7 @@ LOGIC: dict[str, Rule] = {
 }
 
 # They change no value, but for the rounding of a cast, which is the caller's business.
-COPIES = ("_to_copy", "convert_element_type", "clone", "alias", "detach", "expand")
+COPIES = ("_to_copy", "convert_element_type", "clone", "alias", "detach", "expand", "conj_physical")
 
 ARITHMETIC: dict[str, Rule] = {
     **{name: functools.partial(apply, name) for name in FUNCTIONS},

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -78,6 +79,11 @@ class _Tracer(TorchDispatchMode):
             return number
         if name == "lift_fresh" and args[0].ndim == 0:
             return self.note(args[0], constant(args[0].item()))
+        # A derivative's own ops have no rules, but PyTorch can spell them in ops that do.
+        decompose = decomposition_table.get(op) if name.endswith("_backward") else None
+        if decompose or name == "to":
+            with self:
+                return (decompose or op.decompose)(*args, **kwargs)
         result = op(*args, **kwargs)
         if op is torch.ops.aten.promote_types.default:
             return result

@@ -17,6 +17,7 @@ class FusedFP8MLP(Freezable):
     """`x + down(silu(gate(h)) * up(h))` with `h = rms_norm(x)`, in two launches.
 
     `gate_up` is `[2 * intermediate, hidden]`, gate rows first, and `down` is `[hidden, intermediate]`.
+    With `recompute`, the backward pass multiplies by `gate_up` again, rather than keep that product.
 
     `weight_grad_into` may be set to a dict from "gate_up", "down" or both to FP32 tensors. Those weights' gradients
     are then added to them, and not to `.grad`.
@@ -24,6 +25,7 @@ class FusedFP8MLP(Freezable):
 
     _weight_names = ("gate_up", "down")
     weight_grad_into: dict[str, torch.Tensor] | None = None
+    recompute = False
 
     def __init__(
         self,
@@ -32,11 +34,12 @@ class FusedFP8MLP(Freezable):
         eps: float = 1e-6,
         *,
         recipe: Recipe | None = None,
+        recompute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.recipe = recipe_for(recipe)
+        self.recipe, self.recompute = recipe_for(recipe), recompute
         check_sizes(hidden=hidden, intermediate=intermediate)
         if isinstance(eps, (int, float)) and not eps >= 0:
             raise ValueError(f"eps must be 0 or more, not {eps}")
@@ -67,7 +70,7 @@ class FusedFP8MLP(Freezable):
             raise TypeError("weight_grad_into must be a dict from 'gate_up', 'down' or both to FP32 tensors")
         operands = *self._weight_parts(name), None, prologue, epilogue, out_dtype
         into = None if buffers is None else buffers.get(name)
-        return linear_of_parts(x, *operands, recipe=self.recipe, weight_grad_into=into)
+        return linear_of_parts(x, *operands, recipe=self.recipe, weight_grad_into=into, recompute=self.recompute)
 
     def extra_repr(self) -> str:
         return f"hidden={self.hidden}, intermediate={self.intermediate}, eps={self.eps}, {self._state_in_words()}"

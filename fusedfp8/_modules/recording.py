@@ -17,6 +17,7 @@ from .._base.fp8_tensor import FP8Tensor
 from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
 from .._jit.render import Program
+from .._kernels import columns
 from .._kernels.cast_apart import after_the_cast, can_cast_apart, cast_program
 from .._kernels.expert_gradient import WEIGHT_GRADIENT_CONFIG, problem_of
 from .._kernels.expert_steps import Layer
@@ -24,7 +25,6 @@ from .._kernels.problem import Problem
 from .._kernels.source import (
     combine_source,
     gemm_source,
-    quantize_columns_source,
     quantize_source,
     swiglu_gradient_source,
 )
@@ -90,8 +90,8 @@ class Recorder(TorchDispatchMode):
             self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
         elif op is library.quantize:
             self.casts.append(quantize_source(args[0].dtype, args[0].shape[-1], 1, recipe_of(args[1])))
-        elif op is torch.ops.fusedfp8.quantize_columns.default:
-            self.casts.append(quantize_columns_source(args[0].dtype, args[0].shape[1], recipe_of(args[1])))
+        elif op is library.cast_columns:
+            self.casts.append(columns.program_of(schemas.columns_call(*args)))
         return result
 
     def _record(self, call: LinearCall) -> Outputs:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .._base.blocks import BLOCK, transposed_scales
-from .._base.call import Gradient, Groups, LinearCall, Weight
-from .._base.chain import Step, is_gated
+from .._base.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
+from .._base.chain import Chain, Step, is_gated
 from .._base.contract import Kind
+from .._base.fp8_tensor import FP8Tensor
 from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, has_whole_rows
 from .cast import quantize, quantize_columns, quantize_weight
@@ -64,6 +65,11 @@ def apply_epilogue(
 def linear(call: LinearCall) -> Outputs:
     outputs = empty_outputs(call)
     with torch.autocast(call.x.device.type, enabled=False):
+        if call.stacks_weights:
+            call = call._replace(weights=[_stacked(call.weights)])
+        if call.casts_both_ways:
+            x = _rounded_prologue(call.chain, call.x.reshape(call.rows, call.x.shape[-1]))
+            call = call._replace(x=x, chain=call.chain.only("epilogue"))
         if outputs.transposed_values is not None and outputs.transposed_scale is not None:
             x = call.x.reshape(call.rows, call.x.shape[-1])
             values, scale = quantize_columns(x, call.recipe, call.training.bias_dtype is not None)
@@ -77,6 +83,20 @@ def linear(call: LinearCall) -> Outputs:
     return outputs
 
 
+def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:
+    x = call.x if call.x_scale is None else FP8Tensor(call.x, call.x_scale, call.recipe).dequantize()
+    return quantize_columns(_rounded_prologue(call.prologue, x), call.recipe)
+
+
+def _rounded_prologue(chain: Chain, x: torch.Tensor) -> torch.Tensor:
+    return apply_steps(chain.steps("prologue"), x.float())[0].bfloat16()
+
+
+def _stacked(weights: Sequence[Weight]) -> Weight:
+    scales = [scale for _, scale, _ in weights if scale is not None]
+    return Weight(torch.cat([data for data, _, _ in weights], -1), torch.cat(scales, -1) if scales else None)
+
+
 def _with_shaped_scales(call: LinearCall) -> LinearCall:
     """A weight gradient's operands, as FP8 with a row of scales for each row."""
     dy, scale = call.x, call.x_scale
@@ -88,7 +108,8 @@ def _with_shaped_scales(call: LinearCall) -> LinearCall:
 
 
 def _store_products(call: LinearCall, outputs: Outputs) -> None:
-    products, written = _of_experts(call, call.groups) if call.groups else (_unrounded(call), None)
+    kept = outputs.kept_sums
+    products, written = _of_experts(call, call.groups, kept) if call.groups else (_unrounded(call, kept), None)
     for product, out in zip(products, outputs.products):
         product = product.reshape(out.shape)
         if outputs.scale is not None:
@@ -101,13 +122,14 @@ def _store_products(call: LinearCall, outputs: Outputs) -> None:
         out.copy_(product)
 
 
-def _of_experts(call: LinearCall, groups: Groups) -> tuple[list[torch.Tensor], torch.Tensor]:
+def _of_experts(call: LinearCall, groups: Groups, kept: torch.Tensor | None) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The product, and which of its rows belong to an expert."""
     out = call.x.new_zeros(call.rows, call.product_widths[0], dtype=torch.float32)
     written = out.new_zeros(call.rows, dtype=torch.bool)
     for expert, rows in enumerate(_runs(call, groups) if out.numel() else ()):
         if rows.start < rows.stop:
-            out[rows], written[rows] = _unrounded(_one_expert(call, groups, expert, rows))[0], True
+            out[rows] = _unrounded(_one_expert(call, groups, expert, rows), None if kept is None else kept[rows])[0]
+            written[rows] = True
     return [out], written
 
 
@@ -137,7 +159,8 @@ def _one_expert(call: LinearCall, groups: Groups, expert: int, rows: slice) -> L
     )
 
 
-def _unrounded(call: LinearCall) -> list[torch.Tensor]:
+def _unrounded(call: LinearCall, kept: torch.Tensor | None) -> list[torch.Tensor]:
+    """It fills `kept` with the sums."""
     rows = math.prod(call.x.shape[:-1])
     x, factor = call.x.reshape(rows, call.x.shape[-1]), None
     if call.x_scale is None:
@@ -150,4 +173,6 @@ def _unrounded(call: LinearCall) -> list[torch.Tensor]:
         weight = quantize_weight(data, call.recipe) if scale is None else (data, scale)
         product = block_product(x, x_scale, *weight, call.recipe)
         products.append(product if factor is None else product * factor)
+    if kept is not None:
+        kept.copy_(torch.cat(products, 1))
     return apply_epilogue(call.chain.steps("epilogue"), products, [weight.bias for weight in call.weights])

@@ -28,14 +28,17 @@ def is_plain(call: LinearCall) -> bool:
     return takes_floats and len(call.weights) == 1 and call.chain.text in ("", BIAS_ALONE)
 
 
-def linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> tuple[Outputs, Tensor | None]:
+def linear(
+    call: LinearCall, anchor: Tensor | None, into: Tensor | None, recompute: bool
+) -> tuple[Outputs, Tensor | None]:
     """The outputs, and an FP8 product's anchor. `anchor` is an FP8 x's, and `into` takes the weight's gradient."""
     if not torch.compiler.is_compiling():
-        tensors = _linear(call, anchor, into)
+        tensors = _linear(call, anchor, into, recompute)
     elif len(call.weights) == 1:
-        tensors = _traced_linear(*schemas.inputs_of(call), call.out_dtype, anchor, into, *schemas.options_of(call))
+        options = *schemas.options_of(call), recompute
+        tensors = _traced_linear(*schemas.inputs_of(call), call.out_dtype, anchor, into, *options)
     else:
-        tensors = _traced_joint_linear(*schemas.JOINT_LINEAR.write(call), anchor)
+        tensors = _traced_joint_linear(*schemas.write_joint(call), anchor, recompute)
     if call.out_dtype != FP8:
         return Outputs(tensors), None
     return DeclaredOutputs.of(call).unflatten(tensors), tensors[-1]
@@ -54,11 +57,11 @@ def _moe(call: MoECall, anchor: Tensor | None) -> Tensor:
     return moe_gradients.Experts.apply(call, *moe_gradients.differentiable_inputs(call, anchor))  # type: ignore[no-any-return]
 
 
-def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Sequence[Tensor]:
+def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None, recompute: bool) -> Sequence[Tensor]:
     """The flattened outputs, followed by an FP8 product's anchor."""
     is_masked = call.groups is not None and call.groups.masked
     if what := "masked_linear" if is_masked else _why_no_backward(call.x_scale, call.weights, call.recipe):
-        return WithoutBackward.apply(what, lambda: with_anchor(call), anchor, *call.inputs())  # type: ignore[no-any-return]
+        return WithoutBackward.apply(what, lambda: with_anchor(library.linear(call)), anchor, *call.inputs())  # type: ignore[no-any-return]
     weight, buffer = call.weight, NO_BUFFER
     if into is not None:
         weight = weight.view_as(weight)  # autograd tells whether it will run a view's node, but not a leaf's
@@ -67,9 +70,9 @@ def _linear(call: LinearCall, anchor: Tensor | None, into: Tensor | None) -> Seq
         bias = call.chain.tensors[0] if call.chain.tensors else None
         if call.groups:
             return (GroupedProduct.apply(call.x, weight, bias, (call, True)),)
-        return (Product.apply(call.x, weight, bias, (call, buffer, True)),)
+        return (Product.apply(call.x, weight, bias, (call, buffer)),)
     source = call.x if call.x_scale is None else anchor
-    return Chained.apply(call, buffer, source, weight, *differentiable_inputs(call)[2:])  # type: ignore[no-any-return]
+    return Chained.apply(call, buffer, recompute, source, weight, *differentiable_inputs(call)[2:])  # type: ignore[no-any-return]
 
 
 def _why_no_backward(x_scale: Tensor | None, weights: Sequence[Weight], recipe: Recipe) -> str | None:
@@ -85,11 +88,13 @@ def _why_no_backward(x_scale: Tensor | None, weights: Sequence[Weight], recipe: 
 
 def _open_linear(*arguments: Any) -> list[Tensor]:
     out_dtype, anchor, into, *options = arguments[schemas.INPUT_COUNT :]
-    return list(_linear(schemas.call_of(arguments[: schemas.INPUT_COUNT], out_dtype, *options), anchor, into))
+    call = schemas.call_of(arguments[: schemas.INPUT_COUNT], out_dtype, *options[: schemas.OPTION_COUNT])
+    return list(_linear(call, anchor, into, any(options[schemas.OPTION_COUNT :])))
 
 
 def _open_joint_linear(*arguments: Any) -> list[Tensor]:
-    return list(_linear(schemas.JOINT_LINEAR.read(*arguments[:-1]), arguments[-1], None))
+    anchor, *recompute = arguments[schemas.JOINT_COUNT :]
+    return list(_linear(schemas.read_joint(*arguments[: schemas.JOINT_COUNT]), anchor, None, any(recompute)))
 
 
 def _open_moe(*arguments: Any) -> Tensor:
@@ -99,11 +104,12 @@ def _open_moe(*arguments: Any) -> Tensor:
 
 # Dynamo cannot trace a backward pass that calls autograd. It takes these ops whole, and AOTAutograd then opens them.
 _traced_linear = library.define_composite(
-    f"differentiable_linear({schemas.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into, {schemas.OPTIONS})"
-    " -> Tensor[]",
+    f"differentiable_linear({schemas.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into, {schemas.OPTIONS},"
+    " bool recompute=False) -> Tensor[]",
     _open_linear,
 )
 _traced_joint_linear = library.define_composite(
-    f"differentiable_joint_linear({schemas.JOINT_LINEAR.parameters}, Tensor? anchor) -> Tensor[]", _open_joint_linear
+    f"differentiable_joint_linear({schemas.JOINT}, Tensor? anchor, bool recompute=False) -> Tensor[]",
+    _open_joint_linear,
 )
 _traced_moe = library.define_composite(f"differentiable_moe({schemas.MOE}, Tensor? anchor=None) -> Tensor", _open_moe)

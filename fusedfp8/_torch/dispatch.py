@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable
 import torch
 
 from .._base import settings
-from .._base.call import LinearCall
+from .._base.call import ColumnsCall, LinearCall
 from .._base.moe_call import Kept, MoECall
 from .._base.outputs import Outputs
 from .._base.recipe import Recipe
-from .._kernels import expert_gradient
+from .._kernels import columns, expert_gradient
 from .._kernels import quantize as kernel_cast
 from .._kernels.addressing import may_overlap, share_elements
 from .._kernels.cast_apart import launcher_for
@@ -132,6 +132,7 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
     return kernel_cast.quantize_weight(weight, recipe) if on_kernel else reference_cast.quantize_weight(weight, recipe)
 
 
-def quantize_columns(x: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    on_kernel = x.numel() and is_hopper(x.device)
-    return kernel_cast.quantize_columns(x, recipe) if on_kernel else reference_cast.quantize_columns(x, recipe)
+def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its tensors come from a call that passed."""
+    on_kernel = call.x.numel() and is_hopper(call.x.device)
+    return columns.cast_columns(call) if on_kernel else reference_linear.cast_columns(call)

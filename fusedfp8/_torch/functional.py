@@ -48,6 +48,7 @@ def linear(
     accumulate_into: torch.Tensor | None = None,
     weight_grad_into: torch.Tensor | None = None,
     out: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    recompute: bool = False,
 ) -> Any:
     """`epilogue(prologue(x) @ weight.T + bias)` in FP8, in one launch. It is differentiable.
 
@@ -66,11 +67,13 @@ def linear(
         weight_grad_into: an FP32 tensor of the weight's shape. The backward pass adds the weight's gradient to it,
             and not to `weight.grad`.
         out: a float tensor of the output's shape to write into and return; or a list, with one for each output.
+        recompute: the backward pass multiplies again for what the epilogue's derivative needs, rather than keep it.
     """
     if not isinstance(weight, (list, tuple)):
         arguments = *parts("weight", weight), cast(Any, bias), prologue, epilogue, out_dtype, accumulate_into, None
-        return linear_of_parts(x, *arguments, recipe_for(recipe, weight, x), weight_grad_into, "x", out)
-    return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, accumulate_into, weight_grad_into, out)
+        return linear_of_parts(x, *arguments, recipe_for(recipe, weight, x), weight_grad_into, "x", out, recompute)
+    targets = accumulate_into, weight_grad_into, out
+    return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, *targets, recompute=recompute)
 
 
 def linear_in_model(
@@ -99,12 +102,13 @@ def _linear(
     weight_grad_into: torch.Tensor | None = None,
     out: Any = None,
     may_cast_apart: bool = False,
+    recompute: bool = False,
 ) -> Any:
     if not isinstance(weight, (list, tuple)):
         weights = [Weight(*parts("weight", weight))]
         call = make_call(x, weights, chain_of(bias, prologue, epilogue), out_dtype, recipe_for(recipe, weight, x))
         call = with_targets(call, out_dtype, out, into)
-        return run(call._replace(may_cast_apart=True) if may_cast_apart else call, x, weight_grad_into)[0]
+        return run(call._replace(may_cast_apart=True) if may_cast_apart else call, x, weight_grad_into, recompute)[0]
 
     weights, lone_bias = _listed_weights(weight, bias, recipe), None
     if len(weights) == 1:
@@ -113,7 +117,7 @@ def _linear(
         raise ValueError("weight_grad_into goes with a single weight, not with a list")
     call = make_call(x, weights, chain_of(lone_bias, prologue, epilogue), out_dtype, recipe_for(recipe, *weight, x))
     call = with_targets(call, out_dtype, out, into)._replace(may_cast_apart=may_cast_apart)
-    results = run(call, x, weight_grad_into)
+    results = run(call, x, weight_grad_into, recompute)
     return results[0] if any([entry.op.gated for entry in as_list("epilogue", epilogue)]) else tuple(results)
 
 
@@ -154,6 +158,7 @@ def linear_of_parts(
     weight_grad_into: torch.Tensor | None = None,
     name: str = "x",
     out: Any = None,
+    recompute: bool = False,
 ) -> Operand:
     """`linear` for the modules, which hold a weight and its scale apart and should not pay to wrap them each time."""
     has_options = out_dtype is not None or into is not None or out is not None or weight_grad_into is not None
@@ -165,7 +170,7 @@ def linear_of_parts(
     call = make_call(tokens, [Weight(weight, weight_scale)], chain, out_dtype, recipe, groups, name)
     if out is not None or into is not None:
         call = with_targets(call, out_dtype, out, into)
-    return run(call, tokens, weight_grad_into)[0]
+    return run(call, tokens, weight_grad_into, recompute)[0]
 
 
 def chain_of(bias: torch.Tensor | None, prologue: Ops, epilogue: Ops) -> Chain:
@@ -215,7 +220,7 @@ def with_targets(call: LinearCall, out_dtype: torch.dtype | None, out: Any, into
     return call._replace(out_dtype=targets[0].dtype, targets=targets)
 
 
-def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None) -> Sequence[Operand]:
+def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None, recompute: bool) -> Sequence[Operand]:
     """The call's products, by whichever way its tensors need."""
     if weight_grad_into is not None:
         check_gradient_buffer(weight_grad_into, call.weight)
@@ -228,7 +233,7 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
     elif call.targets:
         raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
-        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into)
+        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, recompute)
     if outputs.scale is None:
         return outputs.products
     out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)

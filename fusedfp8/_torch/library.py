@@ -121,8 +121,11 @@ GEMMS: dict[Any, Callable[..., LinearCall]] = {
 }
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
-quantize_columns = _define_cast(
-    "quantize_columns", dispatch.quantize_columns, lambda x, _: empty_transposed_copy(x, *x.shape)
+cast_columns = _define_through(
+    f"cast_columns(Tensor x, Tensor? x_scale, {schemas.CHAIN}, str recipe) -> (Tensor, Tensor)",
+    lambda run, *arguments: run(schemas.columns_call(*arguments)),
+    dispatch.cast_columns,
+    lambda call: empty_transposed_copy(call.x, call.x.shape[0], call.width),
 )
 
 

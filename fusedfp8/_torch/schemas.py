@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._base.call import Gradient, Groups, LinearCall, Training, Weight
+from .._base.call import ColumnsCall, Gradient, Groups, LinearCall, Training, Weight
 from .._base.chain import Chain
 from .._base.moe_call import MoECall
 from .._base.recipe import key_of, recipe_of
@@ -21,17 +21,17 @@ class Schema(NamedTuple):
     read: Callable[..., LinearCall]
 
 
-_CHAIN = "str chain, Tensor[] tensors, float[] numbers"
+CHAIN = "str chain, Tensor[] tensors, float[] numbers"
 
 # ---- One weight. Its inputs come first, then what says where the product goes, then the options.
 
 INPUTS = (
-    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, "
+    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {CHAIN}, "
     "Tensor? bounds, bool masked, SymInt expected_rows, str recipe, "
     "str gradient, bool keeps_columns, ScalarType? bias_dtype"
 )
-OPTIONS = "Tensor? sources=None, bool tail_is_read=True, bool may_cast_apart=False"
-INPUT_COUNT = INPUTS.count(",") + 1
+OPTIONS = "Tensor? sources=None, bool tail_is_read=True, bool may_cast_apart=False, bool keeps_sums=False"
+INPUT_COUNT, OPTION_COUNT = INPUTS.count(",") + 1, OPTIONS.count(",") + 1
 
 
 def inputs_of(call: LinearCall) -> tuple[Any, ...]:
@@ -42,9 +42,8 @@ def inputs_of(call: LinearCall) -> tuple[Any, ...]:
 
 
 def options_of(call: LinearCall) -> tuple[Any, ...]:
-    if call.groups is None:
-        return None, True, call.may_cast_apart
-    return call.groups.sources, call.groups.tail_is_read, call.may_cast_apart
+    grouping = (None, True) if call.groups is None else (call.groups.sources, call.groups.tail_is_read)
+    return *grouping, call.may_cast_apart, call.training.keeps_sums
 
 
 def call_of(
@@ -53,6 +52,7 @@ def call_of(
     sources: Tensor | None = None,
     tail_is_read: bool = True,
     may_cast_apart: bool = False,
+    keeps_sums: bool = False,
 ) -> LinearCall:
     x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, recipe, *step = inputs
     return LinearCall(
@@ -63,7 +63,7 @@ def call_of(
         out_dtype,
         recipe_of(recipe),
         groups=None if bounds is None else Groups(bounds, masked, expected_rows, sources, tail_is_read),
-        training=Training(Gradient(step[0]), step[1], step[2]),
+        training=Training(Gradient(step[0]), step[1], step[2], keeps_sums),
         may_cast_apart=may_cast_apart,
     )
 
@@ -88,13 +88,14 @@ LINEAR_INTO = Schema(
 
 # ---- Several weights. Inductor takes no list with gaps, so `biased` names the weights that have the `biases`.
 
-_JOINT = (
+JOINT = (
     "Tensor x, Tensor? x_scale, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, int[] biased, "
-    f"{_CHAIN}, str recipe, bool may_cast_apart, ScalarType out_dtype"
+    f"{CHAIN}, str recipe, bool may_cast_apart, ScalarType out_dtype"
 )
+JOINT_COUNT = JOINT.count(",") + 1
 
 
-def _write_joint(call: LinearCall) -> tuple[Any, ...]:
+def write_joint(call: LinearCall) -> tuple[Any, ...]:
     data = [weight.data for weight in call.weights]
     scales = [weight.scale for weight in call.weights if weight.scale is not None]
     biased = [index for index, weight in enumerate(call.weights) if weight.bias is not None]
@@ -103,7 +104,7 @@ def _write_joint(call: LinearCall) -> tuple[Any, ...]:
     return call.x, call.x_scale, data, scales, biases, biased, *rest
 
 
-def _read_joint(*arguments: Any) -> LinearCall:
+def read_joint(*arguments: Any) -> LinearCall:
     x, x_scale, data, scales, biases, biased, text, tensors, numbers, recipe, may_cast_apart, out_dtype = arguments
     bias_of = dict(zip(biased, biases))
     weights = [Weight(each, scales[index] if scales else None, bias_of.get(index)) for index, each in enumerate(data)]
@@ -111,19 +112,38 @@ def _read_joint(*arguments: Any) -> LinearCall:
     return LinearCall(x, x_scale, weights, chain, out_dtype, recipe_of(recipe), may_cast_apart=may_cast_apart)
 
 
-JOINT_LINEAR = Schema("joint_linear", _JOINT, _write_joint, _read_joint)
+def _read_joint_step(*arguments: Any) -> LinearCall:
+    gradient, *step = arguments[JOINT_COUNT:] or [""]
+    return read_joint(*arguments[:JOINT_COUNT])._replace(training=Training(Gradient(gradient), *step))
+
+
+JOINT_LINEAR = Schema(
+    "joint_linear",
+    f'{JOINT}, str gradient="", bool keeps_columns=False, ScalarType? bias_dtype=None, bool keeps_sums=False',
+    lambda call: (*write_joint(call), call.training.gradient.value, *call.training[1:]),
+    _read_joint_step,
+)
 JOINT_LINEAR_INTO = Schema(
     "joint_linear_into",
-    f"{_JOINT}, Tensor(a!)[] into, bool adds",
-    lambda call: (*_write_joint(call), list(call.targets), call.accumulates),
-    lambda *arguments: _read_joint(*arguments[:-2])._replace(targets=arguments[-2], accumulates=arguments[-1]),
+    f"{JOINT}, Tensor(a!)[] into, bool adds",
+    lambda call: (*write_joint(call), list(call.targets), call.accumulates),
+    lambda *arguments: read_joint(*arguments[:-2])._replace(targets=arguments[-2], accumulates=arguments[-1]),
 )
+
+# ---- A transposed copy by itself
+
+
+def columns_call(
+    x: Tensor, x_scale: Tensor | None, text: str, tensors: list[Tensor], numbers: list[float], recipe: str
+) -> ColumnsCall:
+    return ColumnsCall(x, x_scale, Chain(text, tensors, numbers), recipe_of(recipe))
+
 
 # ---- An expert layer
 
 MOE = (
     "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights, "
-    f"{_CHAIN}, ScalarType out_dtype, str recipe, Tensor? x_scale=None, Tensor? down_bias=None"
+    f"{CHAIN}, ScalarType out_dtype, str recipe, Tensor? x_scale=None, Tensor? down_bias=None"
 )
 MOE_COUNT = MOE.count(",") + 1
 

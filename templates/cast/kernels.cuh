@@ -11,9 +11,7 @@ template <class Operand> DEVICE void quantize(const Matrix& matrix) {
     let_next_kernel_start();
     wait_for_previous_kernel();
 
-    if constexpr (Operand::TRANSPOSED) {
-        cast_transposed<Operand, Operand::ROWS>(matrix, matrix.rows, warp, gridDim.x * WARPGROUP_WARPS, false);
-    } else if constexpr (Operand::WHOLE_ROWS) {
+    if constexpr (Operand::WHOLE_ROWS) {
         if (warp < matrix.rows) cast_whole_row<Operand>(matrix, nullptr, {(int)warp, 0});
     } else if constexpr (Operand::SCALE_ROWS == 1) {
         const Strip strip = {{int(warp / SCALES * STRIP_ROWS), int(warp % SCALES * SPAN)}, matrix.rows, 0};

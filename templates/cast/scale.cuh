@@ -64,6 +64,15 @@ template <class Values> DEVICE u32 encode_four(const Values& v, int first, float
     return bytes;
 }
 
+DEVICE Vector<FP16, 8> decode_eight(uint2 bytes) {
+    Vector<FP16, 8> values;
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const u16 pair = (i < 2 ? bytes.x : bytes.y) >> (i % 2 * 16);
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(values.word[i]) : "h"(pair));
+    }
+    return values;
+}
+
 template <class Values> DEVICE uint2 encode_eight(const Values& v, float inverse) {
     return {encode_four(v, 0, inverse), encode_four(v, 4, inverse)};
 }

@@ -43,6 +43,40 @@ template <class T, int WIDTH> struct Patch {
                 amax.word[w] = larger_in_word<T>(amax.word[w], row[i].word[w]);
     }
 
+    DEVICE void update_column_sums(float (&sums)[LANE_COLUMNS]) const {
+        UNROLL for (int i = 0; i < 8; ++i)
+            UNROLL for (int column = 0; column < LANE_COLUMNS; ++column) sums[column] += row[i][column];
+    }
+
+    // Lanes eight apart hold the same columns.
+    DEVICE static void share_column_amax(LaneRow& amax) {
+        UNROLL for (int distance = 8; distance < 32; distance *= 2)
+            UNROLL for (int w = 0; w < LaneRow::WORDS; ++w)
+                amax.word[w] = larger_in_word<T>(amax.word[w], __shfl_xor_sync(ALL_LANES, amax.word[w], distance));
+    }
+
+    DEVICE static void share_column_sums(float (&sums)[LANE_COLUMNS]) {
+        UNROLL for (int distance = 8; distance < 32; distance *= 2)
+            UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], distance);
+    }
+
+    template <class Operand>
+    DEVICE static void scales_of(const LaneRow& amax, float (&scales)[LANE_COLUMNS], float (&inverses)[LANE_COLUMNS]) {
+        UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) {
+            const Scale scale = Scale::of<Operand>(magnitude(amax[i]));
+            scales[i] = scale.value;
+            inverses[i] = scale.inverse;
+        }
+    }
+
+    // Scales or sums, for one block of tokens. They are padded to four columns, and the sums follow all the scales.
+    DEVICE static void store_for_columns(const Matrix& matrix, int block, int left, const float (&v)[LANE_COLUMNS]) {
+        float* first = advance(matrix.scales, block, matrix.scale_block_stride) + lane_left(left);
+        UNROLL for (int i = 0; i < LANE_COLUMNS; i += 4)
+            if (lane_index() < 8 && lane_left(left) + i < WIDTH)
+                *(float4*)(first + i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+    }
+
     // If the source is FP8 already, its bytes only move.
     DEVICE uint2 encode_column(int column, float inverse) const {
         if constexpr (SAME<T, E4M3>) {
@@ -91,36 +125,17 @@ DEVICE void cast_transposed_strip(const Matrix& matrix, int height, Coord at, bo
             row += PATCH_ROWS;
             patch.template load<false>(matrix, height, row, left);
             patch.update_column_amax(amax);
-            if (with_sums) {
-                UNROLL for (int i = 0; i < 8 * COLUMNS; ++i) sums[i % COLUMNS] += patch.row[i / COLUMNS][i % COLUMNS];
-            }
+            if (with_sums) patch.update_column_sums(sums);
         } while (row + PATCH_ROWS < end);
 
-        // Lanes eight apart hold the same columns.
-        UNROLL for (int distance = 8; distance < 32; distance *= 2) {
-            UNROLL for (int w = 0; w < amax.WORDS; ++w)
-                amax.word[w] = larger_in_word<T>(amax.word[w], __shfl_xor_sync(ALL_LANES, amax.word[w], distance));
-            if (with_sums) {
-                UNROLL for (int i = 0; i < COLUMNS; ++i) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], distance);
-            }
+        SourcePatch::share_column_amax(amax);
+        if (with_sums) {
+            SourcePatch::share_column_sums(sums);
+            SourcePatch::store_for_columns(matrix, ceil_div(height, BLOCK) + at.k_block, left, sums);
         }
-
-        // Each block's scales are padded to four columns. The blocks of sums follow those of scales.
-        auto store_for_columns = [&](int block, const float (&v)[COLUMNS]) {
-            const int first_column = SourcePatch::lane_left(left);
-            float* first = advance(matrix.scales, block, matrix.scale_block_stride) + first_column;
-            UNROLL for (int i = 0; i < COLUMNS; i += 4)
-                if (lane_index() < 8 && first_column + i < WIDTH)
-                    *(float4*)(first + i) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
-        };
-        if (with_sums) store_for_columns(ceil_div(height, BLOCK) + at.k_block, sums);
         float scales[COLUMNS], inverses[COLUMNS];
-        UNROLL for (int i = 0; i < COLUMNS; ++i) {
-            const Scale scale = Scale::of<Operand>(magnitude(amax[i]));
-            scales[i] = scale.value;
-            inverses[i] = scale.inverse;
-        }
-        store_for_columns(at.k_block, scales);
+        SourcePatch::template scales_of<Operand>(amax, scales, inverses);
+        SourcePatch::store_for_columns(matrix, at.k_block, left, scales);
 
         NO_UNROLL while (true) {
             patch.store(matrix, height, row, left, [&](int i) { return inverses[i]; });

@@ -36,10 +36,7 @@ template <class Operand> DEVICE void cast_strip_of_run(const Matrix& matrix, Row
 
         Vector<T, COLUMNS> amax = {};
         UNROLL for (int p = 0; p < PATCHES; ++p) patch[p].update_column_amax(amax);
-        // Lanes eight apart hold the same columns.
-        UNROLL for (int distance = 8; distance < 32; distance *= 2)
-            UNROLL for (int w = 0; w < amax.WORDS; ++w)
-                amax.word[w] = larger_in_word<T>(amax.word[w], __shfl_xor_sync(ALL_LANES, amax.word[w], distance));
+        SourcePatch::share_column_amax(amax);
 
         float inverses[COLUMNS];
         UNROLL for (int i = 0; i < COLUMNS; ++i) {

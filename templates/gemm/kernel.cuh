@@ -19,7 +19,7 @@
 //
 //   named barrier      who meets                               meaning
 //   0                  the CTA                                 the mbarriers, and then the expert table, are set up
-//   CONSUMER           math warps                              a ticket, or unsplit sums, are stored or read
+//   CONSUMER           math warps                              a ticket, amaxes or unsplit sums are stored or read
 //   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
 //   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
 //
@@ -59,7 +59,6 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
         prefetch_epilogue(context, consumers, tile);
         Accumulator<G, Consumers> sums = {};
         mainloop.run(tile, sums);
-        if constexpr (G::KEEPS_SUMS && !G::SPLIT_K) keep_sums(context, consumers, tile, sums);
         if constexpr (G::SPLIT_K) epilogue.run(tile, sums, scheduler.is_first(), scheduler.is_last());
         else epilogue.run(tile.in_product(), sums, mainloop.operand_stage);
     }
@@ -83,7 +82,7 @@ template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
 // All that may overlap the previous kernel, which can still be writing any input. So it only prefetches into L2.
 template <class G> DEVICE void start_up(Context<G> context, int warp) {
     using Tokens = typename G::Tokens;
-    constexpr bool KNOWS_FIRST_STRIPS = !Tokens::TRANSPOSED && !G::WHOLE_ROWS && !G::HAS_EXPERTS;
+    constexpr bool KNOWS_FIRST_STRIPS = !Tokens::TRANSPOSED && !Tokens::BOTH_WAYS && !G::WHOLE_ROWS && !G::HAS_EXPERTS;
     if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
     context.shared.init_barriers(warp, context.args.plan.split.value);
     __syncthreads();

@@ -1,5 +1,6 @@
 // Who casts the units of a shared pass: the cast warps all the time, and the math warps when they would only wait.
 #pragma once
+#include "cast/both_ways.cuh"
 #include "cast/rows.cuh"
 #include "gemm/shared_pass.cuh"
 
@@ -75,7 +76,7 @@ template <class G> DEVICE void cast_weight_rows(Context<G> context, Coord mine, 
 // also makes half of its transposed copy, while the block is still in L2.
 template <class G> DEVICE void copy_transposed(Context<G> context, Coord mine, int count) {
     using Tokens = typename G::Tokens;
-    const TrainingOutputs& training = context.args.training;
+    const TrainingStep& training = context.args.training;
     const int height = context.args.tokens.matrix.rows;
     u32 lanes = __ballot_sync(ALL_LANES, lane_index() < count && mine.row % TRANSPOSED_STRIP_ROWS == 0);
     NO_UNROLL for (; lanes; lanes &= lanes - 1) {
@@ -125,7 +126,7 @@ template <class G, class Operand> DEVICE void cast_remaining_rows(SharedPass<G, 
 
 // The cast warps' job. They leave weight blocks alone: one warp takes so long over a block that every tile would wait.
 template <class G> DEVICE void run_shared_pass(Context<G> context) {
-    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS)
+    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS && !G::Tokens::BOTH_WAYS)
         cast_remaining_rows(SharedPass<G, typename G::Tokens>{context});
     if constexpr (G::Weights::SOURCE == Source::SHARED_PASS && G::WHOLE_ROWS)
         cast_remaining_rows(SharedPass<G, typename G::Weights>{context});
@@ -172,10 +173,50 @@ template <class G, class Consumers> DEVICE void cast_remaining_blocks(Context<G>
     }
 }
 
+// Only the math warps have the registers for these, so they cast them all before their first tile. They borrow the
+// stages, which no loader fills until every block is published.
+template <class G, class Consumers> DEVICE void cast_blocks_both_ways(Context<G> context, Consumers consumers) {
+    using Cast = BothWays<typename G::Tokens, true>;
+    static_assert(Consumers::WARPS == BOTH_WAYS_WARPS && !G::HAS_ROW_FACTOR);
+    static_assert(Cast::RESULTS * sizeof(BlockExchange) <= sizeof(context.shared.weights));
+    const SharedPass<G, typename G::Tokens> pass = {context};
+    const auto& args = context.args;
+    BlockExchange* exchange = (BlockExchange*)context.shared.weights;
+    const bool sums_columns = args.training.sums_columns;
+    const Matrix& copy = args.training.transposed_copy;
+    const Cast cast = {args.tokens.matrix, copy, args.operands, sums_columns, exchange, consumers.warp};
+    auto block_of = [&](int ticket) {
+        const Raster::Position position = pass.order().locate(ticket, Cast::BLOCKS_ACROSS);
+        return Coord{int(position.row * BLOCK), int(position.column)};
+    };
+    int& ticket = context.shared.token_ticket;
+    const bool draws = consumers.thread() == 0;
+
+    if (draws) ticket = pass.draw(1);
+    consumers.sync();
+    int count = 0;
+    NO_UNROLL for (int mine = uniform(ticket); mine < pass.units(); mine = uniform(ticket)) {
+        const int next = draws ? pass.draw(1) : 0;
+        // Some CTA draws that one about when this one is done.
+        cast.prefetch(block_of(min(mine + cta_count(), pass.units() - 1)));
+        cast.cast(block_of(mine), [&] { consumers.sync(); });
+        if (draws) ticket = next;
+        ++count;
+        consumers.sync();
+    }
+    Pipeline<G>::consumer_finish_loads();  // the accesses to the stages, before TMA's
+    consumers.sync();                      // and every thread's stores, before one publishes them
+    if (draws && count > 0) increment_release(pass.counter(0, 0), count);
+}
+
 // The first tiles need most of the weight between them, so all of it is cast before they start.
 template <class G, class Consumers>
 DEVICE void help_shared_pass(Context<G> context, Consumers consumers, bool is_first_tile) {
-    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS) help_with_tokens(context, consumers, is_first_tile);
+    if constexpr (G::Tokens::BOTH_WAYS) {
+        if (is_first_tile) cast_blocks_both_ways(context, consumers);
+    } else if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS) {
+        help_with_tokens(context, consumers, is_first_tile);
+    }
     if constexpr (G::Weights::SOURCE == Source::SHARED_PASS) {
         if (!is_first_tile) return;
         if constexpr (G::WHOLE_ROWS) cast_remaining_rows(SharedPass<G, typename G::Weights>{context});

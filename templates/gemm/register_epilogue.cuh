@@ -2,6 +2,7 @@
 // sends them out through its own buffers, so no warp waits for another.
 #pragma once
 #include "gemm/epilogue.cuh"
+#include "gemm/kept_sums.cuh"
 #include "gemm/output_buffers.cuh"
 
 template <class G, class Consumers> struct RegisterEpilogue {
@@ -34,6 +35,7 @@ template <class G, class Consumers> struct RegisterEpilogue {
             float factor[2];
             UNROLL for (int half = 0; half < 2; ++half)
                 factor[half] = G::HAS_ROW_FACTOR ? __shfl_sync(ALL_LANES, own_factor, 16 * a + row_in_warp(half)) : 1;
+            if constexpr (G::KEEPS_SUMS) keep_sums(context, tile, sums.fragment[a], token, factor);
             UNROLL for (int b = 0; b < OUTPUT_MMAS; ++b) {
                 const int column = tile.column + b * G::MMA_N;
                 finish(tile, sums.fragment[a][b], sums.fragment[a][Sums::MMAS_B - 1], token, column, factor);

@@ -30,6 +30,7 @@ template <class G, class Operand> struct SharedPass {
     DEVICE int units() const { return order().count; }
     DEVICE int units_along_k() const { return Operand::scales_in(context.k_blocks()); }
     DEVICE int group_of(u32 row) const {
+        if (Operand::BOTH_WAYS) return 0;
         return min(row / Operand::UNIT_ROWS / order().group_rows, order().last_group);
     }
 
@@ -45,13 +46,16 @@ template <class G, class Operand> struct SharedPass {
 
     DEVICE int counters_per_group() const { return ((units_along_k() - 1) >> plan().counter_shift) + 1; }
 
+    // Blocks that are cast both ways have one counter for all: see `cast_blocks_both_ways`.
     DEVICE u32* counter(int group, int k_block) const {
+        if (Operand::BOTH_WAYS) return counters().progress;
         const int along_k = Operand::scale_index(k_block) >> plan().counter_shift;
         return counters().progress + group * counters_per_group() + along_k;
     }
 
     // What that counter holds once all its units are cast.
     DEVICE u32 full_count(int group, int k_block) const {
+        if (Operand::BOTH_WAYS) return units();
         const int shift = plan().counter_shift;
         const int first_unit = (Operand::scale_index(k_block) >> shift) << shift;
         const u32 rows = group == order().last_group ? order().last_group_rows.value : order().group_rows.value;
@@ -67,7 +71,7 @@ template <class G, class Operand> struct SharedPass {
     DEVICE void zero_counters() const {
         if constexpr (Operand::SOURCE == Source::SHARED_PASS) {
             if (lane_index() == 0) counters().tickets = 0;
-            const int used = (order().last_group + 1) * counters_per_group();
+            const int used = Operand::BOTH_WAYS ? 1 : (order().last_group + 1) * counters_per_group();
             NO_UNROLL for (int i = lane_index(); i < used; i += 32) counters().progress[i] = 0;
         }
     }
@@ -93,6 +97,15 @@ template <class G> DEVICE WeightUnit weight_unit(Context<G> context, Coord unit)
         constexpr int EXPERT_ROWS = G::padded_rows_before(1);
         const int expert = context.shared.experts.live_experts.owner(unit.row / EXPERT_ROWS);
         return {G::Weights::of_expert(weights[0].matrix, expert), {unit.row % EXPERT_ROWS, unit.k_block}};
+    } else if constexpr (G::Weights::TRANSPOSED) {
+        Matrix weight = weights[0].matrix;
+        UNROLL for (const StackedWeight& later : context.args.training.stacked) {
+            if (later.first_k_block == 0 || unit.k_block < later.first_k_block) continue;
+            // Where it would start, if it had the rows of those before it.
+            weight.floats = (typename G::Weights::Stored*)later.stored - (u64)later.first_k_block * BLOCK * later.stride;
+            weight.float_stride = later.stride;
+        }
+        return {weight, unit};
     } else {
         int weight = 0;
         UNROLL for (int i = 1; i < G::WEIGHTS; ++i)

@@ -66,7 +66,7 @@ template <class G> DEVICE void cast_tokens_in_stages(Context<G> context, int cas
 
     if constexpr (G::MAY_COPY_TRANSPOSED) {
         if (!context.copies_transposed()) return;
-        const TrainingOutputs& training = context.args.training;
+        const TrainingStep& training = context.args.training;
         const u32 warp = cast_warp * cta_count() + cta_index();
         cast_transposed<typename G::Tokens, G::Tokens::K>(training.transposed_copy, context.args.tokens.matrix.rows,
                                                           warp, G::CAST_WARPS * cta_count(), training.sums_columns);

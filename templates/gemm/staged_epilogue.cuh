@@ -1,8 +1,8 @@
 // The end of a tile whose sums leave through shared memory. That adds up a split K, and turns a swapped tile the right
 // way round. A warp then finishes one *item* at a time: 128 columns of a pair of tokens.
 #pragma once
-#include "experts/kept_sums.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/kept_sums.cuh"
 #include "gemm/split_k.cuh"
 
 template <class G, class Consumers> struct StagedEpilogue {
@@ -71,8 +71,8 @@ template <class G, class Consumers> struct StagedEpilogue {
         }
         const float row_sum = of_token(sums.row_sum);
         if (G::MAKES_BIAS_GRADIENT && column_in_tile() == 0) store_bias_gradient(context, tile, token, row_sum);
-        if constexpr (G::KEEPS_SUMS) keep_staged_sums(context, tile, token, column, x, up);
         const float factor = G::HAS_ROW_FACTOR ? row_factor(context, tile.row(token), row_sum) : 1;
+        if constexpr (G::KEEPS_SUMS) keep_staged_sums(context, tile, token, column, factor, x, up);
         apply_epilogue<4>(context, tile, token, {column}, factor, x, up);
     }
 

@@ -71,6 +71,13 @@ template <class Description> struct GemmTraits : Description {
         return clusters;
     }
 
+    DEVICE static constexpr int rows_before(int weight) {
+        int rows = 0;
+        for (int i = 0; i < D::WEIGHTS; ++i)
+            if (i < weight) rows += D::height(i);
+        return rows;
+    }
+
     // The shared pass numbers the weights' rows one after another, each padded to whole blocks.
     DEVICE static constexpr int padded_rows_before(int weight) {
         int rows = 0;

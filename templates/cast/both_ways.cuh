@@ -1,0 +1,172 @@
+// A prologue whose result a training step needs cast both ways: along its rows for one GEMM, and along its tokens for
+// the weight gradient. The prologue is usually an epilogue's derivative, and too long to run twice. So eight warps
+// hold a 128x128 block of its result, rounded to BF16, and make both casts from their registers.
+//
+//   column              0        64
+//   rows  0 to  31    | warp 0 | warp 1 |    each holds a patch; they meet once, to share their rows' and columns' amax
+//   rows 32 to  63    | warp 2 | warp 3 |    and so on
+#pragma once
+#include "cast/transposed.cuh"
+#include "ops/operands.cuh"
+
+constexpr int BOTH_WAYS_WARPS = 8, PATCHES_DOWN = BLOCK / PATCH_ROWS, PATCHES_ACROSS = 2;
+
+// What the patches of one block tell each other, in shared memory.
+struct BlockExchange {
+    Vector<FP32, 8> row_amax[PATCHES_ACROSS][BLOCK / 8];
+    Vector<BF16, 8> column_amax[PATCHES_DOWN][BLOCK / 8];
+    Vector<FP32, 8> column_sums[PATCHES_DOWN][BLOCK / 8];
+};
+
+// One warp's part of it. `tokens` has the input and, with CASTS_ROWS, takes the cast along the rows.
+// `copy` takes the other, unless it has no values.
+template <class Operand, bool CASTS_ROWS> struct BothWays {
+    using Prologue = typename Operand::Prologue;
+    using Float = typename Operand::Float;
+    using Result = Patch<BF16, Operand::K>;
+    // A doubling prologue gives two results for each input, and they lie side by side.
+    static constexpr int RESULTS = Prologue::DOUBLES ? 2 : 1, WIDTH = Operand::K / RESULTS;
+    static constexpr int BLOCKS_ACROSS = ceil_div(WIDTH, BLOCK);
+    static constexpr bool HAS_EDGE = WIDTH % BLOCK != 0;
+    static_assert(RESULTS == 1 || !HAS_EDGE);
+
+    const Matrix &tokens, &copy;
+    const OpOperand* const operands;
+    const bool sums_columns;
+    BlockExchange* const exchange;  // one for each result
+    const int warp;
+
+    // `meet` is a barrier of the eight warps. They must meet again before they cast another block.
+    template <class Meet> DEVICE void cast(Coord block, Meet meet) const {
+        Result results[RESULTS];
+        evaluate(block, results);
+        UNROLL for (int i = 0; i < RESULTS; ++i) share(results[i], exchange[i]);
+        meet();
+        UNROLL for (int i = 0; i < RESULTS; ++i) {
+            const Coord in_result = {block.row, block.k_block + i * BLOCKS_ACROSS};
+            if constexpr (CASTS_ROWS) store_rows(results[i], exchange[i], in_result);
+            if (copy.values) store_columns(results[i], exchange[i], in_result);
+        }
+    }
+
+    // All of a block's inputs, into L2.
+    DEVICE void prefetch(Coord block) const {
+        constexpr int COLUMNS = BLOCK / 2;
+        const int thread = 32 * warp + lane_index();
+        const Row row = {min(block.row + thread / 2, tokens.rows - 1), 0};
+        const Column column = {block.k_block * BLOCK + thread % 2 * COLUMNS};
+        prefetch_per_element<Float, COLUMNS, WIDTH>({tokens.floats, tokens.float_stride}, {row, column, 0});
+        Prologue::template prefetch<COLUMNS>(operands, row, column);
+    }
+
+    // The corner of the warp's patch, and which eight of the block's rows and columns the lane holds.
+    DEVICE int top(Coord block) const { return block.row + warp / PATCHES_ACROSS * PATCH_ROWS; }
+    DEVICE int left(Coord block) const { return block.k_block * BLOCK + warp % PATCHES_ACROSS * Result::COLUMNS; }
+    DEVICE int row_group() const { return Result::lane_top(top({0, 0})) / 8; }
+    DEVICE int column_group() const { return Result::lane_left(left({0, 0})) / 8; }
+
+    DEVICE Vector<Float, 8> load(int row, Column column, int half) const {
+        const Float* floats = Operand::float_row(tokens, row) + half * WIDTH;
+        return stream_vector<8, WIDTH, HAS_EDGE, true>(floats, column);
+    }
+
+    DEVICE void dequantize(int row, Column column, int k_block, float (&x)[8]) const {
+        const u8* values = advance(tokens.values, min(row, tokens.rows - 1), tokens.value_stride);
+        const uint2 bytes = *(const uint2*)(!HAS_EDGE || column < WIDTH ? column.in(values) : values);
+        const float scale = *Operand::scale_at(tokens, row, k_block);
+        const Vector<FP16, 8> decoded = decode_eight(bytes);
+        UNROLL for (int i = 0; i < 8; ++i) x[i] = decoded[i] * scale;
+    }
+
+    // Zeros lie past the edges, whatever the prologue makes of them.
+    DEVICE void evaluate(Coord block, Result (&results)[RESULTS]) const {
+        constexpr bool IS_FP8 = SAME<typename Operand::Stored, E4M3>;
+        constexpr int INPUTS = Prologue::GATED ? 2 : 1;
+        const int first_row = Result::lane_top(top(block));
+        const Column column = {Result::lane_left(left(block))};
+        if constexpr (!HAS_EDGE) __builtin_assume(column < WIDTH);
+        Vector<Float, 8> inputs[8][INPUTS];
+        UNROLL for (int r = 0; r < (IS_FP8 ? 0 : 8); ++r)
+            UNROLL for (int half = 0; half < INPUTS; ++half) inputs[r][half] = load(first_row + r, column, half);
+
+        UNROLL for (int r = 0; r < 8; ++r) {
+            float x[8], second[8], unused[8];
+            if constexpr (IS_FP8) {
+                dequantize(first_row + r, column, block.k_block, x);
+            } else {
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    x[i] = inputs[r][0][i];
+                    second[i] = inputs[r][INPUTS - 1][i];
+                }
+            }
+            Prologue::apply(operands, {min(first_row + r, tokens.rows - 1), 0}, column, x, second, unused);
+            UNROLL for (int i = 0; i < 8; ++i)
+                if (HAS_EDGE && !(column + i < WIDTH)) x[i] = 0;
+            const u32 mask = first_row + r < tokens.rows ? ~0u : 0;
+            UNROLL for (int i = 0; i < RESULTS; ++i) {
+                results[i].row[r] = round_vector<BF16, 8>(i == 0 ? x : second);
+                UNROLL for (int w = 0; w < 4; ++w) results[i].row[r].word[w] &= mask;
+            }
+        }
+    }
+
+    DEVICE void share(const Result& result, BlockExchange& to) const {
+        if constexpr (CASTS_ROWS) {
+            Vector<FP32, 8> amax;
+            UNROLL for (int r = 0; r < 8; ++r) {
+                u32 largest = result.row[r].word[0];
+                UNROLL for (int w = 1; w < 4; ++w) largest = larger_in_word<BF16>(largest, result.row[r].word[w]);
+                amax.word[r] = largest_among<8>(magnitude_of_word<BF16>(largest));
+            }
+            if (lane_index() % 8 == 0) to.row_amax[warp % PATCHES_ACROSS][row_group()] = amax;
+        }
+
+        Vector<BF16, 8> amax = {};
+        result.update_column_amax(amax);
+        Result::share_column_amax(amax);
+        if (lane_index() < 8) to.column_amax[warp / PATCHES_ACROSS][column_group()] = amax;
+        if (sums_columns) {
+            float sums[8] = {};
+            result.update_column_sums(sums);
+            Result::share_column_sums(sums);
+            if (lane_index() < 8) to.column_sums[warp / PATCHES_ACROSS][column_group()] = round_vector<FP32, 8>(sums);
+        }
+    }
+
+    DEVICE void store_rows(const Result& result, const BlockExchange& from, Coord block) const {
+        const Vector<FP32, 8> of_left = from.row_amax[0][row_group()], of_right = from.row_amax[1][row_group()];
+        const int first_row = Result::lane_top(top(block)), column = Result::lane_left(left(block));
+        u8* values = advance(tokens.values, first_row, tokens.value_stride) + column;
+        float* scales = advance(tokens.scales, block.k_block, tokens.scale_block_stride) + first_row;
+        UNROLL for (int r = 0; r < 8; ++r) {
+            const Scale scale = Scale::of<Operand>(max(of_left.word[r], of_right.word[r]));
+            const bool is_real = first_row + r < tokens.rows;
+            const uint2 bytes = encode_eight(result.row[r], scale.inverse);
+            store_if(is_real && (!HAS_EDGE || column < WIDTH), advance(values, r, tokens.value_stride), bytes);
+            store_if(is_real && column_group() == 0, scales + r, scale.value);
+        }
+    }
+
+    DEVICE void store_columns(const Result& result, const BlockExchange& from, Coord block) const {
+        Vector<BF16, 8> amax = from.column_amax[0][column_group()];
+        UNROLL for (int patch = 1; patch < PATCHES_DOWN; ++patch) {
+            const Vector<BF16, 8> of_patch = from.column_amax[patch][column_group()];
+            UNROLL for (int w = 0; w < 4; ++w) amax.word[w] = larger_in_word<BF16>(amax.word[w], of_patch.word[w]);
+        }
+        float scales[8], inverses[8];
+        Result::template scales_of<Operand>(amax, scales, inverses);
+        result.store(copy, tokens.rows, top(block), left(block), [&](int i) { return inverses[i]; });
+
+        if (warp >= PATCHES_ACROSS) return;
+        const int token_block = block.row / BLOCK;
+        Result::store_for_columns(copy, token_block, left(block), scales);
+        if (sums_columns) {
+            float sums[8] = {};
+            UNROLL for (int patch = 0; patch < PATCHES_DOWN; ++patch) {
+                const Vector<FP32, 8> of_patch = from.column_sums[patch][column_group()];
+                UNROLL for (int i = 0; i < 8; ++i) sums[i] += of_patch[i];
+            }
+            Result::store_for_columns(copy, ceil_div(tokens.rows, BLOCK) + token_block, left(block), sums);
+        }
+    }
+};
