@@ -121,8 +121,8 @@ GEMMS: dict[Any, Callable[..., LinearCall]] = {
 }
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
-cast_columns = _define_through(
-    f"cast_columns(Tensor x, Tensor? x_scale, {schemas.CHAIN}, str recipe) -> (Tensor, Tensor)",
+quantize_columns = _define_through(
+    f"quantize_columns({schemas.COLUMNS}) -> (Tensor, Tensor)",
     lambda run, *arguments: run(schemas.columns_call(*arguments)),
     dispatch.cast_columns,
     lambda call: empty_transposed_copy(call.x, call.x.shape[0], call.width),
