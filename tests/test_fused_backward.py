@@ -14,7 +14,7 @@ from torch.nn import functional
 import fusedfp8
 from fusedfp8 import FusedFP8MLP, PerColumn, Scalar, epilogue, epilogues, linear, prologues
 from fusedfp8._base.call import Gradient, LinearCall, Training, Weight
-from fusedfp8._base.chain import flatten
+from fusedfp8._base.chain import NO_OPS, flatten
 from fusedfp8._base.derivatives import derivative_of
 from fusedfp8._base.formula_ops import doubling_prologue, op_of_formulas
 from fusedfp8._base.recipe import DEFAULT, key_of
@@ -222,10 +222,9 @@ def test_a_transposed_copy_by_itself_is_the_reference_s(kind, width):
     gate = op_of_formulas("prologue", variable("gate") * variable("up"))
     ops = [gate()] if kind == "gated" else [prologues.channel_scale(torch.rand(width, device="cuda"))]
     cast = fusedfp8.quantize(x)
-    recipe = key_of(DEFAULT)
-    arguments = (cast.data, recipe, cast.scale) if kind == "FP8" else (x, recipe, None, *flatten(ops, ()))
+    arguments = (cast.data, cast.scale, *NO_OPS) if kind == "FP8" else (x, None, *flatten(ops, ()))
     oracle.poison_free_memory()
-    actual, expected = (library.quantize_columns(*each) for each in (arguments, on_cpu(arguments)))
+    actual, expected = (library.cast_columns(*each, key_of(DEFAULT)) for each in (arguments, on_cpu(arguments)))
     assert_same_bits(actual[0].cpu(), expected[0])
     assert_same_bits(*(each[1].cpu().view(3, -1)[:, :width] for each in (actual, expected)))
 

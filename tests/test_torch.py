@@ -68,7 +68,7 @@ def op_calls(device):
     ops, x, w = torch.ops.fusedfp8, oracle.tokens(6, K, device).view(2, 3, K), oracle.weights(N, K, device)
     chain = *flatten((), [epilogues.bias(torch.randn(N, device=device).bfloat16())]), None, False, 0
     recipe, no_ops = key_of(fusedfp8.Recipe()), ("", [], [], None, False, 0)
-    dy, columns = oracle.tokens(6, N, device), ops.quantize_columns(x.view(6, K), recipe)
+    dy, columns = oracle.tokens(6, N, device), ops.cast_columns(x.view(6, K), None, *no_ops[:3], recipe)
     leaves = x.clone().requires_grad_(), None, w.clone().requires_grad_(), None
     chain, bf16 = (*chain, recipe, "", False, None), torch.bfloat16
     floats, cast_x, cast_w = (x, None, w, None, *chain), oracle.cast_tokens(x), oracle.cast_weights(w)
@@ -79,7 +79,7 @@ def op_calls(device):
         "accumulate": (ops.linear_into.default, (*floats, torch.randn(2, 3, N, device=device), True)),
         "quantize": (ops.quantize.default, (x, recipe)),
         "quantize_weight": (ops.quantize_weight.default, (w, recipe)),
-        "quantize_columns": (ops.quantize_columns.default, (dy, recipe)),
+        "cast_columns": (ops.cast_columns.default, (dy, None, *no_ops[:3], recipe)),
         "input gradient": (ops.linear.default, (dy, None, w.T, None, *no_ops, recipe, "input", True, bf16, bf16)),
         "weight gradient of FP8": (
             ops.linear.default,

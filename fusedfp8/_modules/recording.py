@@ -90,7 +90,7 @@ class Recorder(TorchDispatchMode):
             self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
         elif op is library.quantize:
             self.casts.append(quantize_source(args[0].dtype, args[0].shape[-1], 1, recipe_of(args[1])))
-        elif op is library.quantize_columns:
+        elif op is library.cast_columns:
             self.casts.append(columns.program_of(schemas.columns_call(*args)))
         return result
 

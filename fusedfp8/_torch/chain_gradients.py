@@ -25,7 +25,9 @@ def differentiate(
     function: Callable[..., Tensor], inputs: Sequence[Any], needs: Sequence[bool], dy: Tensor
 ) -> list[Tensor | None]:
     """A gradient, or None, for each of the function's inputs. PyTorch's sums have a fixed order."""
-    leaves = [each if each is None else each.detach().requires_grad_(need) for each, need in zip(inputs, needs)]
+    leaves: list[Any] = [
+        each if each is None else each.detach().requires_grad_(need) for each, need in zip(inputs, needs)
+    ]
     wanted = [leaf for leaf, need in zip(leaves, needs) if need]
     if not wanted:
         return [None] * len(needs)

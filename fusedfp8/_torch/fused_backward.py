@@ -215,4 +215,4 @@ class FusedBackward:
             factor = apply_steps(steps, self.x.float())[1]
             steps.append(Step(ROW_FACTOR, (cast(Tensor, factor),)))
         scale = None if scale is None else scale.reshape(self.x.shape[0], scale.shape[-1])
-        return Transposed(*library.quantize_columns(self.x, key_of(self.call.recipe), scale, *chain_of_steps(steps)))
+        return Transposed(*library.cast_columns(self.x, scale, *chain_of_steps(steps), key_of(self.call.recipe)))

@@ -121,11 +121,16 @@ GEMMS: dict[Any, Callable[..., LinearCall]] = {
 }
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
-quantize_columns = _define_through(
-    f"quantize_columns({schemas.COLUMNS}) -> (Tensor, Tensor)",
+cast_columns = _define_through(
+    f"cast_columns(Tensor x, Tensor? x_scale, {schemas.CHAIN}, str recipe) -> (Tensor, Tensor)",
     lambda run, *arguments: run(schemas.columns_call(*arguments)),
     dispatch.cast_columns,
     lambda call: empty_transposed_copy(call.x, call.x.shape[0], call.width),
+)
+# Graphs that version 0.1 traced may hold this one.
+define_composite(
+    "quantize_columns(Tensor x, str recipe) -> (Tensor, Tensor)",
+    lambda x, recipe: cast_columns(x, None, "", [], [], recipe),
 )
 
 

@@ -21,12 +21,12 @@ class Schema(NamedTuple):
     read: Callable[..., LinearCall]
 
 
-_CHAIN = "str chain, Tensor[] tensors, float[] numbers"
+CHAIN = "str chain, Tensor[] tensors, float[] numbers"
 
 # ---- One weight. Its inputs come first, then what says where the product goes, then the options.
 
 INPUTS = (
-    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {_CHAIN}, "
+    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {CHAIN}, "
     "Tensor? bounds, bool masked, SymInt expected_rows, str recipe, "
     "str gradient, bool keeps_columns, ScalarType? bias_dtype"
 )
@@ -90,7 +90,7 @@ LINEAR_INTO = Schema(
 
 JOINT = (
     "Tensor x, Tensor? x_scale, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, int[] biased, "
-    f"{_CHAIN}, str recipe, bool may_cast_apart, ScalarType out_dtype"
+    f"{CHAIN}, str recipe, bool may_cast_apart, ScalarType out_dtype"
 )
 JOINT_COUNT = JOINT.count(",") + 1
 
@@ -132,25 +132,18 @@ JOINT_LINEAR_INTO = Schema(
 
 # ---- A transposed copy by itself
 
-COLUMNS = 'Tensor x, str recipe, Tensor? x_scale=None, str chain="", Tensor[] tensors=[], float[] numbers=[]'
-
 
 def columns_call(
-    x: Tensor,
-    recipe: str,
-    x_scale: Tensor | None = None,
-    text: str = "",
-    tensors: Sequence[Tensor] = (),
-    numbers: Sequence[float] = (),
+    x: Tensor, x_scale: Tensor | None, text: str, tensors: list[Tensor], numbers: list[float], recipe: str
 ) -> ColumnsCall:
-    return ColumnsCall(x, x_scale, Chain(text, list(tensors), list(numbers)), recipe_of(recipe))
+    return ColumnsCall(x, x_scale, Chain(text, tensors, numbers), recipe_of(recipe))
 
 
 # ---- An expert layer
 
 MOE = (
     "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, Tensor ids, Tensor weights, "
-    f"{_CHAIN}, ScalarType out_dtype, str recipe, Tensor? x_scale=None, Tensor? down_bias=None"
+    f"{CHAIN}, ScalarType out_dtype, str recipe, Tensor? x_scale=None, Tensor? down_bias=None"
 )
 MOE_COUNT = MOE.count(",") + 1
 
