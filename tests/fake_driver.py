@@ -30,6 +30,7 @@ class Launch(NamedTuple):
 
 def _encode_map(target, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
     """The rules are those of `cuTensorMapEncodeTiled`. This driver's map is an address and a length."""
+    target, address = target.value, address.value
     item, (width, rows), (stride,) = ITEM_BYTES[kind], struct.unpack("2Q", sizes), struct.unpack("Q", strides)
     box = struct.unpack("2I", box)
     assert target % 64 == 0 and address % 16 == 0 and 0 < width <= 2**32 and 0 < rows <= 2**32
@@ -88,11 +89,10 @@ class FakeDriver:
 def forget_arguments():
     for cached in (
         operands.tokens_argument,
-        operands._fp8_token_maps,
+        operands._workspace_tokens,
         operands.weight_argument,
         operands.product_argument,
-        plain_layer._prepared,
-        tensor_map.matrix_map,
+        plain_layer._plan,
     ):
         cached.cache_clear()
 
@@ -121,6 +121,7 @@ def installed():
             driver,
             function=functions.get,
             load=lambda program, *_: program,
+            empty=lambda _, shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
             is_current=lambda _: True,
             current_stream=lambda _: fake.stream,
         ),

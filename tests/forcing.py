@@ -17,7 +17,7 @@ from fusedfp8._torch import dispatch, shortcut
 def no_launchers():
     with (
         mock.patch.multiple(dispatch, _launchers={}, _expert_layers={}, _expert_gradients={}),
-        mock.patch.object(shortcut, "_layers", {}),
+        mock.patch.multiple(shortcut, _layers={}, _last_calls={}),
     ):
         yield
 

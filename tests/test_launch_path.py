@@ -12,13 +12,17 @@ import fake_driver
 import oracle
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8 import epilogues, linear, quantize, quantize_weight
+from fusedfp8._base import settings
 from fusedfp8._base.call import Groups, LinearCall, Weight
 from fusedfp8._base.chain import NO_OPS
 from fusedfp8._kernels import choice
 from fusedfp8._torch import dispatch, library, schemas, shortcut
+from fusedfp8._torch.guard import Guard
 
 PACKAGE = str(Path(fusedfp8.__file__).parent)
 N, K = 2048, 512
@@ -95,11 +99,12 @@ def test_after_an_interrupt_at_any_line_the_next_product_is_right(m, is_warm, li
         if not is_warm:
             dispatch._launchers.clear()
             shortcut._layers.clear()
+            shortcut._last_calls.clear()
         was_interrupted = interrupt_at(line, lambda: linear(*other))
         assert torch.equal(linear(*ours), expected), line
         if not was_interrupted:
             break
-    assert line > 100
+    assert line > 50
 
 
 def test_streams_with_one_handle_get_counters_of_their_own(fake):
@@ -198,6 +203,60 @@ def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
     assert schema.read(*schema.write(call)) == call
     expected = fusedfp8.grouped_linear(x[sources], w, groups.bounds)
     assert torch.equal(library.linear(call).products[0], expected)
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_a_guard_lets_only_the_rows_of_x_change(device):
+    x, weight, bias = (torch.zeros(*shape, device=device) for shape in ((2, 3, 8), (8, 8), (8,)))
+    guard, tensors = Guard(x, (weight, None, bias)), (weight, None, bias)
+    for other in (x, x.clone(), x[:1, :2], x.transpose(0, 1)):
+        assert guard.holds(other, tensors)
+    others = x[..., :4], x[:0], x[:1, :1].expand(2**30, 2, 8), x.half(), x.to("meta"), x._neg_view(), x.to_sparse()
+    for other in (*others, x.clone().requires_grad_(), x.as_subclass(Subclass), None):
+        assert not guard.holds(other, tensors)
+    for other in (weight.clone(), weight.T, weight[:4], weight.view(torch.int32), weight.detach().requires_grad_()):
+        assert not guard.holds(x, (other, None, bias))
+    for others in ((weight, None, None), (weight, bias, None), (weight, bias.clone(), bias), (weight, None, 1.0)):
+        assert not guard.holds(x, others)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_guard_notices_every_mode(device):
+    x, weight, answers = torch.zeros(3, 8, device=device), torch.zeros(8, 8, device=device), []
+    guard = Guard(x, [weight])
+
+    def ask(_=None):
+        answers.append(guard.holds(x, [weight]))
+        return x.sum()
+
+    for mode in (torch.no_grad, torch.inference_mode, Watching, forward_ad.dual_level, lambda: torch.autocast(device)):
+        with mode():
+            ask()
+    torch.vmap(ask)(x), torch.func.grad(ask)(x[0, 0]), torch.func.functionalize(ask)(x)
+    torch.jit.trace(ask, x, check_trace=False)
+    with mock.patch.object(settings, "current", settings.Settings(sm_limit=3)):
+        ask()
+    ask()
+    assert answers == [False] * 10 + [True]
+
+
+def test_a_warm_layer_is_not_examined_again_for_new_rows(fake):
+    layer = fusedfp8.FusedFP8Linear(K, N).freeze()
+    with torch.inference_mode():
+        layer(torch.empty(1, 1, K))
+        with mock.patch.object(shortcut, "_examine", side_effect=AssertionError):
+            for rows in ((1, 1), (3, 5), (7, 100)):
+                out = layer(torch.empty(*rows, K))
+                assert out.shape == (*rows, N) and out.stride() == torch.empty(out.shape).stride()
+                assert fake.launches[-1].arguments.products[0].matrix.rows == out.numel() // N
 
 
 @pytest.mark.gpu

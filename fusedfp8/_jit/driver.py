@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from cuda.bindings import driver
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from .cache import cubin_for_launch
 from .render import Program
@@ -30,7 +31,8 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuStreamGetCaptureInfo": [c_void_p, ctypes.POINTER(c_int), ctypes.POINTER(ctypes.c_uint64), *[c_void_p] * 3],
     "cuStreamIsCapturing": [c_void_p, ctypes.POINTER(c_int)],
     "cuStreamGetId": [c_void_p, ctypes.POINTER(ctypes.c_uint64)],
-    "cuTensorMapEncodeTiled": [c_void_p, c_int, c_int, *[c_void_p] * 5, *[c_int] * 4],
+    # Converting its twelve arguments would double its time. So an int is a C int, and an address must be a `c_void_p`.
+    "cuTensorMapEncodeTiled": [],
 }
 
 
@@ -44,6 +46,13 @@ def function(name: str) -> Any:
 def current_stream(device: int) -> int:
     # `torch.cuda.current_stream` builds an object, which takes a tenth of a whole call's host time.
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def empty(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """As Inductor's code allocates, in a third of the time of `torch.empty`. That serves only torch's own device."""
+    if torch._C._cuda_getDevice() == device:
+        return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
 
 def is_current(device: int) -> bool:
@@ -105,7 +114,8 @@ class Grid(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _launch_config(grid: Grid, stream: int) -> Any:
+def _launch_config(grid: Grid, stream: int) -> tuple[int, object]:
+    """Its address, and its owner."""
     # Every kernel waits for its predecessor before it touches memory, so it may always start early.
     attributes = [driver.CUlaunchAttribute()]
     attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -120,22 +130,14 @@ def _launch_config(grid: Grid, stream: int) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
     config.sharedMemBytes, config.hStream = grid.shared_bytes, driver.CUstream(stream)
     config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
-
-
-def prepare(kernel: int, grid: Grid, stream: int, parameters: Any) -> Callable[[], None]:
-    """A launch, to be made while the device is current. `parameters` points to the address of each."""
-    launch_kernel, config = function("cuLaunchKernelEx"), _launch_config(grid, stream)
-
-    def run() -> None:
-        if status := launch_kernel(config.getPtr(), kernel, parameters, None):
-            checked((status,))
-
-    return run
+    return config.getPtr(), config
 
 
 def launch(kernel: int, grid: Grid, stream: int, parameters: Any) -> None:
-    prepare(kernel, grid, stream, parameters)()
+    """The device must be current. `parameters` points to the address of each."""
+    address, _kept_alive = _launch_config(grid, stream)
+    if status := function("cuLaunchKernelEx")(address, kernel, parameters, None):
+        checked((status,))
 
 
 def launch_once(

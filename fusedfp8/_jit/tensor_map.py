@@ -1,7 +1,6 @@
 """TMA's descriptions of matrices."""
 
 import ctypes
-import functools
 import struct
 
 from cuda.bindings import driver as cuda
@@ -19,10 +18,10 @@ _NO_INTERLEAVE = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
 _PROMOTION = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
 _ZERO_FILL = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)  # reads past an edge give zeros
 _EVERY_ELEMENT = struct.pack("2I", 1, 1)
+_pack_sizes, _pack_stride, _pack_box = (struct.Struct(each).pack for each in ("2Q", "Q", "2I"))
 _Room = ctypes.c_char * (MAP_BYTES + ALIGNMENT)
 
 
-@functools.lru_cache(4096)
 def matrix_map(
     address: int, item_bytes: int, shape: tuple[int, int], row_stride: int, box: tuple[int, int], swizzled: bool
 ) -> bytes:
@@ -31,13 +30,13 @@ def matrix_map(
     start = ctypes.addressof(room)
     offset = -start % ALIGNMENT
     status = driver.function("cuTensorMapEncodeTiled")(
-        start + offset,
+        ctypes.c_void_p(start + offset),
         TYPES[item_bytes],
         2,
-        address,
-        struct.pack("2Q", shape[1], shape[0]),
-        struct.pack("Q", row_stride * item_bytes),
-        struct.pack("2I", box[1], box[0]),
+        ctypes.c_void_p(address),
+        _pack_sizes(shape[1], shape[0]),
+        _pack_stride(row_stride * item_bytes),
+        _pack_box(box[1], box[0]),
         _EVERY_ELEMENT,
         _NO_INTERLEAVE,
         SWIZZLES[box[1] * item_bytes] if swizzled else _NO_SWIZZLE,

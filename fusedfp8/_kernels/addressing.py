@@ -42,6 +42,18 @@ def empty_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -
     return rows if padded == shape[-1] else rows[..., : shape[-1]]
 
 
+def contiguous_layout(x_shape: torch.Size, width: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Of a product with x's rows and this width: how many rows it has, its shape and its strides."""
+    if len(x_shape) == 2:
+        return x_shape[0], (x_shape[0], width), (width, 1)
+    *row_shape, _ = x_shape
+    rows, strides = 1, [1]
+    for size in reversed(row_shape):
+        strides.insert(0, rows * width)
+        rows *= size
+    return rows, (*row_shape, width), tuple(strides)
+
+
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if row_stride(tensor) is not None else empty_rows(tensor, tensor.shape, tensor.dtype).copy_(tensor)
 

@@ -103,7 +103,8 @@ def tabulate(ask: Callable[[int], Answer]) -> Callable[[int], Answer]:
         else:
             ends.append(end)
             answers.append(answer)
-    return lambda tokens: answers[bisect.bisect_left(ends, tokens, hi=len(ends) - 1)]
+    del ends[-1]  # the last answer serves all larger counts too
+    return lambda tokens: answers[bisect.bisect_left(ends, tokens)]
 
 
 @functools.lru_cache(1024)

@@ -36,7 +36,8 @@ def counters_for(device: int, stream: int) -> int:
 def _identity(stream: int) -> Hashable:
     """A handle does not name a stream: the default ones have the same handle in every thread and context."""
     capturing, number = ctypes.c_int(), ctypes.c_uint64()
-    if driver.function("cuStreamIsCapturing")(stream, capturing) or capturing.value:  # then it has no id to give
+    # A stream that is being captured has no id to give. The legacy stream cannot be captured.
+    if stream and (driver.function("cuStreamIsCapturing")(stream, capturing) or capturing.value):
         driver.checked((driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None),))
         return number.value, stream, threading.get_ident()
     if status := driver.function("cuStreamGetId")(stream, number):

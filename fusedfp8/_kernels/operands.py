@@ -5,6 +5,8 @@ Each is a pure function of addresses and strides, and torch's allocator hands th
 
 import ctypes
 import functools
+import struct
+from typing import Any
 
 import torch
 
@@ -12,7 +14,7 @@ from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stri
 from .._base.chain import Chain
 from .._base.contract import Kind
 from .._base.recipe import has_whole_rows, scales_along
-from .._jit.tensor_map import NO_MAP, matrix_map
+from .._jit.tensor_map import MAP_BYTES, NO_MAP, matrix_map
 from .addressing import locate_rows, matrix_strides
 from .arguments import Input, Matrix, OpOperand, Product
 from .config import MATH_WARPS, Source, scale_box
@@ -20,9 +22,21 @@ from .launch import Kernel, Launch
 
 Rows = tuple[int, int]  # an address, and the stride between rows
 Scales = tuple[int, int, int]  # an address, and the strides between rows and between blocks
+Loads = tuple[int, bool]  # the bytes that TMA brings to a stage, and whether those include the scales
 REMEMBERED = 4096
+# For what a new token count adds to. A small cache reuses memory that the CPU still has at hand, and a miss is cheap.
+RECENT = 512
 PLAIN, SWIZZLED = False, True
 STORE_ROWS = 16  # of one TMA store
+
+
+def _format(kind: Any) -> str:
+    return "".join(_format(each) for _, each in kind._fields_) if issubclass(kind, ctypes.Structure) else kind._type_
+
+
+# These take their tensor maps and then every field in turn, and are several times as fast as the structs' constructors.
+_pack_input = struct.Struct(f"{2 * MAP_BYTES}s{_format(Input)}").pack
+_pack_product = struct.Struct(f"{MAP_BYTES}s{_format(Product)}").pack
 
 
 def _scale_map(scales: Scales, blocks: int, rows: int, box: int) -> bytes:
@@ -36,7 +50,7 @@ def _scales_suit_tma(scales: Scales, rows: int) -> bool:
     return aligned and block_stride >= rows and (row_stride == 1 or rows == 1)
 
 
-@functools.lru_cache(REMEMBERED)
+@functools.lru_cache(RECENT)
 def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, sources: int, workspace: int) -> bytes:
     problem, config = launch.problem, launch.kernel.config
     address, stride = rows
@@ -46,35 +60,38 @@ def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, s
     if config.token_source is Source.IN_STAGE:
         halves, item_bytes = 2 if problem.gated_input else 1, problem.x_dtype.itemsize
         floats_map = matrix_map(address, item_bytes, (m, halves * problem.k), stride, (stage_rows, BLOCK), PLAIN)
-        matrix = Matrix(address, 0, 0, stride, 0, 0, 0, m)
-        return b"".join((floats_map, NO_MAP, Input(matrix, halves * stage_rows * BLOCK * item_bytes)))
+        stage_bytes = halves * stage_rows * BLOCK * item_bytes
+        return _pack_input(floats_map + NO_MAP, address, 0, 0, stride, 0, 0, 0, m, 0, stage_bytes, False)
 
-    if problem.gathered and scales is not None:  # the cast warps copy these, so TMA has no part
-        return b"".join((NO_MAP, NO_MAP, Input(Matrix(0, address, scales[0], 0, stride, *scales[1:], m, sources))))
-
-    values = rows
     if scales is None:
-        scales = workspace + launch.token_value_bytes, 1, scale_block_stride(launch.token_rows)
-        values = workspace, round_up(problem.k, ROW_ALIGNMENT)
-    maps, *loads = _fp8_token_maps(launch, launch.token_rows or m, stage_rows, values, scales)
-    matrix = Matrix(address, values[0], scales[0], stride, values[1], scales[1], scales[2], m, sources)
-    return b"".join((maps, Input(matrix, *loads)))
+        maps, values, scales, loads = _workspace_tokens(launch, stage_rows, workspace)
+    elif problem.gathered:  # the cast warps copy these, so TMA has no part
+        return _pack_input(2 * NO_MAP, 0, address, scales[0], 0, stride, *scales[1:], m, sources, 0, False)
+    else:
+        values = rows
+        maps, loads = _fp8_token_maps(launch, launch.token_rows or m, stage_rows, values, scales)
+    return _pack_input(maps, address, values[0], scales[0], stride, values[1], scales[1], scales[2], m, sources, *loads)
 
 
 @functools.lru_cache(REMEMBERED)
-def _fp8_token_maps(
-    launch: Launch, rows: int, stage_rows: int, values: Rows, scales: Scales
-) -> tuple[bytes, int, bool]:
-    """And the bytes that they bring to a stage, and whether those include the scales."""
+def _workspace_tokens(launch: Launch, stage_rows: int, workspace: int) -> tuple[bytes, Rows, Scales, Loads]:
+    """What the shared pass writes, which is alike for all the token counts of a launch."""
+    values = workspace, round_up(launch.problem.k, ROW_ALIGNMENT)
+    scales = workspace + launch.token_value_bytes, 1, scale_block_stride(launch.token_rows)
+    maps, loads = _fp8_token_maps(launch, launch.token_rows, stage_rows, values, scales)
+    return maps, values, scales, loads
+
+
+def _fp8_token_maps(launch: Launch, rows: int, stage_rows: int, values: Rows, scales: Scales) -> tuple[bytes, Loads]:
     problem, config = launch.problem, launch.kernel.config
     box = (stage_rows // 2 if config.multicast == "tokens" else stage_rows, BLOCK)
     values_map = matrix_map(values[0], 1, (rows, problem.k), values[1], box, SWIZZLED)
     planes = int(not has_whole_rows(problem.recipe)) + int(problem.sums_rows)  # of scales and of sums, in a stage
     if not (planes and _scales_suit_tma(scales, rows)):
-        return values_map + NO_MAP, stage_rows * BLOCK, False
+        return values_map + NO_MAP, (stage_rows * BLOCK, False)
     scales_box = scale_box(problem, config)
     scale_map = _scale_map(scales, problem.token_scale_blocks, rows, scales_box)
-    return values_map + scale_map, stage_rows * BLOCK + planes * 4 * scales_box, True
+    return values_map + scale_map, (stage_rows * BLOCK + planes * 4 * scales_box, True)
 
 
 @functools.lru_cache(REMEMBERED)
@@ -99,15 +116,13 @@ def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scal
     return b"".join((values_map, scale_map, Input(matrix)))
 
 
-@functools.lru_cache(REMEMBERED)
+@functools.lru_cache(RECENT)
 def product_argument(launch: Launch, m: int, index: int, rows: Rows, scales: int, box_rows: int = STORE_ROWS) -> bytes:
     (address, stride), problem = rows, launch.problem
-    product = Product(Matrix(address, address, scales, stride, stride, 0, scale_block_stride(m), m))
     chunk_bytes, item_bytes = launch.kernel.layout.chunk_bytes, problem.out_dtype.itemsize
-    if not chunk_bytes:
-        return NO_MAP + bytes(product)
     shape, box = (m, problem.product_widths[index]), (box_rows, chunk_bytes // item_bytes)
-    return matrix_map(address, item_bytes, shape, stride, box, SWIZZLED) + bytes(product)
+    tensor_map = matrix_map(address, item_bytes, shape, stride, box, SWIZZLED) if chunk_bytes else NO_MAP
+    return _pack_product(tensor_map, address, address, scales, stride, stride, 0, scale_block_stride(m), m, 0, 0)
 
 
 def staged_argument(launch: Launch, m: int, operand: OpOperand) -> bytes:

@@ -1,37 +1,29 @@
 """A launcher for what `nn.Linear` is asked, with the weight and the bias worked into its arguments already."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from .._base.call import LinearCall
 from .._base.contract import Kind
 from .._jit import driver
-from .addressing import locate_rows, locate_scales
+from . import counters
+from .addressing import contiguous_layout, locate_rows, locate_scales
 from .arguments import OpOperand
-from .launch import Launch
-from .launcher import NO_EXPERTS, NO_TRAINING, NO_WORKSPACE, PADDING, Launcher, one_struct, reserve
-from .operands import (
-    REMEMBERED,
-    Rows,
-    Scales,
-    op_operand,
-    op_operands,
-    product_argument,
-    tokens_argument,
-    weight_argument,
-)
-
-Workspace = tuple[int, bytes]  # as `reserve` gives it
+from .launch import Kernel, Launch
+from .launcher import NO_EXPERTS, NO_TRAINING, NO_WORKSPACE, PADDING, SCRATCH, Launcher, one_struct
+from .operands import RECENT, Rows, Scales, op_operand, op_operands, product_argument, tokens_argument, weight_argument
 
 
 class FixedOperands:
-    """A GEMM's weights and biases. It holds addresses and no tensor, so it serves only while they lie there."""
+    """A GEMM's weights and biases. It holds addresses and no tensor, so it serves only while they lie there.
+
+    Nothing is kept for a layer and the addresses of its x and its output together: in a model, those seldom recur.
+    """
 
     def __init__(self, launcher: Launcher, call: LinearCall) -> None:
         copies: list[torch.Tensor] = []
+        self.device = launcher.device
         self.weights = [
             (locate_rows(data, copies), None if scale is None else locate_scales(scale, copies))
             for data, scale, _ in call.weights
@@ -40,46 +32,54 @@ class FixedOperands:
         if launcher.problem.joint_biases:
             biases += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, copies) for _, _, b in call.weights]
         self.last_arguments = b"".join((NO_EXPERTS, NO_TRAINING, *biases, PADDING))
+        self.weight_arguments: dict[Kernel, bytes] = {}  # for those that need no workspace for the weights
         own = [tensor.data_ptr() for tensor in call.inputs() if tensor is not None]
         self.needs_no_copy = all(copy.data_ptr() in own for copy in copies)
 
-    def parameters(
-        self, launch: Launch, m: int, x: Rows, x_scales: Scales | None, out: Rows, out_scales: int, room: Workspace
-    ) -> Any:
-        (workspace, scratch), kernel = room, launch.kernel
-        weight_room = kernel.weight_workspace.size
-        tokens = tokens_argument(launch, m, x, x_scales, 0, workspace + weight_room)
-        weights = [
-            weight_argument(kernel, index, launch.problem.k, *weight, workspace if weight_room else 0)
-            for index, weight in enumerate(self.weights)
-        ]
+    def run(
+        self, launch: Launch, m: int, x: Rows, x_scales: Scales | None, out: Rows, out_scales: int, room: int
+    ) -> None:
+        """`room` is the address of the launch's workspace."""
+        kernel, stream = launch.kernel, driver.current_stream(self.device)
+        if launch.workspace_bytes:
+            scratch = SCRATCH.pack(counters.counters_for(self.device, stream), room + launch.slice_offset)
+            tokens = tokens_argument(launch, m, x, x_scales, 0, room + kernel.weight_workspace.size)
+        else:
+            scratch, tokens = NO_WORKSPACE[1], tokens_argument(launch, m, x, x_scales, 0, 0)
+        weights = self.weight_arguments.get(kernel) or self._weight_arguments(kernel, room)
         product = product_argument(launch, m, 0, out, out_scales)
-        return one_struct((tokens, *weights, product, launch.plan, scratch, self.last_arguments))
+        parameters = one_struct((tokens, weights, product, launch.plan, scratch, self.last_arguments))
+        driver.launch(kernel.handle, launch.grid, stream, parameters)
+
+    def _weight_arguments(self, kernel: Kernel, room: int) -> bytes:
+        room = room if kernel.weight_workspace.size else 0
+        each = (weight_argument(kernel, i, kernel.problem.k, *weight, room) for i, weight in enumerate(self.weights))
+        return b"".join(each) if room else self.weight_arguments.setdefault(kernel, b"".join(each))
 
 
 class PlainLayer:
     def __init__(self, launcher: Launcher, call: LinearCall) -> None:
-        self.launch_for, self.device = launcher.launch_for, launcher.device
+        self.launcher, self.device = launcher, launcher.device
         self.operands = FixedOperands(launcher, call)
-        self.n, self.out_dtype, self.out_device = len(call.weight), call.out_dtype, call.x.device
+        self.n, self.out_dtype = len(call.weight), call.out_dtype
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         device = self.device
         if not driver.is_current(device):
             return driver.on_device(device, self, x)
-        *row_shape, k = x.shape
-        m = x.numel() // k
-        launch, stream = self.launch_for(m), driver.current_stream(device)
+        launch, m, shape, strides = _plan(self.launcher, x.shape)
         held: list[torch.Tensor] = []
-        room = reserve(launch, x, stream, held) if launch.workspace_bytes else NO_WORKSPACE
-        out = torch.empty((*row_shape, self.n), dtype=self.out_dtype, device=self.out_device)
-        _prepared(self, launch, m, locate_rows(x, held), out.data_ptr(), room, stream)()
+        room = 0
+        if launch.workspace_bytes:
+            held.append(driver.empty(device, (launch.workspace_bytes,), (1,), torch.uint8))
+            room = held[0].data_ptr()
+        out = driver.empty(device, shape, strides, self.out_dtype)
+        self.operands.run(launch, m, locate_rows(x, held), None, (out.data_ptr(), self.n), 0, room)
         return out
 
 
-@functools.lru_cache(REMEMBERED)
-def _prepared(
-    layer: PlainLayer, launch: Launch, m: int, x: Rows, out: int, room: Workspace, stream: int
-) -> Callable[[], None]:
-    parameters = layer.operands.parameters(launch, m, x, None, (out, layer.n), 0, room)
-    return driver.prepare(launch.kernel.handle, launch.grid, stream, parameters)
+@functools.lru_cache(RECENT)
+def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, int, tuple[int, ...], tuple[int, ...]]:
+    """The launch, the token count, and the output's shape and strides."""
+    m, shape, strides = contiguous_layout(x_shape, launcher.problem.n)
+    return launcher.launch_for(m), m, shape, strides

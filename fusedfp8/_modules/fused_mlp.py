@@ -71,12 +71,12 @@ def _run(module: nn.Module, cls: type[nn.Module], x: torch.Tensor) -> torch.Tens
     trace, shortcut = known
     if trace.mlp is None or trace.obstacle:
         return None
-    mlp, out_dtype = mlp_of(module, trace.mlp), default_out_dtype(x)
+    mlp = mlp_of(module, trace.mlp)
+    if (out := shortcut(mlp, x)) is not None:
+        return out
     # Unfused, the backward pass is faster too: it need not multiply again.
     if needs_gradient((x, *mlp.tensors)):
         return None
-    if (out := shortcut(mlp, x, out_dtype)) is not None:
-        return out
     if mlp.obstacle or any(type(each) not in _PLAIN_TYPES for each in mlp.tensors):
         return None
-    return mlp.run(x, out_dtype)
+    return mlp.run(x, default_out_dtype(x))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base import settings
 from .._base.blocks import FP8
 from .._base.call import LinearCall, Weight
 from .._base.chain import NO_OPS, Chain
@@ -17,7 +16,8 @@ from .._kernels.launcher import Launcher
 from .._kernels.mlp_layer import MLPLayer
 from . import dispatch, library
 from .autograd import BIAS_ALONE
-from .checks import MAX_ROWS
+from .functional import default_out_dtype, needs_gradient
+from .guard import Guard, has_rows
 
 
 class MLPOperands(NamedTuple):
@@ -68,24 +68,18 @@ class Shortcut:
     """Keeps one module's launches for as long as its tensors stay where they are."""
 
     def __init__(self) -> None:
-        self.kept: tuple[object, MLPLayer | None] = None, None
+        self.kept: tuple[Guard, Sequence[Recipe], MLPLayer | None] | None = None
 
-    def __call__(self, mlp: MLPOperands, x: Tensor, out_dtype: torch.dtype) -> Tensor | None:
-        """None for a call that must go the general way."""
-        tensors, recipes, _ = mlp
-        if not (library.nothing_is_watching((x, *tensors)) and x.is_cuda):
-            return None
-        shape = x.shape
-        if not (shape and 0 < x.numel() <= MAX_ROWS * shape[-1]):
-            return None
-        places = [
-            None if each is None else (each.data_ptr(), each.shape, each.stride(), each.dtype) for each in tensors
-        ]
-        key = settings.current, recipes, out_dtype, shape[-1], x.dtype, x.get_device(), places
-        known, layer = self.kept
-        if key != known:
-            layer = _layer_for(mlp, x, out_dtype)
-            self.kept = key, layer
+    def __call__(self, mlp: MLPOperands, x: Tensor) -> Tensor | None:
+        """None for a call that must go the general way, or that needs a gradient."""
+        (tensors, recipes, _), kept = mlp, self.kept
+        if not (kept and kept[1] == recipes and kept[0].holds(x, tensors)):
+            if not (library.nothing_is_watching((x, *tensors)) and x.is_cuda and has_rows(x)):
+                return None
+            if needs_gradient((x, *tensors)):
+                return None
+            self.kept = kept = Guard(x, tensors), recipes, _layer_for(mlp, x, default_out_dtype(x))
+        layer = kept[2]
         return layer(x) if layer else None
 
 
@@ -99,4 +93,4 @@ def _layer_for(mlp: MLPOperands, x: Tensor, out_dtype: torch.dtype) -> MLPLayer 
     if not (isinstance(first, (Launcher, CastApart)) and isinstance(second, Launcher)):
         return None
     layer = MLPLayer(first, second, (first_call, second_call))
-    return layer if all(each.needs_no_copy for each in layer.operands) else None
+    return layer if layer.needs_no_copy else None

@@ -1,7 +1,7 @@
 """The shortest way from a layer's call to its launch. The general one takes twice `nn.Linear`'s host time."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,19 +14,41 @@ from .._kernels.launcher import Launcher
 from .._kernels.plain_layer import PlainLayer
 from . import dispatch, library
 from .autograd import BIAS_ALONE
-from .checks import MAX_ROWS
 from .gradients import NO_BUFFER, Product, save
+from .guard import Guard, has_rows
 
 MOST_LAYERS = 1 << 14
+
+
+class _LastCall(NamedTuple):
+    guard: Guard
+    recipe: Recipe
+    layer: PlainLayer
+    needs_gradient: bool
+
+
 _layers: dict[Hashable, PlainLayer | None] = {}
+_last_calls: dict[int, _LastCall] = {}  # by the weight's id, which only suggests where to look
 
 
 def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Recipe) -> Tensor | None:
     """None for a call that must go the general way."""
-    if not library.nothing_is_watching((x, weight, scale, bias)) or not x.is_cuda:
+    if torch.compiler.is_compiling():
         return None
-    shape = x.shape
-    if not (shape and 0 < x.numel() <= MAX_ROWS * shape[-1]):
+    last = _last_calls.get(id(weight))
+    if not (last and (last.recipe is recipe or last.recipe == recipe) and last.guard.holds(x, (weight, scale, bias))):
+        if (last := _examine(x, weight, scale, bias, recipe)) is None:
+            return None
+        if len(_last_calls) >= MOST_LAYERS:
+            _last_calls.clear()
+        _last_calls[id(weight)] = last
+    if not last.needs_gradient:
+        return last.layer(x)
+    return FixedWeightProduct.apply_directly(x, weight, bias, (last.layer, scale, recipe))  # type: ignore[no-any-return]
+
+
+def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Recipe) -> _LastCall | None:
+    if not (library.nothing_is_watching((x, weight, scale, bias)) and x.is_cuda and has_rows(x)):
         return None
     needs_gradient = False
     if torch.is_grad_enabled():
@@ -37,7 +59,7 @@ def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Reci
     # An address tells the device too.
     out_dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
     key = (
-        (settings.current, recipe is DEFAULT or recipe, out_dtype, shape[-1], x.dtype, x.get_device()),
+        (settings.current, recipe is DEFAULT or recipe, out_dtype, x.shape[-1], x.dtype, x.get_device()),
         (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype),
         None if scale is None else (scale.data_ptr(), scale.shape, scale.stride(), scale.dtype),
         None if bias is None else (bias.data_ptr(), bias.shape, bias.stride(), bias.dtype),
@@ -49,13 +71,9 @@ def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Reci
             _layers.clear()
         chain = NO_OPS if bias is None else Chain(BIAS_ALONE, [bias], [])
         layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
-    if layer is None:
+    if layer is None or (needs_gradient and not has_plain_blocks(recipe)):
         return None
-    if not needs_gradient:
-        return layer(x)
-    if not has_plain_blocks(recipe):
-        return None
-    return FixedWeightProduct.apply_directly(x, weight, bias, (layer, scale, recipe))  # type: ignore[no-any-return]
+    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, needs_gradient)
 
 
 def _plain_layer(call: LinearCall) -> PlainLayer | None:
