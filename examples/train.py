@@ -1,10 +1,11 @@
 """Trains one small transformer twice from one seed, in BF16 and in FP8, on the Python standard library's source.
 
     python examples/train.py
+    python examples/train.py --fuse
     python examples/train.py --experts 8
     torchrun --nproc-per-node 8 examples/train.py
 
-It needs matplotlib, to plot both losses.
+It needs matplotlib, to plot the losses.
 """
 
 import argparse
@@ -85,15 +86,19 @@ def loss_on(model: nn.Module, text: Tensor, options: argparse.Namespace, generat
         return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
-def train(in_fp8: bool, text: Tensor, held_out: Tensor, options: argparse.Namespace) -> tuple[list[float], float]:
+def train(form: str, text: Tensor, held_out: Tensor, options: argparse.Namespace) -> tuple[list[float], float]:
     """Each step's loss, and the held-out loss at the end."""
     torch.manual_seed(options.seed)
+    in_fp8, fuses = form != "BF16", form == "fused FP8"
     width, rank = options.width, int(os.environ.get("RANK", 0))
     blocks = nn.Sequential(*(Block(width, options.experts, in_fp8) for _ in range(options.layers)))
     model: nn.Module = nn.Sequential(nn.Embedding(256, width), blocks, nn.RMSNorm(width), nn.Linear(width, 256))
     model.to(text.device)
     if in_fp8:
-        fusedfp8.convert(blocks, min_features=0)  # it leaves the routers alone
+        fusedfp8.convert(blocks, min_features=0, fuse=fuses)  # it leaves the routers alone
+    if fuses:
+        for block in blocks:
+            block.compile()  # they share one graph
     if distributed.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
 
@@ -111,7 +116,7 @@ def train(in_fp8: bool, text: Tensor, held_out: Tensor, options: argparse.Namesp
         schedule.step()
         losses.append(loss.detach())
 
-    with torch.no_grad():
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # too few batches to repay another compile
         generator.manual_seed(0)
         final = torch.stack([loss_on(model, held_out, options, generator) for _ in range(options.held_out_batches)])
     return torch.stack(losses).tolist(), float(final.mean())
@@ -123,6 +128,7 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     parser.add_argument("--experts", type=int, default=0, help=f"in place of each MLP; at least {TOP_K}")
+    parser.add_argument("--fuse", action="store_true", help="train a third time: in FP8, fused and compiled")
     parser.add_argument("--plot", type=Path, default=Path("losses.png"))
     options = parser.parse_args()
     if options.experts and options.experts < TOP_K:
@@ -136,7 +142,8 @@ def main() -> None:
     if "RANK" in os.environ:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     text, held_out = read_text(device)
-    runs = {name: train(name == "FP8", text, held_out, options) for name in ("BF16", "FP8")}
+    forms = ["BF16", "FP8", "fused FP8"] if options.fuse else ["BF16", "FP8"]
+    runs = {form: train(form, text, held_out, options) for form in forms}
     if distributed.is_initialized():
         distributed.destroy_process_group()
     if os.environ.get("RANK", "0") != "0":
@@ -149,7 +156,9 @@ def main() -> None:
         print(f"{name}: first loss {losses[0]:.4f}, held-out loss {final:.4f}")
     axes.legend()
     figure.savefig(options.plot)
-    print(f"FP8 against BF16: {runs['FP8'][1] / runs['BF16'][1] - 1:+.2%}. The plot is in {options.plot}")
+    for form in forms[1:]:
+        print(f"{form} against BF16: {runs[form][1] / runs['BF16'][1] - 1:+.2%}")
+    print(f"The plot is in {options.plot}")
 
 
 if __name__ == "__main__":

@@ -51,8 +51,9 @@ def test_the_training_example_learns_under_torchrun(tmp_path, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("experts", [0, 8])
-def test_a_thousand_fp8_steps_end_within_one_percent_of_bf16(tmp_path, experts):
-    print(output := run_python(TRAIN, f"--experts={experts}", "--plot", tmp_path / "losses.png"))
-    in_bf16, in_fp8 = held_out_losses(output)
-    assert in_bf16 < 2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01
+@pytest.mark.parametrize(("option", "fp8_runs"), [("--fuse", 2), ("--experts=8", 1)], ids=["dense", "moe"])
+def test_a_thousand_fp8_steps_end_within_one_percent_of_bf16(tmp_path, option, fp8_runs):
+    print(output := run_python(TRAIN, option, "--plot", tmp_path / "losses.png"))
+    in_bf16, *in_fp8 = held_out_losses(output)
+    assert in_bf16 < 2 and len(in_fp8) == fp8_runs
+    assert all(0 < abs(loss / in_bf16 - 1) < 0.01 for loss in in_fp8)

@@ -325,7 +325,5 @@ def test_the_report_names_layers_and_reasons():
             "  e: FP8 input, residual",
             "Outside any compiled graph: biased, narrow.",
         ]
-    report = explain_fusion(models(block, freeze=False)[2], x)
-    assert [each.left for each in report.launches] == [["everything: its weight needs a gradient"]] * 6
     with pytest.raises(ValueError, match="fuse=True"):
         explain_fusion(models(block)[1], x)

@@ -3,7 +3,8 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,8 @@ MLP_FORMS = ("fused", "recompute", "plain", "BF16")
 MEGABYTE = 1e6
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """A forward and a backward pass."""
 
     forward: Callable[[Tensor], Tensor]

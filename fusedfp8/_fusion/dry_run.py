@@ -15,6 +15,7 @@ from torch.utils import _pytree
 
 from .graph_pass import fuse
 from .marker import MARKER
+from .recomputed import is_only_for_its_copy, keep_only_the_copy
 from .summary import SUMMARY, Summary
 
 # It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
@@ -45,6 +46,9 @@ def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options:
     post_grad.remove_noop_ops(module.graph)
     post_grad.remove_assert_ops(module.graph)
     fuse(module.graph)
+    for node in [*filter(is_only_for_its_copy, module.graph.nodes)]:
+        keep_only_the_copy(node)
+    post_grad.decompose_auto_functionalized(module.graph)  # or a dispatch mode would not see a GEMM that writes
     return make_boxed_func(lambda *args: _Interpreter(module).run(*args))
 
 

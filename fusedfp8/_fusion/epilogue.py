@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._base.contract import Kind
+from .._base.contract import Kind, Op
 from .._base.formula_ops import operand_name
 from .._lowering.aten import lower, name_of
 from .._lowering.formula import CannotLower, Formula, parts_of, variable, variables_of
@@ -54,7 +54,11 @@ class Growth:
                 break  # a rounding that the model asked for
         ends_in_norm = any(name_of(each.target) in ("mean", "sum", "var_mean") for each in waiting)
         readers = [reader for start in starts for reader in nodes.readers(start)]
-        if not (self.region or self.obstacle or ends_in_norm) and len(readers) > 1 and any(map(_is_pointwise, readers)):
+        if (
+            not (self.region or self.obstacle or ends_in_norm)
+            and len(readers) > 1
+            and any(map(nodes.is_pointwise, readers))
+        ):
             self.obstacle = "its result has another reader"
 
     def _take(self, node: fx.Node) -> bool:
@@ -73,7 +77,7 @@ class Growth:
             if any(math.isinf(part.number or 0) for part in parts):
                 raise CannotLower("a test for overflow, which depends on the rounding before it")
         except CannotLower as obstacle:
-            if _is_pointwise(node):
+            if nodes.is_pointwise(node):
                 self.obstacle = f"an epilogue cannot hold {obstacle}"
             return False
         self.formulas[node] = formula
@@ -105,21 +109,27 @@ class Growth:
         return variable(operand_name(kind, len(self.operands) - 1))
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+def operands_of(region: Region, builder: Builder) -> list[tuple[fx.Node, Kind]]:
+    """Those that its formula reads, each in the shape that an epilogue takes."""
+    used = set(variables_of(region.formula))
+    operands = [each for index, each in enumerate(region.operands) if operand_name(each.kind, index) in used]
+    return [(_prepared(operand, builder), operand.kind) for operand in operands]
+
+
+def op_for(region: Region) -> tuple[Op | None, str]:
+    """With its name in a summary."""
+    if region.formula is X:
+        return None, "a change of dtype"
+    op = epilogue_for(region.formula)
+    return op, op.name if built_in_epilogue(region.formula) else op.key
 
 
 def take_epilogue(launch: Launch, region: Region, builder: Builder) -> None:
     """The launch moves to where the region ends, as all of its operands are ready there."""
-    used = set(variables_of(region.formula))
-    operands = [each for index, each in enumerate(region.operands) if operand_name(each.kind, index) in used]
     with builder.graph.inserting_before(region.last):
-        launch["epilogue"] = [_prepared(operand, builder) for operand in operands]
-    if region.formula is X:
-        launch.summary.fused.append("a change of dtype")
-    else:
-        launch.epilogue = epilogue_for(region.formula)
-        launch.summary.fused.append(launch.epilogue.name if built_in_epilogue(region.formula) else launch.epilogue.key)
+        launch["epilogue"] = [node for node, _ in operands_of(region, builder)]
+    launch.epilogue, words = op_for(region)
+    launch.summary.fused.append(words)
     region.last.prepend(launch.node)
     launch.outputs = []
     launch.take_over(region.last)

@@ -18,11 +18,11 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register
 from .._base.call import MAX_WEIGHTS
 from .._base.contract import Op
 from .._base.recipe import has_plain_blocks
-from .._lowering.aten import name_of
 from .._lowering.formula import CannotLower
 from . import epilogue, nodes
 from .halves import halves_of
 from .launch import Launch, launch_of, read_launch, write_launch
+from .limits import Limits
 from .marker import MARKER
 from .nodes import Builder, source, value
 from .norm import find_norm
@@ -43,9 +43,7 @@ def fuse(graph: fx.Graph) -> None:
 class _Pass:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph, self.builder = graph, Builder(graph)
-        # Nothing may move across a write to an input. Those come last in nearly every graph.
-        self.pinned = set(itertools.dropwhile(lambda node: not _orders_others(node), graph.nodes))
-        self.reads_strides = any(name_of(node.target).startswith("as_strided") for node in graph.nodes)
+        self.limits = Limits(self.builder, graph.nodes)
 
     def run(self, markers: Sequence[fx.Node]) -> None:
         groups: dict[Hashable, list[Launch]] = defaultdict(list)
@@ -53,8 +51,8 @@ class _Pass:
             product = source(marker)
             marker.replace_all_uses_with(product)
             self.graph.erase_node(marker)
-            if launch := read_launch(product, self.builder, product not in self.pinned):
-                groups[_identity(launch["x"])].append(launch)
+            if launch := read_launch(product, self.limits):
+                groups[nodes.identity(launch["x"])].append(launch)
         for group in groups.values():
             self._pair_gates(group)
         # Of two GEMMs that meet in one op, the later takes it: the other's result is ready by then.
@@ -76,19 +74,13 @@ class _Pass:
     def _launches(self) -> list[Launch]:
         return [launch for node in self.graph.nodes if (launch := launch_of(node))]
 
-    def _may_take(self, node: fx.Node) -> bool:
-        if node in self.pinned or not nodes.is_tensor(node) or not self.builder.knows_shape_of(node):
-            return False
-        # A GEMM's result is contiguous, which only an op that addresses memory itself could notice.
-        return not self.reads_strides or torch._prims_common.is_contiguous_or_false(value(node))
-
     def _pair_gates(self, group: list[Launch]) -> None:
         for gate, up in itertools.combinations(list(group), 2):
             if gate.epilogue or up.epilogue or gate not in group or up not in group:
                 continue
             if not (gate.can_join(up) and nodes.same_matrix(gate.outputs[0], up.outputs[0])):
                 continue
-            if region := epilogue.Growth([*gate.outputs, *up.outputs], self._may_take).region:
+            if region := epilogue.Growth([*gate.outputs, *up.outputs], self.limits.may_take).region:
                 if swapped := built_in_when_swapped(region.formula):
                     gate, up, region = up, gate, region._replace(formula=swapped)
                 gate.add_weights_of(up)
@@ -96,7 +88,7 @@ class _Pass:
                 group.remove(up)
 
     def _take_epilogue(self, launch: Launch, siblings: list[Launch]) -> None:
-        growth = epilogue.Growth(halves_of(launch.outputs[0]) or launch.outputs, self._may_take)
+        growth = epilogue.Growth(halves_of(launch.outputs[0]) or launch.outputs, self.limits.may_take)
         region, obstacle = growth.region, growth.obstacle
         has_partner = any(each is not launch and each.epilogue is None and launch.can_join(each) for each in siblings)
         # Joined layers have no epilogues of their own. Only the first layer of an MLP gains more by keeping its.
@@ -127,11 +119,13 @@ class _Pass:
         """A norm that something else reads runs anyway, so a GEMM would gain nothing by repeating it."""
         takers: dict[fx.Node, list[Launch]] = defaultdict(list)
         for launch in self._launches():
-            takers[nodes.original(launch["x"], _keeps_matrix)].append(launch)
+            takers[nodes.original(launch["x"], nodes.keeps_matrix)].append(launch)
         for result, launches in takers.items():
             try:
                 norm = find_norm(result)
-                obstacle = "" if _only_cast_by(launches, result, _keeps_matrix) else "its result has another reader"
+                obstacle = (
+                    "" if _only_cast_by(launches, result, nodes.keeps_matrix) else "its result has another reader"
+                )
             except CannotLower as error:
                 norm, obstacle = None, f"a prologue cannot hold {error}"
             else:
@@ -173,21 +167,6 @@ class _Pass:
                 copy, taker["x"] = taker["x"], output
                 taker.summary.fused.insert(0, "FP8 input")
                 nodes.erase_unread([copy])
-
-
-def _orders_others(node: fx.Node) -> bool:
-    is_write = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-    return is_write or "stream" in node.meta.get("custom", {})
-
-
-def _keeps_matrix(node: fx.Node) -> bool:
-    return nodes.keeps_rows(node) or nodes.is_cast(node)
-
-
-def _identity(x: fx.Node) -> Hashable:
-    """Equal for inputs with equal rows, though each layer has made a view or a cast of its own."""
-    x = nodes.original(x)
-    return (value(x).dtype, _identity(source(x))) if nodes.is_cast(x) else x
 
 
 def _only_cast_by(launches: Sequence[Launch], node: fx.Node, through: Callable[[fx.Node], bool]) -> bool:

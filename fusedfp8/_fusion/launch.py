@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .._base.blocks import FP8
 from .._base.contract import BoundOp, Kind, Op
@@ -15,6 +14,7 @@ from .._base.recipe import Recipe
 from .._torch import library
 from .._torch.autograd import is_plain
 from .._torch.functional import linear_in_model
+from .limits import Limits
 from .nodes import Builder, erase_unread, source, value
 from .summary import SUMMARY, Summary
 
@@ -66,22 +66,18 @@ def launch_of(node: fx.Node) -> Launch | None:
     return node.meta.get("launch")
 
 
-def read_launch(product: fx.Node, builder: Builder, movable: bool) -> Launch | None:
+def read_launch(product: fx.Node, limits: Limits) -> Launch | None:
     """Replaces a layer's call by a launch, if it is one that can be fused."""
     gemm = source(product) if product.target is operator.getitem else product
-    if gemm.target is not torch.ops.fusedfp8.linear.default or not product.users:
-        return None
+    if gemm.target is not torch.ops.fusedfp8.linear.default or not product.users or SUMMARY in gemm.meta:
+        return None  # `training_pass` has dealt with one that has a summary
     call = library.GEMMS[gemm.target](*gemm.args)
-    if call.training.copies_transposed:
-        reason = "its weight needs a gradient"
-    elif not is_plain(call):
+    if not is_plain(call):
         reason = "its input is FP8 already"
-    elif not builder.knows_shape_of(product):
-        reason = "its token count depends on data"
-    elif not movable:
-        reason = "the graph changes one of its inputs before it"
+    elif call.training.copies_transposed:
+        reason = "its weight needs a gradient, in a graph with no backward pass"
     else:
-        reason = ""
+        reason = limits.why_left(product)
     if reason:
         gemm.meta[SUMMARY] = Summary(left=[f"everything: {reason}"])
         return None
@@ -106,7 +102,7 @@ def write_launch(launch: Launch, builder: Builder, fp8_values: dict[fx.Node, Seq
             for op, values in ((launch.prologue, launch["prologue"]), (launch.epilogue, launch["epilogue"]))
             if op is not None
         ]
-        results = _trace_into(graph, launch, [x, launch["weights"], launch["scales"], launch["biases"], operands])
+        results = _trace_into(builder, launch, [x, launch["weights"], launch["scales"], launch["biases"], operands])
         if launch.gives_fp8:
             fp8_values[launch.outputs[0]] = results
         else:
@@ -129,14 +125,11 @@ def _with_tokens(builder: Builder, operand: Any, kind: Kind, tokens: Sequence[in
     return operand
 
 
-def _trace_into(graph: fx.Graph, launch: Launch, arguments: list[Any]) -> list[fx.Node]:
-    """Tracing the Python function keeps the pass ignorant of the torch ops' schemas."""
-    inputs: dict[fx.Node, None] = {}
-    fx.map_arg(arguments, inputs.setdefault)
+def _trace_into(builder: Builder, launch: Launch, arguments: list[Any]) -> list[fx.Node]:
     recipe, out_dtype = launch.recipe, FP8 if launch.gives_fp8 else value(launch.outputs[0]).dtype
 
-    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        x, weights, scales, biases, operands = fx.map_arg(arguments, dict(zip(inputs, tensors)).__getitem__)
+    def run(tensors: list[Any]) -> list[torch.Tensor]:
+        x, weights, scales, biases, operands = tensors
         weights = [each if scale is None else FP8Tensor(each, scale, recipe) for each, scale in zip(weights, scales)]
         ops = [BoundOp(op, list(each)) for op, each in zip(filter(None, (launch.prologue, launch.epilogue)), operands)]
         result = linear_in_model(
@@ -151,10 +144,8 @@ def _trace_into(graph: fx.Graph, launch: Launch, arguments: list[Any]) -> list[f
             return [result.data, result.scale]
         return list(result) if isinstance(result, tuple) else [result]
 
-    traced = make_fx(run)(*(value(node).detach() for node in inputs)).graph
-    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
-    results: list[fx.Node] = graph.graph_copy(traced, copies)  # type: ignore[assignment]
-    for node in copies.values():
+    results, added = builder.trace(run, arguments)
+    for node in added:
         if node.target in library.GEMMS:
             node.meta[SUMMARY] = launch.summary
     return results

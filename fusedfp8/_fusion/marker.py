@@ -23,9 +23,9 @@ def _fusable(product: torch.Tensor, version: str) -> torch.Tensor:
 
 @_fusable.register_fake
 def _(product: torch.Tensor, version: str) -> torch.Tensor:
-    # Importing the pass registers it. That imports Inductor too, which would slow `import fusedfp8` by seconds.
+    # Importing the passes registers them. That imports Inductor too, which would slow `import fusedfp8` by seconds.
     with _disable_current_modes():
-        from . import graph_pass  # noqa: F401
+        from . import graph_pass, recomputed, training_pass  # noqa: F401
     return torch.empty_like(product)
 
 

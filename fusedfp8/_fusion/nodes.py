@@ -1,11 +1,14 @@
 """Questions about the nodes of an ATen graph, and small edits. None adds a guard on a size."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -16,6 +19,7 @@ from .._lowering.formula import CannotLower, Formula, constant
 
 RESHAPES = ("reshape", "view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias")
 CASTS = ("convert_element_type", "_to_copy")
+LIBRARY_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
 def value(node: fx.Node) -> torch.Tensor:
@@ -78,6 +82,46 @@ def is_copy(node: fx.Node) -> bool:
     return keeps_rows(node) or is_exact_cast(node)
 
 
+def keeps_matrix(node: fx.Node) -> bool:
+    """But for rounding."""
+    return keeps_rows(node) or is_cast(node)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def is_write(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(source(node))
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def is_in_memory(node: fx.Node) -> bool:
+    """Whoever reads it: it is an input, or the result of a kernel that Inductor does not write."""
+    base = original(node, lambda each: is_view(each) or each.target is operator.getitem)
+    name = name_of(base.target)
+    return not name or name in LIBRARY_KERNELS or name.startswith("_scaled_")
+
+
+def is_matrix(node: fx.Node) -> bool:
+    """Whether its rows are dense and evenly spaced, as a kernel can read them without a copy."""
+    *outer, last = [*zip(value(node).shape, value(node).stride())] or [(1, 1)]
+    outer = [(size, stride) for size, stride in outer if not same(size, 1)]
+    is_even = all(same(above, size * stride) for (_, above), (size, stride) in itertools.pairwise(outer))
+    return is_even and (same(last[0], 1) or same(last[1], 1)) and not any(same(stride, 0) for _, stride in outer)
+
+
+def identity(x: fx.Node) -> Hashable:
+    """Equal for inputs with equal rows, though each layer has made a view or a cast of its own."""
+    x = original(x)
+    return (value(x).dtype, identity(source(x))) if is_cast(x) else x
+
+
 def real_constant(number: object) -> Formula:
     if not isinstance(number, (int, float)):
         raise CannotLower(f"the number {number}")
@@ -112,16 +156,22 @@ def erase_unread(nodes: Iterable[fx.Node]) -> None:
             node.graph.erase_node(node)
 
 
-def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> bool:
-    """Moves them, and what they read, ahead of `anchor`. If they need `anchor` itself, it moves nothing."""
+def needed_after(nodes: Iterable[fx.Node], anchor: fx.Node) -> set[fx.Node]:
+    """Of these nodes and all that they read, those from `anchor` on."""
     pending, later = list(nodes), set()
     while pending:
         node = pending.pop()
-        if node is anchor:
-            return False
-        if node > anchor and node not in later:
+        if node >= anchor and node not in later:
             later.add(node)
             pending += node.all_input_nodes
+    return later
+
+
+def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> bool:
+    """Moves them, and what they read, ahead of `anchor`. If they need `anchor` itself, it moves nothing."""
+    later = needed_after(nodes, anchor)
+    if anchor in later:
+        return False
     for node in sorted(later):
         anchor.prepend(node)
     return True
@@ -150,6 +200,12 @@ class Builder:
     def reshape(self, node: fx.Node, shape: Sequence[int], op: Any = torch.ops.aten.reshape.default) -> fx.Node:
         return node if same_shape(value(node).shape, shape) else self.call(op, node, [*map(self._size, shape)])
 
+    def view(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
+        return self.reshape(node, shape, torch.ops.aten.view.default)
+
+    def matrix(self, node: fx.Node) -> fx.Node:
+        return self.reshape(node, [rows(node), width(node)])
+
     def expand(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
         return self.reshape(node, shape, torch.ops.aten.expand.default)
 
@@ -160,6 +216,22 @@ class Builder:
         zero = self.call(torch.ops.aten.full.default, [], 0.0, dtype=torch.float32, device=device)
         as_float = self.call(torch.ops.prims.convert_element_type.default, node, torch.float32)
         return self.call(torch.ops.aten.add.Tensor, zero, as_float)
+
+    def trace(self, function: Callable[[Any], Any], argument: Any) -> tuple[list[fx.Node], list[fx.Node]]:
+        """Adds what `function` does, given `argument` with tensors for its nodes. Returns its results, and all nodes.
+
+        Tracing Python functions keeps the passes ignorant of the torch ops' schemas.
+        """
+        inputs: dict[fx.Node, None] = {}
+        fx.map_arg(argument, inputs.setdefault)
+
+        def run(*tensors: torch.Tensor) -> Any:
+            return function(fx.map_arg(argument, dict(zip(inputs, tensors)).__getitem__))
+
+        traced = make_fx(run)(*(value(node).detach() for node in inputs)).graph
+        copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
+        results: Any = self.graph.graph_copy(traced, copies)
+        return results, [node for node in copies.values() if node not in inputs]
 
     def _size(self, size: int | torch.SymInt) -> Any:
         if isinstance(size, int) or size.node.expr.is_number:

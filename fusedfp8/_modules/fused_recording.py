@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
-from .._base.blocks import FP8
+from .._base.blocks import FLOAT_DTYPES, FP8, empty_transposed_copy
+from .._kernels.columns import program_of
 from .._torch import library, schemas
 from .freezable import Freezable
 from .fuse import fused_layers
@@ -33,6 +34,10 @@ class _WithoutKernels(Recorder):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.fusedfp8.moe.default:  # its kernels are its module's
             return torch.zeros_like(args[0], dtype=schemas.moe_call(*args).out_dtype)
+        if op is library.cast_columns:
+            columns = schemas.columns_call(*args)
+            self.casts.append(program_of(columns))
+            return [each.zero_() for each in empty_transposed_copy(columns.x, len(columns.x), columns.width)]
         if op not in library.GEMMS:
             return op(*args, **(kwargs or {}))
         call = library.GEMMS[op](*args)
@@ -112,7 +117,8 @@ def _trace(
     recorder = _WithoutKernels(training)
     precision = torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext()
     # With dynamic shapes a norm's epsilon is a tensor. With gradients, the backward pass reads more values.
-    for dynamic, gradients in itertools.product((False, True), {False, training}):
+    calls = [(False, args, kwargs), *([(True, *each) for each in _with_gradients(args, kwargs)] if training else [])]
+    for dynamic, (gradients, args, kwargs) in itertools.product((False, True), calls):
         with _unchanged(model, device), recorder, torch.set_grad_enabled(gradients):
             with precision:
                 result = run_fused(model, args, kwargs, dynamic=dynamic)
@@ -121,6 +127,19 @@ def _trace(
             ):
                 torch.autograd.grad(outputs, leaves, [*map(torch.zeros_like, outputs)], allow_unused=True)
     return recorder
+
+
+def _with_gradients(*inputs: Any) -> list[Any]:
+    """The inputs, and again with a gradient for the first float one, as any block but a model's first needs."""
+
+    def lacks_one(each: Any) -> bool:
+        return isinstance(each, torch.Tensor) and each.dtype in FLOAT_DTYPES and not each.requires_grad
+
+    first = next(filter(lacks_one, _pytree.tree_leaves(inputs)), None)
+    if first is None:
+        return [inputs]
+    leaf = first.clone().requires_grad_()
+    return [inputs, _pytree.tree_map(lambda each: leaf if each is first else each, inputs)]
 
 
 def _needing_gradients(values: Any) -> list[torch.Tensor]:
