@@ -16,12 +16,14 @@ from fusedfp8 import Recipe
 from fusedfp8._cli.main import main
 from fusedfp8._jit import cache
 from fusedfp8._kernels import launcher
+from fusedfp8._modules.recording import Recorder
 from fusedfp8._serving import startup, storage
 from fusedfp8._serving.dense import Dense
 from fusedfp8._serving.experts import GATES, Experts
 from fusedfp8._serving.kernels import compile_dense_ahead, compile_experts_ahead
 from fusedfp8._serving.shards import Shard, Span
 from fusedfp8._serving.storage import FLOATS, Storage, Unsupported
+from fusedfp8._torch.functional import linear_in_model
 
 BLOCKS, CHANNELS = Storage(Recipe(), "_scale_inv"), Storage(Recipe("token", "channel"), "_scale")
 STORAGES = pytest.mark.parametrize("stored", [FLOATS, BLOCKS, CHANNELS], ids=["floats", "blocks", "channels"])
@@ -192,6 +194,17 @@ def test_after_its_first_call_no_token_count_needs_another_kernel(started, queue
         cached = set(started.iterdir())
         later = launched(1, 7, 16, 64, 200, 1000) - at_start
     assert later and {cache.entry_path(program) for program in later} <= cached
+
+
+def test_a_fused_call_that_met_no_pass_queues_its_cast_too(monkeypatch):
+    """As in a graph from the engine's cache."""
+    monkeypatch.setattr(startup, "_compile", lambda program: None)
+    queue, (dense, layer) = startup.Queue(), dense_layer([whole(128)], whole(128), BLOCKS)
+    x, norm = torch.ones(1, 128, dtype=torch.bfloat16), fusedfp8.prologues.rms_norm(torch.ones(128))
+    with Recorder(training=False) as recorder:
+        linear_in_model(x, dense.weight(layer), prologue=[norm])
+    queue.wait_for(recorder.problems[0])
+    assert recorder.casts and set(recorder.casts) <= queue.jobs.keys()
 
 
 def test_a_kernel_that_strict_mode_lacks_stops_the_start(started, monkeypatch):

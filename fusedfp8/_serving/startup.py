@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from .._jit.cache import cubin_for_launch
 from .._jit.render import Program
 from .._kernels import launcher
+from .._kernels.cast_apart import can_cast_apart, cast_program
 from .._kernels.choice import menu
 from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
@@ -37,9 +38,14 @@ class Queue:
             self.listed.add(key)
 
     def wait_for(self, problem: Problem) -> None:
-        self.add_once(problem, lambda: [gemm_source(problem, config) for config in menu(problem)])
+        self.add_once(problem, lambda: _programs_of(problem))
         for job in list(self.jobs.values()):
             job.result()
+
+
+def _programs_of(problem: Problem) -> list[Program]:
+    gemms = [gemm_source(problem, config) for config in menu(problem)]
+    return [*gemms, cast_program(problem)] if can_cast_apart(problem) else gemms
 
 
 def _compile(program: Program) -> None:
