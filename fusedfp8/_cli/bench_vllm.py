@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .._bench.serving import MODELS, OURS, THEIRS, Result, Workload, race
+from .._bench.serving import MODELS, OURS, THEIRS, Result, race
+from .._bench.serving_engine import Workload
 from .options import count, has_hopper
 
 
@@ -47,11 +48,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def table(result: Result, title: str) -> Table:
-    lines = Table("case", THEIRS, OURS, "speedup", title=title, box=box.SIMPLE_HEAD)
+    lines = Table("case", THEIRS, OURS, "speedup", "same token", title=title, box=box.SIMPLE_HEAD)
     for case, speedup in result.speedups.items():
         rounds = [result.milliseconds[case][name] for name in (THEIRS, OURS)]
         times = [f"{statistics.median(each):.2f} ms ({min(each):.2f} to {max(each):.2f})" for each in rounds]
-        lines.add_row(case, *times, f"{speedup:.2f}x")
+        lines.add_row(case, *times, f"{speedup:.2f}x", f"{result.same_tokens[case]:.0%}")
     lines.add_row("geo. mean", "", "", f"{statistics.geometric_mean(result.speedups.values()):.2f}x", style="bold")
     theirs, ours = result.start_seconds[THEIRS], result.start_seconds[OURS]
     lines.add_row("cold start", f"{theirs:.0f} s", f"{ours:.0f} s", f"{theirs / ours:.2f}x")

@@ -18,6 +18,7 @@ from processes import run_python
 from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, log_lines
 
 from fusedfp8._bench import serving
+from fusedfp8._bench.serving_engine import Workload
 from fusedfp8._cli.bench_vllm import table
 from fusedfp8._serving import startup
 from fusedfp8._serving.model_kernels import model_kernels
@@ -237,7 +238,7 @@ def test_the_benchmark_times_every_case_in_both_engines():
     sizes = dict(
         checkpoints.MODELS["moe"], architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=1, dtype="bfloat16"
     )
-    workload = serving.Workload(batches=(1, 3), prefill=32, context=16, steps=2, prompts=2, rounds=2)
+    workload = Workload(batches=(1, 3), prefill=32, context=16, steps=2, prompts=2, rounds=2)
     # vLLM's own FP8 kernels need a GPU, so both sides are ours.
     options = dict(quantization="fusedfp8", enforce_eager=True, compilation_config=COMPILATION)
     options |= dict(kv_cache_memory_bytes=1 << 24)  # its blocks are larger on a CPU
@@ -245,4 +246,5 @@ def test_the_benchmark_times_every_case_in_both_engines():
     assert list(result.speedups) == ["decode 1", "decode 3", "prefill 32"]
     for rounds in result.milliseconds.values():
         assert {name: len(times) for name, times in rounds.items()} == {"vllm": 2, "fusedfp8": 2}
+    assert result.same_tokens == dict.fromkeys(result.speedups, 1)
     assert table(result, "").row_count == 5
