@@ -141,16 +141,26 @@ class Problem:
         """The ops' operands are followed by the joint weights' biases."""
         return sum(len(dtypes) for _, dtypes in self.ops) + len(self.joint_biases)
 
+    def _narrow_matrices(self, stage: str) -> list[int]:
+        """The indices of a stage's operands that have 16 bits for each element."""
+        operands = [(op, *each) for op, dtypes in self.ops for each in zip(op.parameters, dtypes)]
+        return [
+            index
+            for index, (op, parameter, dtype) in enumerate(operands)
+            if op.stage == stage and parameter.kind is Kind.PerElement and dtype and dtype.itemsize == 2
+        ]
+
     @cached_property
     def stageable_operand(self) -> int | None:
-        """The index of the first epilogue operand that lies as the output does, in 16 bits."""
+        """The first epilogue operand that lies as the output does."""
         if self.gated or self.out_dtype.itemsize != 2:
             return None
-        operands = [(op, *each) for op, dtypes in self.ops for each in zip(op.parameters, dtypes)]
-        for index, (op, parameter, dtype) in enumerate(operands):
-            if op.stage == "epilogue" and parameter.kind is Kind.PerElement and dtype and dtype.itemsize == 2:
-                return index
-        return None
+        return next(iter(self._narrow_matrices("epilogue")), None)
+
+    @cached_property
+    def held_operands(self) -> list[int]:
+        """Those of a prologue that a cast both ways has the registers to load ahead."""
+        return self._narrow_matrices("prologue")[:2] if self.casts_both_ways and not self.gated_input else []
 
     @cached_property
     def k_sums(self) -> int:

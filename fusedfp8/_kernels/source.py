@@ -51,6 +51,7 @@ class OpOperand(NamedTuple):
     type: str | None
     slot: int
     staged: bool
+    held: bool
 
 
 class ChainStep(NamedTuple):
@@ -66,11 +67,11 @@ class ChainStep(NamedTuple):
 
 
 def _chain(problem: Problem, stage: str, staged: int | None = None) -> list[ChainStep]:
-    steps, slot = [], 0
+    steps, slot, held = [], 0, problem.held_operands
     for index, (op, dtypes) in enumerate(problem.ops):
         operands = [
-            OpOperand(parameter.name, parameter.kind.name, CUDA_TYPES[dtype] if dtype else None, at, at == staged)
-            for at, (parameter, dtype) in enumerate(zip(op.parameters, dtypes), slot)
+            OpOperand(each.name, each.kind.name, CUDA_TYPES[dtype] if dtype else None, at, at == staged, at in held)
+            for at, (each, dtype) in enumerate(zip(op.parameters, dtypes), slot)
         ]
         slot += len(operands)
         if op.stage == stage:

@@ -26,8 +26,8 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
     using Result = Patch<BF16, Operand::K>;
     // A doubling prologue gives two results for each input, and they lie side by side.
     static constexpr int RESULTS = Prologue::DOUBLES ? 2 : 1, WIDTH = Operand::K / RESULTS;
-    static constexpr int BLOCKS_ACROSS = ceil_div(WIDTH, BLOCK);
-    static constexpr bool HAS_EDGE = WIDTH % BLOCK != 0;
+    static constexpr int INPUTS = Prologue::GATED ? 2 : 1, BLOCKS_ACROSS = ceil_div(WIDTH, BLOCK);
+    static constexpr bool IS_FP8 = SAME<typename Operand::Stored, E4M3>, HAS_EDGE = WIDTH % BLOCK != 0;
     static_assert(RESULTS == 1 || !HAS_EDGE);
 
     const Matrix &tokens, &copy;
@@ -36,12 +36,27 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
     BlockExchange* const exchange;  // one for each result
     const int warp;
 
-    // `meet` is a barrier of the eight warps. They must meet again before they cast another block.
-    template <class Meet> DEVICE void cast(Coord block, Meet meet) const {
-        Result results[RESULTS];
-        evaluate(block, results);
+    Vector<Float, 8> inputs[8][INPUTS];
+    typename Prologue::template Held<8> held[8];
+    Result results[RESULTS];
+
+    // The steps are load, share and store. The eight warps must meet before they store, and before they share again.
+
+    DEVICE void load(Coord block) {
+        UNROLL for (int r = 0; r < (IS_FP8 ? 0 : 8); ++r) {
+            const Float* floats = Operand::float_row(tokens, first_row(block) + r);
+            UNROLL for (int half = 0; half < INPUTS; ++half)
+                inputs[r][half] = stream_vector<8, WIDTH, HAS_EDGE, true>(floats + half * WIDTH, column(block));
+            held[r] = Prologue::template hold<8>(operands, real_row(first_row(block) + r), column(block));
+        }
+    }
+
+    DEVICE void share(Coord block) {
+        UNROLL for (int r = 0; r < 8; ++r) evaluate(block, r);
         UNROLL for (int i = 0; i < RESULTS; ++i) share(results[i], exchange[i]);
-        meet();
+    }
+
+    DEVICE void store(Coord block) const {
         UNROLL for (int i = 0; i < RESULTS; ++i) {
             const Coord in_result = {block.row, block.k_block + i * BLOCKS_ACROSS};
             if constexpr (CASTS_ROWS) store_rows(results[i], exchange[i], in_result);
@@ -49,64 +64,54 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
         }
     }
 
-    // All of a block's inputs, into L2.
+    // All the inputs of a later block, into L2.
     DEVICE void prefetch(Coord block) const {
         constexpr int COLUMNS = BLOCK / 2;
         const int thread = 32 * warp + lane_index();
-        const Row row = {min(block.row + thread / 2, tokens.rows - 1), 0};
-        const Column column = {block.k_block * BLOCK + thread % 2 * COLUMNS};
-        prefetch_per_element<Float, COLUMNS, WIDTH>({tokens.floats, tokens.float_stride}, {row, column, 0});
-        Prologue::template prefetch<COLUMNS>(operands, row, column);
+        const Row row = real_row(block.row + thread / 2);
+        const Column first = {block.k_block * BLOCK + thread % 2 * COLUMNS};
+        prefetch_per_element<Float, COLUMNS, WIDTH>({tokens.floats, tokens.float_stride}, {row, first, 0});
+        Prologue::template prefetch<COLUMNS>(operands, row, first);
     }
 
-    // The corner of the warp's patch, and which eight of the block's rows and columns the lane holds.
+    // The corner of the warp's patch in a block, and of the lane's 8x8 values.
     DEVICE int top(Coord block) const { return block.row + warp / PATCHES_ACROSS * PATCH_ROWS; }
     DEVICE int left(Coord block) const { return block.k_block * BLOCK + warp % PATCHES_ACROSS * Result::COLUMNS; }
+    DEVICE int first_row(Coord block) const { return Result::lane_top(top(block)); }
+    DEVICE Column column(Coord block) const { return {Result::lane_left(left(block))}; }
+    // Which eight of a block's rows, and of its columns, those are.
     DEVICE int row_group() const { return Result::lane_top(top({0, 0})) / 8; }
     DEVICE int column_group() const { return Result::lane_left(left({0, 0})) / 8; }
+    DEVICE Row real_row(int row) const { return {min(row, tokens.rows - 1), 0}; }
 
-    DEVICE Vector<Float, 8> load(int row, Column column, int half) const {
-        const Float* floats = Operand::float_row(tokens, row) + half * WIDTH;
-        return stream_vector<8, WIDTH, HAS_EDGE, true>(floats, column);
-    }
-
-    DEVICE void dequantize(int row, Column column, int k_block, float (&x)[8]) const {
-        const u8* values = advance(tokens.values, min(row, tokens.rows - 1), tokens.value_stride);
-        const uint2 bytes = *(const uint2*)(!HAS_EDGE || column < WIDTH ? column.in(values) : values);
-        const float scale = *Operand::scale_at(tokens, row, k_block);
+    DEVICE void dequantize(Coord block, Row row, float (&x)[8]) const {
+        const u8* values = advance(tokens.values, row.index, tokens.value_stride);
+        const uint2 bytes = *(const uint2*)(!HAS_EDGE || column(block) < WIDTH ? column(block).in(values) : values);
+        const float scale = *Operand::scale_at(tokens, row.index, block.k_block);
         const Vector<FP16, 8> decoded = decode_eight(bytes);
         UNROLL for (int i = 0; i < 8; ++i) x[i] = decoded[i] * scale;
     }
 
-    // Zeros lie past the edges, whatever the prologue makes of them.
-    DEVICE void evaluate(Coord block, Result (&results)[RESULTS]) const {
-        constexpr bool IS_FP8 = SAME<typename Operand::Stored, E4M3>;
-        constexpr int INPUTS = Prologue::GATED ? 2 : 1;
-        const int first_row = Result::lane_top(top(block));
-        const Column column = {Result::lane_left(left(block))};
-        if constexpr (!HAS_EDGE) __builtin_assume(column < WIDTH);
-        Vector<Float, 8> inputs[8][INPUTS];
-        UNROLL for (int r = 0; r < (IS_FP8 ? 0 : 8); ++r)
-            UNROLL for (int half = 0; half < INPUTS; ++half) inputs[r][half] = load(first_row + r, column, half);
-
-        UNROLL for (int r = 0; r < 8; ++r) {
-            float x[8], second[8], unused[8];
-            if constexpr (IS_FP8) {
-                dequantize(first_row + r, column, block.k_block, x);
-            } else {
-                UNROLL for (int i = 0; i < 8; ++i) {
-                    x[i] = inputs[r][0][i];
-                    second[i] = inputs[r][INPUTS - 1][i];
-                }
+    // One of the lane's rows. Zeros lie past the edges, whatever the prologue makes of them.
+    DEVICE void evaluate(Coord block, int r) {
+        if constexpr (!HAS_EDGE) __builtin_assume(column(block) < WIDTH);
+        const Row row = real_row(first_row(block) + r);
+        float x[8], second[8], unused[8];
+        if constexpr (IS_FP8) {
+            dequantize(block, row, x);
+        } else {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                x[i] = inputs[r][0][i];
+                second[i] = inputs[r][INPUTS - 1][i];
             }
-            Prologue::apply(operands, {min(first_row + r, tokens.rows - 1), 0}, column, x, second, unused);
-            UNROLL for (int i = 0; i < 8; ++i)
-                if (HAS_EDGE && !(column + i < WIDTH)) x[i] = 0;
-            const u32 mask = first_row + r < tokens.rows ? ~0u : 0;
-            UNROLL for (int i = 0; i < RESULTS; ++i) {
-                results[i].row[r] = round_vector<BF16, 8>(i == 0 ? x : second);
-                UNROLL for (int w = 0; w < 4; ++w) results[i].row[r].word[w] &= mask;
-            }
+        }
+        Prologue::apply(operands, row, column(block), x, second, unused, held[r]);
+        UNROLL for (int i = 0; i < 8; ++i)
+            if (HAS_EDGE && !(column(block) + i < WIDTH)) x[i] = 0;
+        const u32 mask = first_row(block) + r < tokens.rows ? ~0u : 0;
+        UNROLL for (int i = 0; i < RESULTS; ++i) {
+            results[i].row[r] = round_vector<BF16, 8>(i == 0 ? x : second);
+            UNROLL for (int w = 0; w < 4; ++w) results[i].row[r].word[w] &= mask;
         }
     }
 
@@ -135,14 +140,13 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
 
     DEVICE void store_rows(const Result& result, const BlockExchange& from, Coord block) const {
         const Vector<FP32, 8> of_left = from.row_amax[0][row_group()], of_right = from.row_amax[1][row_group()];
-        const int first_row = Result::lane_top(top(block)), column = Result::lane_left(left(block));
-        u8* values = advance(tokens.values, first_row, tokens.value_stride) + column;
-        float* scales = advance(tokens.scales, block.k_block, tokens.scale_block_stride) + first_row;
+        u8* values = column(block).in(advance(tokens.values, first_row(block), tokens.value_stride));
+        float* scales = advance(tokens.scales, block.k_block, tokens.scale_block_stride) + first_row(block);
         UNROLL for (int r = 0; r < 8; ++r) {
             const Scale scale = Scale::of<Operand>(max(of_left.word[r], of_right.word[r]));
-            const bool is_real = first_row + r < tokens.rows;
+            const bool is_real = first_row(block) + r < tokens.rows;
             const uint2 bytes = encode_eight(result.row[r], scale.inverse);
-            store_if(is_real && (!HAS_EDGE || column < WIDTH), advance(values, r, tokens.value_stride), bytes);
+            store_if(is_real && (!HAS_EDGE || column(block) < WIDTH), advance(values, r, tokens.value_stride), bytes);
             store_if(is_real && column_group() == 0, scales + r, scale.value);
         }
     }

@@ -184,25 +184,31 @@ template <class G, class Consumers> DEVICE void cast_blocks_both_ways(Context<G>
     BlockExchange* exchange = (BlockExchange*)context.shared.weights;
     const bool sums_columns = args.training.sums_columns;
     const Matrix& copy = args.training.transposed_copy;
-    const Cast cast = {args.tokens.matrix, copy, args.operands, sums_columns, exchange, consumers.warp};
+    Cast cast = {args.tokens.matrix, copy, args.operands, sums_columns, exchange, consumers.warp};
+    // A ticket past the end loads the last block again, for nothing.
     auto block_of = [&](int ticket) {
-        const Raster::Position position = pass.order().locate(ticket, Cast::BLOCKS_ACROSS);
+        const Raster::Position position = pass.order().locate(min(ticket, pass.units() - 1), Cast::BLOCKS_ACROSS);
         return Coord{int(position.row * BLOCK), int(position.column)};
     };
-    int& ticket = context.shared.token_ticket;
+    int& drawn = context.shared.token_ticket;
     const bool draws = consumers.thread() == 0;
 
-    if (draws) ticket = pass.draw(1);
+    if (draws) drawn = pass.draw(1);
     consumers.sync();
-    int count = 0;
-    NO_UNROLL for (int mine = uniform(ticket); mine < pass.units(); mine = uniform(ticket)) {
-        const int next = draws ? pass.draw(1) : 0;
-        // Some CTA draws that one about when this one is done.
-        cast.prefetch(block_of(min(mine + cta_count(), pass.units() - 1)));
-        cast.cast(block_of(mine), [&] { consumers.sync(); });
-        if (draws) ticket = next;
-        ++count;
+    int ticket = uniform(drawn), count = 0;
+    int next = draws ? pass.draw(1) : 0;
+    cast.load(block_of(ticket));
+    NO_UNROLL for (; ticket < pass.units(); ++count) {
+        const Coord block = block_of(ticket);
+        consumers.sync();  // all have read the ticket, and the last block's exchange
+        cast.share(block);
+        if (draws) drawn = next;
         consumers.sync();
+        ticket = uniform(drawn);
+        if (draws && ticket < pass.units()) next = pass.draw(1);
+        cast.prefetch(block_of(ticket + cta_count()));  // which some CTA draws a round later
+        cast.store(block);
+        cast.load(block_of(ticket));  // at the top of the loop, ptxas would move each load down to its use
     }
     Pipeline<G>::consumer_finish_loads();  // the accesses to the stages, before TMA's
     consumers.sync();                      // and every thread's stores, before one publishes them
