@@ -15,6 +15,7 @@ from ._modules.experts import FusedFP8Experts
 from ._modules.explain import explain_fusion
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
+from ._modules.padding import pad_rows
 from ._modules.precompile import precompile
 from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
@@ -47,6 +48,7 @@ __all__ = [
     "load_pretrained",
     "masked_linear",
     "moe",
+    "pad_rows",
     "precompile",
     "prologue",
     "prologues",

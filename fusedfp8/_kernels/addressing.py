@@ -1,5 +1,6 @@
 """Which tensors the kernels can read where they lie, and copies of those they cannot."""
 
+import math
 from typing import cast
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from .._base.blocks import FP8, ROW_ALIGNMENT, round_up
 
 MAX_STRIDE = 2**31 - 1
+WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -55,7 +57,16 @@ def contiguous_layout(x_shape: torch.Size, width: int) -> tuple[int, tuple[int, 
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if row_stride(tensor) is not None else empty_rows(tensor, tensor.shape, tensor.dtype).copy_(tensor)
+    if row_stride(tensor) is not None:
+        return tensor
+    rows = empty_rows(tensor, tensor.shape, tensor.dtype)
+    if tensor.dtype == FP8 and tensor.stride(-1) == 1:
+        # Between strided tensors, torch copies one element at a time. So the elements are made as wide as they can be.
+        places = tensor.shape[-1], *tensor.stride()[:-1], int(tensor.storage_offset()), tensor.data_ptr()
+        if word := WORDS.get(math.gcd(max(WORDS), *places)):
+            rows.view(word).copy_(tensor.view(word))
+            return rows
+    return rows.copy_(tensor)
 
 
 def locate_rows(tensor: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int]:

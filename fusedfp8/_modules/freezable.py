@@ -9,7 +9,6 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import DEFAULT, Recipe
-from .copies import StateDictCopies
 from .forms import is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
 from .reload import Reload
@@ -45,7 +44,7 @@ class Freezable(nn.Module):
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
-    _copies: StateDictCopies | None = None
+    _pads_rows = False  # see `pad_rows`
 
     @property
     def frozen(self) -> bool:
@@ -78,6 +77,7 @@ class Freezable(nn.Module):
                 dtype = next(iter(floats.values())).dtype
                 self._keep({name: self._layout(name).quantize(weight) for name, weight in floats.items()}, dtype)
             self._set_transparent(transparent or self._transparent or self._weight_is_read)
+        self._pad_rows()
         return self
 
     def unfreeze(self) -> Self:
@@ -87,11 +87,8 @@ class Freezable(nn.Module):
             raise TypeError("the weights are sharded: call unfreeze() before sharding the model")
         with torch.inference_mode(False), torch.no_grad():
             floats = {name: nn.Parameter(self._dequantized(name)) for name in names}
-        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False, _copies=None)
+        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False)
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_copies"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -150,12 +147,12 @@ class Freezable(nn.Module):
 
     def _pad_rows(self) -> None:
         """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied."""
-        for name in self._weight_names:
+        for name in self._weight_names if self._pads_rows else ():
             weight, layout = self._parameters.get(name), self._layout(name)
             values = weight.fp8_data if isinstance(weight, TransparentWeight) else weight
-            if _is_plain_fp8(values) and layout.lacks_padded_rows(values):
+            if _is_plain_fp8(values):
                 with torch.inference_mode(values.is_inference()):
-                    values.data = layout.for_kernels(values.data)
+                    values.data = layout.with_padded_rows(values.data)
 
     def _set_transparent(self, transparent: bool) -> None:
         """For a frozen module. No values are copied."""
@@ -189,8 +186,6 @@ class Freezable(nn.Module):
                 f"{type(self).__name__} was given values without their scales, or scales without their values: "
                 f"load {', '.join(self._unpaired)} before running it"
             )
-        if self._copies is not None and not torch.compiler.is_compiling():
-            self._copies.check_unchanged()
         weight = self._parameter(name)
         if type(weight) is TransparentWeight:
             scale = weight.fp8_scale
@@ -273,9 +268,6 @@ class Freezable(nn.Module):
                 destination.pop(key + SCALE_SUFFIX, None)
             elif not keep_vars and key in destination:
                 values, scale = self._stored_parts(name)
-                if _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
-                    self._copies = self._copies or StateDictCopies()
-                    values = self._copies.of(values)
                 destination[key], destination[key + SCALE_SUFFIX] = values, scale.detach()
 
     def _stored_parts(self, name: str) -> Parts:
@@ -314,8 +306,6 @@ class Freezable(nn.Module):
         reload.write_pieces()
         if metadata.get("assign_to_params_buffers"):
             self._pad_rows()
-        if reload.whole_weights:
-            self._copies = None
         self._unpaired = reload.unpaired
         missing.extend(key for key in lacking if key not in reload.taken)
 

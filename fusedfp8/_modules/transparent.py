@@ -298,7 +298,8 @@ def _assign_data(target: Tensor, new: Any) -> None:
         floats = new.dequantize() if isinstance(new, TransparentWeight) else new.detach()
         # As with floats, whoever kept the old `data` keeps the old values.
         data, scale = (each.to(floats.device, copy=True) for each in target.parts())
-        data = target.fp8_layout.for_kernels(data)
+        if target.fp8_layout.has_padded_rows(target.fp8_data):
+            data = target.fp8_layout.with_padded_rows(data)
         kept = target.like(data, scale)
         kept.writable = target.writable
         kept.store(floats)
