@@ -117,6 +117,30 @@ def test_transparent_parameters_load_into_any_layer():
         torch.testing.assert_close(layer(x), source(x))
 
 
+@pytest.mark.parametrize("new", [build, frozen, transparent])
+def test_a_transparent_model_s_parameters_and_buffers_come_apart(new):
+    model = new("qwen3_moe")
+    for scale in (0.05, 0.03, 0.03):
+        source = transparent("qwen3_moe", initializer_range=scale)
+        (expected := new("qwen3_moe")).load_state_dict(dict(source.named_parameters()), strict=False)
+        for tensors in (source.named_parameters(), source.named_buffers()):
+            model.load_state_dict(dict(tensors), strict=False)
+            assert torch.equal(logits(model), logits(expected))
+
+
+def test_other_scales_after_a_transparent_parameter_wait_for_their_values():
+    layer, first, second = (FusedFP8Linear(256, 200, False).freeze(transparent=True) for _ in range(3))
+    x, state = torch.randn(3, 256), second.state_dict()
+    state["weight_scale_inv"] *= 2
+    for order in itertools.permutations(state):
+        layer.load_state_dict(dict(first.named_parameters()))
+        layer.load_state_dict({order[0]: state[order[0]]}, strict=False)
+        with pytest.raises(RuntimeError, match=f"load {order[1]} before"):
+            layer(x)
+        layer.load_state_dict({order[1]: state[order[1]]}, strict=False)
+        assert torch.equal(layer(x), second(x))
+
+
 def interrupt(run, lines):
     """Runs it until this many of the modules' lines have run. Gives whether it finished."""
     counter = itertools.count()

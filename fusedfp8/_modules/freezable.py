@@ -44,6 +44,7 @@ class Freezable(nn.Module):
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
+    _early_scales: Mapping[str, torch.Tensor] = {}  # that came inside a transparent weight, and may still come alone
     _pads_rows = False  # see `pad_rows`
 
     @property
@@ -306,7 +307,7 @@ class Freezable(nn.Module):
         reload.write_pieces()
         if metadata.get("assign_to_params_buffers"):
             self._pad_rows()
-        self._unpaired = reload.unpaired
+        self._unpaired, self._early_scales = reload.unpaired, reload.early_scales
         missing.extend(key for key in lacking if key not in reload.taken)
 
 

@@ -21,6 +21,10 @@ class Piece(NamedTuple):
     scales: Index
 
 
+def _is_same_scale(given: Any, on_host: torch.Tensor) -> bool:
+    return not (is_sharded(given) or given.is_meta) and torch.equal(given.cpu().float(), on_host)
+
+
 class Reload:
     """Checks everything, and changes nothing until `write_pieces`.
 
@@ -33,6 +37,7 @@ class Reload:
         # For `nn.Module` to copy.
         self.entries = {self._own_key(key, state_dict): tensor for key, tensor in state_dict.items()}
         self.unpaired: dict[str, torch.Tensor | None] = dict(module._unpaired)
+        self.early_scales: dict[str, torch.Tensor] = dict(module._early_scales)
         self.taken: set[str] = set()  # keys that are not among the entries, and are not missing either
         self.whole_weights: list[str] = []  # the frozen ones among the entries
         self.pieces: list[tuple[str, Piece, Parts]] = []
@@ -59,6 +64,7 @@ class Reload:
     def _add_weight(self, name: str) -> None:
         key, layout = self.prefix + name, self.module._layout(name)
         weight = self.entries.get(key)
+        self._skip_repeated_scale(name)
         if not self.module._is_frozen(name):
             if isinstance(weight, TransparentWeight):
                 self.entries[key] = weight.dequantize()
@@ -79,6 +85,19 @@ class Reload:
             waiting = self.module._pieces_in([each.removesuffix(SCALE_SUFFIX) for each in self.unpaired])
             for piece_key in (each for each, (owner, _) in waiting.items() if owner == name):
                 self._stop_waiting(piece_key)
+
+    def _skip_repeated_scale(self, name: str) -> None:
+        """A transparent parameter brings its scales. When its model's buffers follow, they wait for no more values."""
+        key = self.prefix + name
+        weight, scale = self.entries.get(key), self.entries.get(key + SCALE_SUFFIX)
+        if weight is None and scale is None:
+            return
+        early = self.early_scales.pop(name, None)
+        if type(weight) is TransparentWeight and scale is None and not weight.is_meta:
+            self.early_scales[name] = weight.parts()[1].to("cpu", copy=True)
+        elif weight is None and early is not None and _is_same_scale(scale, early):
+            del self.entries[key + SCALE_SUFFIX]
+            self.taken.add(key + SCALE_SUFFIX)
 
     def _add_piece(self, key: str, name: str, piece: Piece) -> None:
         data, scale = self.module._stored_parts(name)
