@@ -20,7 +20,8 @@ from fusedfp8 import epilogues, linear, quantize, quantize_weight
 from fusedfp8._base import settings
 from fusedfp8._base.call import Groups, LinearCall, Weight
 from fusedfp8._base.chain import NO_OPS
-from fusedfp8._kernels import choice
+from fusedfp8._kernels import choice, operands
+from fusedfp8._kernels.arguments import Input, Matrix, Product
 from fusedfp8._torch import dispatch, library, schemas, shortcut
 from fusedfp8._torch.guard import Guard
 
@@ -203,6 +204,12 @@ def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
     assert schema.read(*schema.write(call)) == call
     expected = fusedfp8.grouped_linear(x[sources], w, groups.bounds)
     assert torch.equal(library.linear(call).products[0], expected)
+
+
+def test_packed_arguments_have_the_bytes_of_their_structs():
+    tensor_map, fields = bytes(range(128)), (2**40, 2**41, 2**42, 1, 2, 3, 4, 5, 2**43)
+    assert operands._pack_input(2 * tensor_map, *fields, 6, 7) == 2 * tensor_map + bytes(Input(Matrix(*fields), 6, 7))
+    assert operands._pack_product(tensor_map, *fields, 0) == tensor_map + bytes(Product(Matrix(*fields)))
 
 
 class Watching(TorchDispatchMode):

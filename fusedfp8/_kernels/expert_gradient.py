@@ -27,8 +27,8 @@ from .arguments import (
 )
 from .config import TRANSPOSED_STRIP_ROWS, Config, Source
 from .launch import WORKSPACE_ALIGNMENT, Kernel
-from .launcher import NO_TRAINING, PADDING, SCRATCH, one_struct
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
+from .parameters import gemm_parameters
 from .problem import Problem
 
 # The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here.
@@ -69,17 +69,14 @@ class ExpertGradient:
         k_blocks = (tokens + (BLOCK - 1) * min(tokens, problem.experts)) // BLOCK  # the most that any offsets can make
         held: list[Tensor] = [offsets.contiguous()]
         out = dy.new_empty((problem.experts, problem.fixed_m, problem.n), dtype=problem.out_dtype)
-        parts = (
+        matrices = (
             _operand(dy, dy_sources, k_blocks, config.tile_m, held),
             _operand(x, x_sources, k_blocks, config.tile_n, held),
             self._product(out),
-            self._plan(tokens, k_blocks),
-            SCRATCH.pack(counters.counters_for(self.device, stream), 0),
-            ExpertRows(Integers.of(held[0])),
-            NO_TRAINING,
-            PADDING,
         )
-        driver.launch(self.kernel.handle, self.grid, stream, one_struct(parts))
+        plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
+        parameters = gemm_parameters(matrices, plan, zeroed, expert_rows=ExpertRows(Integers.of(held[0])))
+        driver.launch(self.kernel.handle, self.grid, stream, parameters)
         return out
 
     def _product(self, out: Tensor) -> bytes:

@@ -18,8 +18,9 @@ from .._jit.render import Program
 from . import arguments, routing
 from .arguments import PASS_COUNTERS, Choices, ExpertRows, Integers, Matrix, TrainingStep
 from .launch import WORKSPACE_ALIGNMENT, Launch
-from .launcher import NO_TRAINING, PADDING, SCRATCH, Planner, one_struct
+from .launcher import Planner
 from .operands import Rows, Scales, product_argument, tokens_argument, weight_argument
+from .parameters import NO_TRAINING, gemm_parameters, only_parameter
 from .problem import Problem
 from .quantize import token_cast_grid
 from .source import combine_source, quantize_source, sort_source
@@ -127,8 +128,9 @@ class Way:
             kernel = launch.kernel
             room = workspace if kernel.weight_workspace.size else 0
             weights = weight_argument(kernel, 0, launch.problem.k, *weight, room)
-            rest = launch.plan, SCRATCH.pack(at.counters, 0), expert_rows, training, operands, PADDING
-            return kernel.handle, launch.grid, one_struct((x, weights, product, *rest))
+            matrices = x, weights, product
+            parameters = gemm_parameters(matrices, launch.plan, at.counters, 0, operands, expert_rows, training)
+            return kernel.handle, launch.grid, parameters
 
         inner_rows = values, self.inner_stride
         inner_scales = (scales, 1, scale_block_stride(rows)) if self.inner_is_fp8 else None
@@ -213,4 +215,4 @@ class Sorted(Way):
 
 
 def _small_step(device: int, program: Program, grid: driver.Grid, parameter: ctypes.Structure) -> Step:
-    return driver.load(program, device, 0), grid, one_struct([parameter])
+    return driver.load(program, device, 0), grid, only_parameter(bytes(parameter))

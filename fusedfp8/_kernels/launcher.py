@@ -1,31 +1,27 @@
 """From a checked call to its launch."""
 
-import ctypes
 import functools
 import itertools
 import math
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from .._base import settings
 from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
 from .._base.call import LinearCall, Weight
-from .._base.contract import Kind
 from .._base.outputs import DeclaredOutputs, Outputs
 from .._base.recipe import has_whole_rows
 from .._jit import driver
 from . import counters
 from .addressing import empty_rows, locate_rows, locate_scales
-from .arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight, TrainingStep
+from .arguments import ExpertRows, Integers, Matrix, StackedWeight, TrainingStep
 from .choice import chooser
 from .config import STRIP_ROWS, Config, splits_of
 from .launch import Kernel, Launch
 from .operands import (
     Rows,
-    op_operand,
+    joint_biases,
     op_operands,
     operand_kinds,
     product_argument,
@@ -33,14 +29,11 @@ from .operands import (
     tokens_argument,
     weight_argument,
 )
+from .parameters import NO_EXPERTS, NO_TRAINING, gemm_parameters
 from .problem import Grouping, Problem
 from .tiling import tile
 
 REMEMBERED_LAUNCHES = 1024
-SCRATCH = struct.Struct("2P")  # `counters` and `slice_sums`
-NO_WORKSPACE = 0, SCRATCH.pack(0, 0)
-NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingStep())
-PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
 # A server compiles a problem's whole menu here, where others compile each kernel when a token count needs it.
 before_first_call: list[Callable[[Problem], None]] = []
 
@@ -113,10 +106,10 @@ class Launcher(Planner):
         stream = driver.current_stream(self.device)
 
         held: list[torch.Tensor] = []
-        workspace, scratch = reserve(launch, x, stream, held) if launch.workspace_bytes else NO_WORKSPACE
+        workspace = reserve(self.device, launch.workspace_bytes, held) if launch.workspace_bytes else 0
 
         x_rows = locate_rows(x.T if problem.x_transposed else x, held)
-        parts: list[Any] = self._inputs(call, launch, m, x_rows, workspace, held)
+        parts = self._inputs(call, launch, m, x_rows, workspace, held)
         outputs = self.declared.allocate(call, row_shape)
         scale_address = 0 if outputs.scale is None else outputs.scale.data_ptr()
         detours = []
@@ -128,15 +121,18 @@ class Launcher(Planner):
         operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
         if problem.stageable_operand is not None and launch.kernel.layout.stages_operand:
             parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
-        parts += launch.plan, scratch
-        parts.append(_expert_rows(call, held) if groups else NO_EXPERTS)
-        parts.append(_training_step(call, m, x_rows, outputs, held) if any(call.training) else NO_TRAINING)
-        parts += operands
         if problem.joint_biases:
-            parts += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, held) for _, _, b in call.weights]
-        parts.append(PADDING)
-
-        driver.launch(launch.kernel.handle, launch.grid, stream, one_struct(parts))
+            operands += joint_biases(call.weights, held)
+        parameters = gemm_parameters(
+            parts,
+            launch.plan,
+            counters.counters_for(self.device, stream) if workspace else 0,
+            workspace and workspace + launch.slice_offset,
+            b"".join(operands),
+            _expert_rows(call, held) if groups else NO_EXPERTS,
+            _training_step(call, m, x_rows, outputs, held) if any(call.training) else NO_TRAINING,
+        )
+        driver.launch(launch.kernel.handle, launch.grid, stream, parameters)
         for product, written in detours:
             product.copy_(written)
         return outputs
@@ -167,19 +163,13 @@ class Launcher(Planner):
         return locate_scales(scale, held)
 
 
-def reserve(launch: Launch, x: torch.Tensor, stream: int, held: list[torch.Tensor]) -> tuple[int, bytes]:
-    """The workspace's address, and the arguments that follow the plan.
+def reserve(device: int, size: int, held: list[torch.Tensor]) -> int:
+    """The address of a workspace of this many bytes.
 
     `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
     """
-    held.append(torch.empty(launch.workspace_bytes, dtype=torch.uint8, device=x.device))
-    address = held[-1].data_ptr()
-    return address, SCRATCH.pack(counters.counters_for(x.get_device(), stream), address + launch.slice_offset)
-
-
-def one_struct(parts: Sequence[Any]) -> Any:
-    """A kernel's parameters, when it has only one."""
-    return ctypes.byref(ctypes.c_char_p(b"".join(parts)))
+    held.append(driver.empty(device, (size,), (1,), torch.uint8))
+    return held[-1].data_ptr()
 
 
 def _locate_new_rows(product: torch.Tensor, held: list[torch.Tensor]) -> Rows:

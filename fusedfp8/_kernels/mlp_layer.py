@@ -12,7 +12,7 @@ from .._jit import driver
 from .addressing import contiguous_layout, locate_rows
 from .cast_apart import CastApart
 from .launch import WORKSPACE_ALIGNMENT, Launch
-from .launcher import Launcher
+from .launcher import Launcher, reserve
 from .operands import RECENT
 from .plain_layer import FixedOperands
 
@@ -35,8 +35,8 @@ class MLPLayer:
         if (plan := _plan(*self.launchers, x.shape)) is None:
             return None
         first, second, m, shape, strides, value_stride, block_stride, (scales, first_room, second_room, end) = plan
-        held = [driver.empty(device, (end,), (1,), torch.uint8)]
-        out, start = driver.empty(device, shape, strides, self.out_dtype), held[0].data_ptr()
+        held: list[torch.Tensor] = []
+        start, out = reserve(device, end, held), driver.empty(device, shape, strides, self.out_dtype)
         inner, inner_scales = (start, value_stride), (start + scales, 1, block_stride)
         self.first.run(first, m, locate_rows(x, held), None, inner, start + scales, start + first_room)
         self.second.run(second, m, inner, inner_scales, (out.data_ptr(), self.n), 0, start + second_room)

@@ -6,11 +6,13 @@ Each is a pure function of addresses and strides, and torch's allocator hands th
 import ctypes
 import functools
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
+from .._base.call import Weight
 from .._base.chain import Chain
 from .._base.contract import Kind
 from .._base.recipe import has_whole_rows, scales_along
@@ -152,6 +154,11 @@ def op_operands(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]
         return [op_operand(kind, tensor, held) for kind, tensor in zip(kinds, chain.tensors) if kind]
     tensors, numbers = iter(chain.tensors), iter(chain.numbers)
     return [op_operand(kind, next(tensors), held) if kind else OpOperand(0, 0, next(numbers)) for kind in kinds]
+
+
+def joint_biases(weights: Sequence[Weight], held: list[torch.Tensor]) -> list[OpOperand]:
+    """They follow the ops' operands."""
+    return [OpOperand() if bias is None else op_operand(Kind.PerColumn, bias, held) for _, _, bias in weights]
 
 
 def operand_list(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]) -> "ctypes.Array[OpOperand]":

@@ -5,14 +5,22 @@ import functools
 import torch
 
 from .._base.call import LinearCall
-from .._base.contract import Kind
 from .._jit import driver
 from . import counters
 from .addressing import contiguous_layout, locate_rows, locate_scales
-from .arguments import OpOperand
 from .launch import Kernel, Launch
-from .launcher import NO_EXPERTS, NO_TRAINING, NO_WORKSPACE, PADDING, SCRATCH, Launcher, one_struct
-from .operands import RECENT, Rows, Scales, op_operand, op_operands, product_argument, tokens_argument, weight_argument
+from .launcher import Launcher, reserve
+from .operands import (
+    RECENT,
+    Rows,
+    Scales,
+    joint_biases,
+    op_operands,
+    product_argument,
+    tokens_argument,
+    weight_argument,
+)
+from .parameters import gemm_parameters
 
 
 class FixedOperands:
@@ -30,8 +38,8 @@ class FixedOperands:
         ]
         biases = op_operands(launcher.operand_kinds, call.chain, copies)
         if launcher.problem.joint_biases:
-            biases += [OpOperand() if b is None else op_operand(Kind.PerColumn, b, copies) for _, _, b in call.weights]
-        self.last_arguments = b"".join((NO_EXPERTS, NO_TRAINING, *biases, PADDING))
+            biases += joint_biases(call.weights, copies)
+        self.biases = b"".join(biases)
         self.weight_arguments: dict[Kernel, bytes] = {}  # for those that need no workspace for the weights
         own = [tensor.data_ptr() for tensor in call.inputs() if tensor is not None]
         self.needs_no_copy = all(copy.data_ptr() in own for copy in copies)
@@ -41,14 +49,14 @@ class FixedOperands:
     ) -> None:
         """`room` is the address of the launch's workspace."""
         kernel, stream = launch.kernel, driver.current_stream(self.device)
+        zeroed = slice_sums = token_room = 0
         if launch.workspace_bytes:
-            scratch = SCRATCH.pack(counters.counters_for(self.device, stream), room + launch.slice_offset)
-            tokens = tokens_argument(launch, m, x, x_scales, 0, room + kernel.weight_workspace.size)
-        else:
-            scratch, tokens = NO_WORKSPACE[1], tokens_argument(launch, m, x, x_scales, 0, 0)
+            zeroed, slice_sums = counters.counters_for(self.device, stream), room + launch.slice_offset
+            token_room = room + kernel.weight_workspace.size
+        tokens = tokens_argument(launch, m, x, x_scales, 0, token_room)
         weights = self.weight_arguments.get(kernel) or self._weight_arguments(kernel, room)
         product = product_argument(launch, m, 0, out, out_scales)
-        parameters = one_struct((tokens, weights, product, launch.plan, scratch, self.last_arguments))
+        parameters = gemm_parameters((tokens, weights, product), launch.plan, zeroed, slice_sums, self.biases)
         driver.launch(kernel.handle, launch.grid, stream, parameters)
 
     def _weight_arguments(self, kernel: Kernel, room: int) -> bytes:
@@ -69,10 +77,7 @@ class PlainLayer:
             return driver.on_device(device, self, x)
         launch, m, shape, strides = _plan(self.launcher, x.shape)
         held: list[torch.Tensor] = []
-        room = 0
-        if launch.workspace_bytes:
-            held.append(driver.empty(device, (launch.workspace_bytes,), (1,), torch.uint8))
-            room = held[0].data_ptr()
+        room = reserve(device, launch.workspace_bytes, held) if launch.workspace_bytes else 0
         out = driver.empty(device, shape, strides, self.out_dtype)
         self.operands.run(launch, m, locate_rows(x, held), None, (out.data_ptr(), self.n), 0, room)
         return out
