@@ -98,7 +98,8 @@ def _race(steps: dict[str, Step], method: Method) -> tuple[dict[str, float], dic
     error = max(float((ours - theirs).float().norm() / theirs.float().norm()) for ours, theirs in pairs)
     times = race(steps, 1, method)
     memory = {
-        f"{name} MB saved, peak": f"{step.saved_bytes() / MEGABYTE:.0f}, {step.peak_bytes() / MEGABYTE:.0f}"
+        f"{what} MB, {name}": f"{measure(step) / MEGABYTE:.0f}"
+        for what, measure in (("saved", Step.saved_bytes), ("peak", Step.peak_bytes))
         for name, step in steps.items()
     }
     return times, memory | {"fused error": f"{error:.1%}"}

@@ -38,6 +38,7 @@ from .._bench.warming import Job, run_in_processes
 from .options import any_shape, count, has_hopper
 
 SUSTAIN_MS = 300
+MAX_COLUMNS = 15
 
 
 class Suite(NamedTuple):
@@ -211,9 +212,20 @@ def table(rows: list[Row], title: str) -> Table:
         lines.append({"M": "all", "shape": "geo. mean", **ratios(geometric_means(rows))})
     # The longest line first, since a baseline that refuses a shape leaves a gap.
     names = dict.fromkeys(name for line in sorted(lines, key=len, reverse=True) for name in line)
+    if len(names) > MAX_COLUMNS:
+        return turned_table(lines, names, title)
     result = Table(
         *(Column(name, justify="right", overflow="fold") for name in names), title=title, box=box.SIMPLE_HEAD, padding=0
     )
     for line in lines:
         result.add_row(*(line.get(name, "") for name in names), style="bold" * (line["shape"] == "geo. mean"))
+    return result
+
+
+def turned_table(lines: list[dict[str, str]], names: Iterable[str], title: str) -> Table:
+    """With a column for each case."""
+    columns = Column(), *(Column(justify="right", overflow="fold") for _ in lines)
+    result = Table(*columns, title=title, box=box.SIMPLE_HEAD, show_header=False)
+    for name in names:
+        result.add_row(name, *(line.get(name, "") for line in lines))
     return result
