@@ -172,6 +172,28 @@ def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
     assert programs_of(launches.calls) <= listed
 
 
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(128, 128) for _ in range(3))
+
+    def forward(self, x):
+        return x + self.down(torch.nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def test_precompile_lists_what_a_fused_training_step_launches(listed):
+    model = converted(Gated().bfloat16(), freeze=False)
+    model.up.weight_grad_into = torch.zeros(128, 128)
+    fusedfp8.precompile(model, training=True, progress=False)
+    with Launches() as launches:
+        for needs_gradient in (False, True):
+            x = torch.randn(2, 100, 128, dtype=torch.bfloat16, requires_grad=needs_gradient)
+            through_the_pass(model)(x).sum().backward()
+    assert "fused 2" in launches.in_words()
+    with torch.no_grad():
+        assert programs_of(launches.calls) <= listed
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_strict_mode_needs_no_kernel_after_precompile(monkeypatch, tmp_path):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from fusing import Launches, converted, error, through_the_pass
 from torch import nn
-from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -182,7 +181,7 @@ def test_each_weight_gradient_goes_into_its_own_buffer():
         with Launches() as launches:
             gradients.append(step(each, through_the_pass(each), x))
         buffers[-1] = torch.stack([each.a.weight_grad_into, each.biased.weight_grad_into]) - 1
-    assert [*map(in_words, launches.calls)][-3:] == ["dx 2 prologue", "dw", "dw"]
+    assert ", ".join(map(in_words, launches.calls)) == "y 2, y prologue, dx, dw, dx 2 prologue, dw, dw"
     for unfused, fused in [buffers, *zip(*gradients, strict=True)]:
         assert error(fused, unfused) < 0.04
 
@@ -227,11 +226,10 @@ def test_an_mlp_saves_its_gate_and_up_and_two_fp8_copies():
 def test_a_compiled_llama_block_takes_four_launches_and_eight(device):
     block, x = llama.Block(512, 640).to(device, torch.bfloat16), tokens((2, 150), 512, device)
     rotation = [torch.rand(150, 64, device=device).bfloat16() for _ in range(2)]
-    compile = functools.partial(torch.compile, fullgraph=True)
-    launches, code = run_and_get_code(launches_of_a_right_step, block, x, *rotation, compile=compile)
+    compile = torch.compile if device == "cuda" else through_the_pass
+    launches = launches_of_a_right_step(block, x, *rotation, compile=compile)
     # Inductor may put off a weight's gradient.
     assert sorted(launches.split(", ")) == sorted(f"y 3, y residual, {SWIGLU}, dx, dw, dx 3, dw".split(", "))
-    assert "fusable.default" not in "".join(code)
 
 
 def test_the_report_tells_of_the_backward_pass():

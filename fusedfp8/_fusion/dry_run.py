@@ -12,6 +12,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes import post_grad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .graph_pass import fuse
 from .marker import MARKER
@@ -45,10 +46,11 @@ def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options:
         post_grad.reorder_for_locality(module.graph)
     post_grad.remove_noop_ops(module.graph)
     post_grad.remove_assert_ops(module.graph)
-    fuse(module.graph)
-    for node in [*filter(is_only_for_its_copy, module.graph.nodes)]:
-        keep_only_the_copy(node)
-    post_grad.decompose_auto_functionalized(module.graph)  # or a dispatch mode would not see a GEMM that writes
+    with _disable_current_modes():  # a backward graph gets here while the caller's modes watch for real calls
+        fuse(module.graph)
+        for node in [*filter(is_only_for_its_copy, module.graph.nodes)]:
+            keep_only_the_copy(node)
+        post_grad.decompose_auto_functionalized(module.graph)  # or they would not see a GEMM that writes
     return make_boxed_func(lambda *args: _Interpreter(module).run(*args))
 
 
