@@ -51,7 +51,7 @@ class OpOperand(NamedTuple):
     type: str | None
     slot: int
     staged: bool
-    held: bool
+    held: int | None  # its place among those that are
 
 
 class ChainStep(NamedTuple):
@@ -67,10 +67,11 @@ class ChainStep(NamedTuple):
 
 
 def _chain(problem: Problem, stage: str, staged: int | None = None) -> list[ChainStep]:
-    steps, slot, held = [], 0, problem.held_operands
+    steps, slot = [], 0
+    held = {at: place for place, at in enumerate(problem.held_operands)}
     for index, (op, dtypes) in enumerate(problem.ops):
         operands = [
-            OpOperand(each.name, each.kind.name, CUDA_TYPES[dtype] if dtype else None, at, at == staged, at in held)
+            OpOperand(each.name, each.kind.name, CUDA_TYPES[dtype] if dtype else None, at, at == staged, held.get(at))
             for at, (each, dtype) in enumerate(zip(op.parameters, dtypes), slot)
         ]
         slot += len(operands)

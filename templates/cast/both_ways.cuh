@@ -37,17 +37,47 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
     const int warp;
 
     Vector<Float, 8> inputs[8][INPUTS];
-    typename Prologue::template Held<8> held[8];
+    Vector<BF16, 8> held[8][1 + Prologue::HELD];  // only their bits; an array cannot be empty
     Result results[RESULTS];
 
     // The steps are load, share and store. The eight warps must meet before they store, and before they share again.
+
+    DEVICE const BF16* held_row(int i, int row) const {
+        const OpOperand& operand = operands[Prologue::held_slot(i)];
+        return advance((const BF16*)operand.data, real_row(row).index, operand.row_stride);
+    }
 
     DEVICE void load(Coord block) {
         UNROLL for (int r = 0; r < (IS_FP8 ? 0 : 8); ++r) {
             const Float* floats = Operand::float_row(tokens, first_row(block) + r);
             UNROLL for (int half = 0; half < INPUTS; ++half)
                 inputs[r][half] = stream_vector<8, WIDTH, HAS_EDGE, true>(floats + half * WIDTH, column(block));
-            held[r] = Prologue::template hold<8>(operands, real_row(first_row(block) + r), column(block));
+            UNROLL for (int i = 0; i < Prologue::HELD; ++i)
+                held[r][i] = stream_vector<8, WIDTH, HAS_EDGE, true>(held_row(i, first_row(block) + r), column(block));
+        }
+    }
+
+    // With one CTA on an SM, nothing would hide those loads. So the next block's inputs can wait in shared memory,
+    // where each thread reads only what it has asked for.
+    static constexpr bool CAN_REQUEST = sizeof(Float) == 2 && INPUTS == 1 && is_aligned(WIDTH);
+    using Requested = Vector<BF16, 8>[8][1 + Prologue::HELD][BOTH_WAYS_WARPS * 32];
+
+    DEVICE void request(Coord block, Requested& to) const {
+        const Column first = !HAS_EDGE || column(block) < WIDTH ? column(block) : Column{0};
+        const int thread = 32 * warp + lane_index();
+        UNROLL for (int r = 0; r < 8; ++r) {
+            copy_16_bytes_once(&to[r][0][thread], first.in(Operand::float_row(tokens, first_row(block) + r)));
+            UNROLL for (int i = 0; i < Prologue::HELD; ++i)
+                copy_16_bytes_once(&to[r][1 + i][thread], first.in(held_row(i, first_row(block) + r)));
+        }
+    }
+
+    DEVICE void receive(const Requested& from) {
+        const int thread = 32 * warp + lane_index();
+        wait_for_copies();
+        UNROLL for (int r = 0; r < 8; ++r) {
+            inputs[r][0] = reinterpret<Float>(from[r][0][thread]);
+            UNROLL for (int i = 0; i < Prologue::HELD; ++i) held[r][i] = from[r][1 + i][thread];
         }
     }
 
@@ -62,16 +92,6 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
             if constexpr (CASTS_ROWS) store_rows(results[i], exchange[i], in_result);
             if (copy.values) store_columns(results[i], exchange[i], in_result);
         }
-    }
-
-    // All the inputs of a later block, into L2.
-    DEVICE void prefetch(Coord block) const {
-        constexpr int COLUMNS = BLOCK / 2;
-        const int thread = 32 * warp + lane_index();
-        const Row row = real_row(block.row + thread / 2);
-        const Column first = {block.k_block * BLOCK + thread % 2 * COLUMNS};
-        prefetch_per_element<Float, COLUMNS, WIDTH>({tokens.floats, tokens.float_stride}, {row, first, 0});
-        Prologue::template prefetch<COLUMNS>(operands, row, first);
     }
 
     // The corner of the warp's patch in a block, and of the lane's 8x8 values.

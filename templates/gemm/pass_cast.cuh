@@ -1,7 +1,7 @@
 // Who casts the units of a shared pass: the cast warps all the time, and the math warps when they would only wait.
 #pragma once
-#include "cast/both_ways.cuh"
 #include "cast/rows.cuh"
+#include "gemm/both_ways_pass.cuh"
 #include "gemm/shared_pass.cuh"
 
 // The first strips' input, spread over all warps of the grid.
@@ -171,48 +171,6 @@ template <class G, class Consumers> DEVICE void cast_remaining_blocks(Context<G>
         warpgroup.sync();  // the warpgroup's stores, before one thread publishes them
         if (publishes) pass.publish(padded);
     }
-}
-
-// Only the math warps have the registers for these, so they cast them all before their first tile. They borrow the
-// stages, which no loader fills until every block is published.
-template <class G, class Consumers> DEVICE void cast_blocks_both_ways(Context<G> context, Consumers consumers) {
-    using Cast = BothWays<typename G::Tokens, true>;
-    static_assert(Consumers::WARPS == BOTH_WAYS_WARPS && !G::HAS_ROW_FACTOR);
-    static_assert(Cast::RESULTS * sizeof(BlockExchange) <= sizeof(context.shared.weights));
-    const SharedPass<G, typename G::Tokens> pass = {context};
-    const auto& args = context.args;
-    BlockExchange* exchange = (BlockExchange*)context.shared.weights;
-    const bool sums_columns = args.training.sums_columns;
-    const Matrix& copy = args.training.transposed_copy;
-    Cast cast = {args.tokens.matrix, copy, args.operands, sums_columns, exchange, consumers.warp};
-    // A ticket past the end loads the last block again, for nothing.
-    auto block_of = [&](int ticket) {
-        const Raster::Position position = pass.order().locate(min(ticket, pass.units() - 1), Cast::BLOCKS_ACROSS);
-        return Coord{int(position.row * BLOCK), int(position.column)};
-    };
-    int& drawn = context.shared.token_ticket;
-    const bool draws = consumers.thread() == 0;
-
-    if (draws) drawn = pass.draw(1);
-    consumers.sync();
-    int ticket = uniform(drawn), count = 0;
-    int next = draws ? pass.draw(1) : 0;
-    cast.load(block_of(ticket));
-    NO_UNROLL for (; ticket < pass.units(); ++count) {
-        const Coord block = block_of(ticket);
-        consumers.sync();  // all have read the ticket, and the last block's exchange
-        cast.share(block);
-        if (draws) drawn = next;
-        consumers.sync();
-        ticket = uniform(drawn);
-        if (draws && ticket < pass.units()) next = pass.draw(1);
-        cast.prefetch(block_of(ticket + cta_count()));  // which some CTA draws a round later
-        cast.store(block);
-        cast.load(block_of(ticket));  // at the top of the loop, ptxas would move each load down to its use
-    }
-    Pipeline<G>::consumer_finish_loads();  // the accesses to the stages, before TMA's
-    consumers.sync();                      // and every thread's stores, before one publishes them
-    if (draws && count > 0) increment_release(pass.counter(0, 0), count);
 }
 
 // The first tiles need most of the weight between them, so all of it is cast before they start.

@@ -62,7 +62,9 @@ template <class G, class Operand> struct SharedPass {
         return rows * min(1 << shift, units_along_k() - first_unit);
     }
 
-    DEVICE int draw(int count) const { return atomicAdd(&counters().tickets, count); }
+    // By a warp's lane 0. If ptxas saw that the address is the same for every lane, it would merge their additions and
+    // wait for the answer at once, where the caller has other work meanwhile.
+    DEVICE int draw(int count) const { return atomicAdd(&counters().tickets + mask_of_lower_lanes(), count); }
 
     // The release orders the unit's stores before the count: the caller's own, and those it has synchronized with.
     DEVICE void publish(Coord unit) const { increment_release(counter(group_of(unit.row), unit.k_block)); }

@@ -14,6 +14,12 @@ DEVICE int fresh_lane_index() {
     return lane;
 }
 
+DEVICE u32 mask_of_lower_lanes() {
+    u32 mask;
+    asm("mov.u32 %0, %%lanemask_lt;" : "=r"(mask));
+    return mask;
+}
+
 DEVICE bool elect_one() {
     u32 chosen;
     asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));

@@ -75,6 +75,11 @@ DEVICE void copy_16_bytes_if(bool condition, u8* to, const u8* from, int bytes) 
                  ::"r"((int)condition), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+DEVICE void copy_16_bytes_once(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "l"(eviction_policy(true)) : "memory");
+}
+
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Where byte `offset` of a tile lies once TMA's swizzle for rows of ROW_BYTES has permuted its 16-byte pieces.

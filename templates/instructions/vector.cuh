@@ -39,6 +39,13 @@ template <class T, int COUNT> DEVICE Vector<T, COUNT> round_vector(const float* 
     return vector;
 }
 
+// The same bits, as another type of that size.
+template <class T, class From, int COUNT> DEVICE Vector<T, COUNT> reinterpret(const Vector<From, COUNT>& from) {
+    Vector<T, COUNT> vector;
+    UNROLL for (int i = 0; i < vector.WORDS; ++i) vector.word[i] = from.word[i];
+    return vector;
+}
+
 template <class T> DEVICE float load_one(const T* at) { return Vector<T, 2>{at->bits}[0]; }
 
 template <class T> DEVICE void store_one(T* at, float value) {
