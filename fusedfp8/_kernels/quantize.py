@@ -1,17 +1,18 @@
 """Launches the stand-alone cast."""
 
+import ctypes
 import math
 
 import torch
 
-from .._base.blocks import FP8, ceil_div
+from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import Grid, launch_once
 from .._jit.render import Program
 from .addressing import addressable, empty_rows, row_stride
 from .arguments import Matrix
 from .config import STRIP_ROWS
-from .source import quantize_source
+from .source import quantize_source, weight_copies_source
 
 WARPS = 4
 
@@ -45,6 +46,30 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
         matrix = Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1])
         _launch(source, weight, values, scale, matrix, scale.numel())
     return values.contiguous(), scale
+
+
+def weight_copies(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
+    """The values, their scales, their transposed copy, and the floats' `checksums`."""
+    n, k = weight.shape
+    values, transposed = empty_rows(weight, (n, k), FP8), empty_rows(weight, (k, n), FP8)
+    scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
+    straight = Matrix(values=values.data_ptr(), value_stride=row_stride(values), scales=scale.data_ptr())
+    copy = Matrix(values=transposed.data_ptr(), value_stride=row_stride(transposed))
+    return values, scale, transposed, _read_blocks(weight, recipe, straight, copy)
+
+
+def checksums(weight: torch.Tensor) -> torch.Tensor:
+    return _read_blocks(weight, None, Matrix(), Matrix())
+
+
+def _read_blocks(weight: torch.Tensor, recipe: Recipe | None, straight: Matrix, transposed: Matrix) -> torch.Tensor:
+    weight, (n, k) = addressable(weight), weight.shape
+    transposed.floats, transposed.float_stride = weight.data_ptr(), row_stride(weight)
+    blocks = ceil_div(n, BLOCK) * ceil_div(k, BLOCK)
+    sums = weight.new_empty(blocks * WARPS, dtype=torch.int32)
+    parameters = straight, transposed, ctypes.c_void_p(sums.data_ptr())
+    launch_once(weight_copies_source(weight.dtype, n, k, recipe), weight.get_device(), parameters, blocks, 32 * WARPS)
+    return sums
 
 
 def _launch(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base.blocks import FP8
+from .._base.blocks import BLOCK, FP8
 from .._base.contract import Op
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
@@ -168,6 +168,14 @@ def cast_columns_source(problem: Problem) -> Program:
     tokens = Operand(problem.x_dtype, Source.SHARED_PASS, problem.k, 1, "TokenOps")
     values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe}
     return render("cast_columns.cu.j2", f"fusedfp8_cast_columns_k{problem.k}", **values)
+
+
+@functools.lru_cache(1024)
+def weight_copies_source(dtype: torch.dtype, n: int, k: int, recipe: Recipe | None) -> Program:
+    """Without a recipe, the kernel makes only the checksums."""
+    operand = Operand(dtype, Source.SHARED_PASS, n, BLOCK, prologue="void", transposed=True, rows=k)
+    name = f"fusedfp8_{'weight_copies' if recipe else 'checksums'}_n{n}_k{k}"
+    return render("weight_copies.cu.j2", name, operand=operand, recipe=recipe or DEFAULT, casts=recipe is not None)
 
 
 @functools.lru_cache(1024)

@@ -74,3 +74,16 @@ def quantize_columns(
         padded = torch.nn.functional.pad(x.T.float(), (0, -tokens % BLOCK))
         scale = torch.cat([scale, padded.reshape(width, ceil_div(tokens, BLOCK), BLOCK).sum(-1)], 1)
     return values, torch.nn.functional.pad(scale.T, (0, scale_block_stride(width) - width)).flatten()
+
+
+def weight_copies(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
+    """The values, their scales, their transposed copy, and the floats' `checksums`."""
+    values, scale = quantize_weight(weight, recipe)
+    return values, scale, values.T.contiguous(), checksums(weight)
+
+
+def checksums(weight: torch.Tensor) -> torch.Tensor:
+    """Integers that follow every bit. They are not the kernel's, and need not be: each is compared with its like."""
+    bits = weight.view(torch.int32 if weight.itemsize == 4 else torch.int16)
+    factors = torch.randint(2**62, weight.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    return (bits * (factors.to(weight.device) | 1)).sum(1)

@@ -136,3 +136,14 @@ def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:
     """Its tensors come from a call that passed."""
     on_kernel = call.x.numel() and is_hopper(call.x.device)
     return columns.cast_columns(call) if on_kernel else reference_linear.cast_columns(call)
+
+
+def weight_copies(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
+    check_quantize_weight(weight)
+    on_kernel = weight.numel() and is_hopper(weight.device)
+    return kernel_cast.weight_copies(weight, recipe) if on_kernel else reference_cast.weight_copies(weight, recipe)
+
+
+def checksums(weight: torch.Tensor) -> torch.Tensor:
+    on_kernel = weight.numel() and is_hopper(weight.device)
+    return kernel_cast.checksums(weight) if on_kernel else reference_cast.checksums(weight)
