@@ -11,8 +11,10 @@ from ._jit.compiler import CompileError
 from ._models.compare import compare
 from ._models.convert import convert
 from ._models.pretrained import load_pretrained, register_experts, save_pretrained
+from ._modules.cast_once import cast_once
 from ._modules.experts import FusedFP8Experts
 from ._modules.explain import explain_fusion
+from ._modules.gather import gather_in_fp8
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
 from ._modules.padding import pad_rows
@@ -37,12 +39,14 @@ __all__ = [
     "PerRow",
     "Recipe",
     "Scalar",
+    "cast_once",
     "check_op",
     "compare",
     "convert",
     "epilogue",
     "epilogues",
     "explain_fusion",
+    "gather_in_fp8",
     "grouped_linear",
     "linear",
     "load_pretrained",

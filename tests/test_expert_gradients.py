@@ -337,7 +337,8 @@ def test_a_compiled_step_matches_for_any_token_count(device, fresh_compiler, bac
 def test_what_has_no_backward_pass_says_so():
     (x, gate_up, down, scores), ids, dy = layer_inputs(5, "cpu")
     with pytest.raises(NotImplementedError, match=r"no backward pass for Recipe\("):
-        step(layer_of(ids, recipe=fusedfp8.Recipe("token", "channel")), (x, gate_up, down, scores), dy)
+        offsets, recipe = torch.tensor([5]), fusedfp8.Recipe("token", "channel")
+        step(lambda w: fusedfp8.grouped_linear(x, w, offsets, recipe=recipe).sum(), [gate_up[:1]], torch.ones(()))
     with pytest.raises(NotImplementedError, match="no backward pass for masked_linear"):
         step(lambda x: fusedfp8.masked_linear(x, gate_up[:1], torch.tensor([5])).sum(), [x[None]], torch.ones(()))
     cast = fusedfp8.quantize_weight(down)

@@ -186,6 +186,6 @@ def test_what_a_recipe_cannot_do_is_refused_by_name(name):
         linear(x, quantize_weight(w), recipe=recipe)
     with pytest.raises(ValueError, match="x's scale must be"):
         linear(quantize(x), quantize_weight(w, recipe))
-    out = linear(x.requires_grad_(), w, recipe=recipe)
+    out = linear(x, w.requires_grad_(), recipe=recipe)
     with pytest.raises(NotImplementedError, match=r"no backward pass for Recipe\("):
         out.sum().backward()

@@ -94,6 +94,15 @@ class LinearCall(NamedTuple):
         return len(self.weights) > 1 and self.training.gradient == Gradient.INPUT
 
     @property
+    def transposes_weights(self) -> bool:
+        """An input gradient does, unless its weights are FP8 with rows along its K, as a transposed copy has."""
+        if self.training.gradient != Gradient.INPUT:
+            return False
+        return self.groups is not None or any(
+            [scale is None or data.stride(-1) != 1 for data, scale, _ in self.weights]
+        )
+
+    @property
     def k(self) -> int:
         return sum([weight.data.shape[-1] for weight in self.weights[: None if self.stacks_weights else 1]])
 

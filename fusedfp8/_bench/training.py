@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._base.blocks import BLOCK
+from .._base.recipe import DEFAULT, key_of
+from .._modules.cast_once import sample_of
+from .._torch import dispatch
+from .._torch.cast_weights import CastWeight
 from .._torch.functional import linear
 from . import baselines
 from .linear import random_bf16
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
     from .triton_casts import Cast
 
 STANDARD_STEPS = ((8192, 4096, 4096), (8192, 14336, 4096), (4096, 4096, 7168), (4096, 7168, 2048))
+MICRO_BATCHES = 4
 
 Step = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # x, the weight and dy; or y and the two gradients
 
@@ -24,6 +29,17 @@ def fused(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor) -> Step:
     assert isinstance(y, torch.Tensor)
     dx, dw = torch.autograd.grad(y, leaves, dy)
     return y, dx, dw
+
+
+def casting_once(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor) -> None:
+    """The launches of several micro-batches within `cast_once`, which itself refuses to be captured."""
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    values, scale, transposed, _ = dispatch.weight_copies(weight.detach(), DEFAULT)
+    vars(weight)["fp8_cast"] = CastWeight(values, scale, transposed, key_of(DEFAULT))
+    for _ in range(MICRO_BATCHES):
+        torch.autograd.grad(linear(x, weight), (x, weight), dy)
+        sample_of(weight)
+    dispatch.checksums(weight.detach())
 
 
 def in_bf16(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor) -> Step:
@@ -58,6 +74,7 @@ def against_unfused(m: int, n: int, k: int, method: Method) -> Row:
         already_cast = [casts(*step) for step in steps]
         runs["casts + GEMMs"] = lambda i: gemms(casts(*steps[i]))
         runs["GEMMs alone"] = lambda i: gemms(already_cast[i])
-    times = race(runs, copies, method)
+    times = race(runs | {"cast once": lambda i: casting_once(*steps[i])}, copies, method)
+    times["cast once"] /= MICRO_BATCHES
     ratios = {f"vs {name}": times[name] / times["fused"] for name in ("casts + GEMMs", "BF16") if name in times}
     return Row(m, (n, k), times, ratios)

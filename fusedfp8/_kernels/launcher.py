@@ -188,12 +188,18 @@ def _expert_rows(call: LinearCall, held: list[torch.Tensor]) -> ExpertRows:
 
 
 def _with_stacked_scales(call: LinearCall, held: list[torch.Tensor]) -> Weight:
-    """The first of the weights. The kernel finds the others' values where they lie, but not their scales."""
+    """The first of the weights. The kernel finds the others' values where they lie, but not their scales.
+
+    It does so while it transposes them, so transposed copies are joined here.
+    """
     scales = [scale for _, scale, _ in call.weights if scale is not None]
     if not scales:
         return call.weights[0]
     held.append(torch.cat(scales, -1))
-    return Weight(call.weight, held[-1])
+    if call.transposes_weights:
+        return Weight(call.weight, held[-1])
+    held.append(torch.cat([data.view(torch.uint8) for data, _, _ in call.weights], -1).view(FP8))
+    return Weight(held[-1], held[-2])
 
 
 def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, held: list[torch.Tensor]) -> TrainingStep:
@@ -205,7 +211,8 @@ def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, hel
     others = (0 if each is None else each.data_ptr() for each in (outputs.bias_gradient, outputs.kept_sums))
     step = TrainingStep(copy, *others, call.training.bias_dtype is not None)
     first_k_block = 0
-    for index, (before, weight) in enumerate(itertools.pairwise(call.weights) if call.stacks_weights else ()):
+    stacked = call.weights if call.stacks_weights and call.transposes_weights else ()
+    for index, (before, weight) in enumerate(itertools.pairwise(stacked)):
         first_k_block += before.data.shape[-1] // BLOCK
         step.stacked[index] = StackedWeight(*locate_rows(weight.data.mT, held), first_k_block)
     return step

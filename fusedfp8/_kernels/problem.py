@@ -72,7 +72,9 @@ class Problem:
         dtypes = call.x.dtype, call.weight.dtype, call.out_dtype
         dense = cls(sum(heights), k, *dtypes, typed_ops(call.chain), call.accumulates, recipe=call.recipe)
         if call.training.gradient == Gradient.INPUT:
-            dense = replace(dense, weight_transposed=True)
+            dense = replace(
+                dense, weight_transposed=call.transposes_weights, copies_transposed=not call.transposes_weights
+            )
         if call.training.gradient == Gradient.WEIGHT:
             bias_dtype, x_transposed = call.training.bias_dtype, call.x_scale is None
             return replace(dense, x_transposed=x_transposed, fixed_m=call.rows, bias_gradient_dtype=bias_dtype)

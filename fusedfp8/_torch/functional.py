@@ -14,6 +14,7 @@ from .._base.recipe import DEFAULT, Recipe, check_recipe, key_of
 from .._base.regions import current_region
 from ..epilogues import bias as add_bias
 from . import autograd, library, shortcut
+from .cast_weights import NO_MASTERS, with_cast_weights
 from .checks import check_gradient_buffer, target_name
 
 Ops = BoundOp | Sequence[BoundOp]
@@ -228,12 +229,13 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
         return [_on_shards(call, weight_grad_into)]
 
     anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor_for_use()
-    if not needs_gradient([*call.inputs(), anchor, *call.targets]):
+    call, masters = with_cast_weights(call) if call.weight_scale is None else (call, NO_MASTERS)
+    if not needs_gradient([*call.inputs(), anchor, *call.targets, *masters.floats]):
         outputs, out_anchor = library.linear(call), None
     elif call.targets:
         raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
-        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, recompute)
+        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, recompute, masters)
     if outputs.scale is None:
         return outputs.products
     out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)

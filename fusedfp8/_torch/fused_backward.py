@@ -17,7 +17,7 @@ from .._base.blocks import BLOCK, FP8, round_up
 from .._base.call import LinearCall, Weight
 from .._base.chain import Chain, Step, chain_of_steps, is_gated
 from .._base.derivatives import derivative_of
-from .._base.recipe import key_of
+from .._base.recipe import has_whole_rows, key_of
 from .._reference.linear import apply_steps
 from ..epilogues import bias, residual, row_scale
 from . import library
@@ -96,9 +96,15 @@ class FusedBackward:
     """Several weights count as one: their rows are stacked, and their sums and biases lie side by side."""
 
     def __init__(
-        self, call: LinearCall, needs: Needs, sums: Tensor | None, x_copy: Transposed | None, into: Buffer
+        self,
+        call: LinearCall,
+        needs: Needs,
+        sums: Tensor | None,
+        x_copy: Transposed | None,
+        into: Buffer,
+        weight_dtype: torch.dtype,
     ) -> None:
-        self.call, self.needs, self.x_copy, self.into = call, needs, x_copy, into
+        self.call, self.needs, self.x_copy, self.into, self.weight_dtype = call, needs, x_copy, into, weight_dtype
         self.x = call.x.reshape(call.rows, call.x.shape[-1])
         self.sums = zeros_for_sums(call) if sums is None else sums
         self.prologue, self.epilogue = call.chain.only("prologue"), call.chain.only("epilogue")
@@ -159,7 +165,7 @@ class FusedBackward:
         d_weights = []
         if wants_weights:
             operands = dy_copy or Transposed(dy.T), self.x_copy or self._cast_x()
-            d_stack, d_bias = weight_gradient(*operands, weights[0].data.dtype, self.call.recipe, bias_dtype, self.into)
+            d_stack, d_bias = weight_gradient(*operands, self.weight_dtype, self.call.recipe, bias_dtype, self.into)
             if d_stack is not None:
                 d_weights = [each[:height] for each, height in zip(d_stack.split(spans), heights)]
             if d_bias is not None:
@@ -174,6 +180,8 @@ class FusedBackward:
         derivative = derivative_of(steps)
         widths = [dy.shape[1]] if is_gated(steps) else heights[:-1]
         can_fuse = self.needs.input_gradient and all(width % BLOCK == 0 for width in widths)
+        if is_gated(steps) and has_whole_rows(self.call.recipe):  # no prologue can follow that derivative
+            can_fuse = False
         by_autograd = derivative is None or not (derivative.is_identity or can_fuse)
 
         def epilogue(sums: Tensor, *operands: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._base.chain import NO_OPS, Chain
 from .._base.outputs import Outputs
 from .._base.recipe import Recipe
 from . import library
+from .other_recipes import in_plain_blocks
 from .refusal import refuse_second_derivatives
 
 
@@ -63,6 +64,7 @@ def input_gradient(
 ) -> tuple[Tensor, Transposed | None]:
     """`dy @ weights`, and `for_weights` dy's transposed copy. A prologue makes the real dy from the given one."""
     training = Training(Gradient.INPUT, for_weights, bias_dtype if for_weights else None)
+    weights, recipe, chain = in_plain_blocks(weights, recipe, chain)
     transposed = [Weight(data.T, None if scale is None else scale.T) for data, scale, _ in weights]
     outputs = library.linear(LinearCall(dy, None, transposed, chain, dtype, recipe, training=training))
     return outputs.products[0], transposed_copy_in(outputs)
@@ -84,16 +86,19 @@ class Product(torch.autograd.Function):
     """A call with one weight, a float x, a float output and no op but a bias. The tensors are the call's.
 
     It saves x's transposed copy in FP8, and the weight itself: a cast copy would undo FSDP's sharding.
+    If the call's weight was cast ahead, `weight` is its master, and `how` may end with its transposed copy.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[LinearCall, Buffer]) -> Tensor:
-        call, into = how
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[LinearCall, Buffer, Tensor | None]
+    ) -> Tensor:
+        call, into, weight_copy = how
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         outputs = library.linear(call._replace(training=Training(copies_transposed=True)) if wants_weight else call)
         transposed = transposed_copy_in(outputs) or ()
         if wants_x:
-            save(ctx, call.weight, call.weight_scale, *transposed)
+            save(ctx, call.weight if weight_copy is None else weight_copy.T, call.weight_scale, *transposed)
         elif wants_weight:
             save(ctx, None, None, *transposed)
         bias_dtype = bias.dtype if bias is not None and wants_bias else None

@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 
 from .._base.call import Gradient, Groups, LinearCall, Training, Weight
-from .._base.chain import NO_OPS, Chain
+from .._base.chain import Chain
 from .._base.contract import Kind
 from .._base.recipe import Recipe, key_of
 from .._reference.routing import run_ends
 from . import expert_ops, library
 from .gradients import save, saved
+from .other_recipes import in_plain_blocks
 from .refusal import refuse_second_derivatives
 
 
 def input_gradient(
     dy: Tensor, dy_scale: Tensor | None, weight: Weight, groups: Groups, dtype: torch.dtype, recipe: Recipe
 ) -> Tensor:
+    (weight,), recipe, chain = in_plain_blocks([weight], recipe)
     transposed = Weight(weight.data.mT, None if weight.scale is None else weight.scale.mT)
-    call = LinearCall(dy, dy_scale, [transposed], NO_OPS, dtype, recipe, groups=groups)
+    call = LinearCall(dy, dy_scale, [transposed], chain, dtype, recipe, groups=groups)
     return library.linear(call._replace(training=Training(Gradient.INPUT))).products[0]
 
 

@@ -23,5 +23,5 @@ def grouped_gradients(call: LinearCall, needs: Needs, sums: Tensor | None, dy: T
         product = GroupedProduct.apply(x, weight, None, (plain._replace(out_dtype=between), False))
         return rows.masked(apply_chain(chain.only("epilogue"), Anchored.apply(kept, product)))
 
-    x = call.x if call.x_scale is None else FP8Tensor(call.x, call.x_scale).dequantize().bfloat16()
+    x = call.x if call.x_scale is None else FP8Tensor(call.x, call.x_scale, call.recipe).dequantize().bfloat16()
     return differentiate(layer, [x, call.weight, None, *call.chain.tensors], needs.flatten(), dy)

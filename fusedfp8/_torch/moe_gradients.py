@@ -14,7 +14,7 @@ from .._base.call import Groups, Weight
 from .._base.chain import Chain, flatten
 from .._base.fp8_tensor import FP8Tensor
 from .._base.moe_call import Kept, MoECall
-from .._base.recipe import key_of
+from .._base.recipe import Recipe, has_whole_rows, key_of
 from .._reference.experts import of_choices, weights_of_rows
 from .._reference.linear import apply_steps
 from ..epilogues import swiglu
@@ -22,6 +22,7 @@ from . import expert_ops, library, schemas
 from .gradients import save, saved
 from .grouped_gradients import SortedRows, gradient_of_columns, input_gradient
 from .op_gradients import savable_scale
+from .other_recipes import recipe_of_gradients
 from .refusal import refuse_second_derivatives
 
 SWIGLU_ALONE = flatten((), [swiglu()]).text
@@ -63,22 +64,20 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     kept = Kept(*tensors[:4])
     x, x_scale, gate_up, gate_up_scale, down, down_scale, weights, down_bias, ids, *operands = tensors[4:]
     wants_x, wants_gate_up, wants_down, wants_weights, wants_down_bias, *wants_operands = ctx.needs_input_grad[1:]
-    recipe, key, x_shape = ctx.recipe, key_of(ctx.recipe), dy.shape
+    recipe, key, x_shape = ctx.recipe, key_of(recipe_of_gradients(ctx.recipe)), dy.shape
     dy = _as_rows(dy)
     dx = d_gate_up = d_down = d_down_bias = None
 
-    gathered = Groups(kept.offsets, sources=kept.sources, tail_is_read=False)
-    dy_values, dy_scale = library.quantize(dy, key)
-    d_inner = input_gradient(dy_values, dy_scale, Weight(down, down_scale), gathered, BETWEEN, recipe)
+    d_inner = _through_down(dy, Weight(down, down_scale), kept, recipe)
     activation = Chain(ctx.text, operands, ctx.numbers)
     d_sums, weighted_inner, d_weights, *d_operands = _through(activation, wants_operands, kept, d_inner, weights)
-    del dy_values, d_inner
+    del d_inner
 
     if wants_down:
         d_down = expert_ops.weight_gradient(dy, kept.sources, weighted_inner, None, kept.offsets, down.dtype, key)
     del weighted_inner
     if wants_gate_up:
-        x = _as_rows(x if x_scale is None else FP8Tensor(x, x_scale).dequantize().to(BETWEEN))
+        x = _as_rows(x if x_scale is None else FP8Tensor(x, x_scale, recipe).dequantize().to(BETWEEN))
         d_gate_up = expert_ops.weight_gradient(d_sums, None, x, kept.sources, kept.offsets, ctx.dtypes[1], key)
     if wants_x:
         in_place = Groups(kept.offsets, tail_is_read=False)
@@ -90,10 +89,21 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
         chosen = through_biases.gather(1, _as_rows(ids).clamp(0, down.shape[0] - 1).long()).view(ids.shape)
         d_weights = d_weights + chosen.where(kept.positions >= 0, 0)
     if wants_down_bias:
-        sources = SortedRows(kept.offsets, kept.sources.shape[0]).masked(kept.sources[:, None])[:, 0]
-        weighted_dy = dy[sources] * weights_of_rows(kept.positions, weights)
+        weighted_dy = _sorted(dy, kept) * weights_of_rows(kept.positions, weights)
         d_down_bias = gradient_of_columns(weighted_dy, kept.offsets, down_bias.ndim)
     return [dx, d_gate_up, d_down, d_weights, d_down_bias, *d_operands]
+
+
+def _through_down(dy: Tensor, down: Weight, kept: Kept, recipe: Recipe) -> Tensor:
+    groups = Groups(kept.offsets, tail_is_read=False)
+    if has_whole_rows(recipe):  # each expert's channels scale dy before its cast, so a token's choices cannot share one
+        return input_gradient(_sorted(dy, kept), None, down, groups, BETWEEN, recipe)
+    values, scale = library.quantize(dy, key_of(recipe_of_gradients(recipe)))
+    return input_gradient(values, scale, down, groups._replace(sources=kept.sources), BETWEEN, recipe)
+
+
+def _sorted(dy: Tensor, kept: Kept) -> Tensor:
+    return dy[SortedRows(kept.offsets, kept.sources.shape[0]).masked(kept.sources[:, None])[:, 0]]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

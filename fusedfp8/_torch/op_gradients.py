@@ -48,13 +48,17 @@ def _training(call: LinearCall, needs: Needs) -> Training:
 
 
 class Chained(torch.autograd.Function):
-    """It takes the call's `differentiable_inputs`, with an FP8 x's anchor in the place of x.
+    """It takes the call's `differentiable_inputs`, with an FP8 x's anchor in the place of x, and masters in
+    that of weights which were cast ahead. `how` is `recompute`, and any transposed copy of such a weight.
 
     With `recompute`, the sums are not kept. The backward pass then runs the same launch again to get them.
     """
 
     @staticmethod
-    def forward(ctx: Any, call: LinearCall, into: Buffer, recompute: bool, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: LinearCall, into: Buffer, how: tuple[bool, Tensor | None], *inputs: Any
+    ) -> tuple[Tensor, ...]:
+        recompute, weight_copy = how
         needs = Needs.of(call, ctx.needs_input_grad[3:])
         training = _training(call, needs)
         recomputes = recompute and training.keeps_sums
@@ -69,7 +73,8 @@ class Chained(torch.autograd.Function):
         copy = transposed_copy_in(outputs) or (None, None)
         offsets = None if call.groups is None else call.groups.bounds
         scales = savable_scale(call.x_scale), *(weight.scale for weight in call.weights)
-        save(ctx, outputs.kept_sums, *copy, offsets, *scales, *differentiable_inputs(call))
+        save(ctx, outputs.kept_sums, weight_copy, *copy, offsets, *scales, *differentiable_inputs(call))
+        ctx.weight_dtype = inputs[1].dtype
         ctx.into, ctx.training_again = into, training if recomputes else None
         ctx.rest = len(call.weights), call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
         return tuple(tensors)
@@ -78,7 +83,7 @@ class Chained(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         count, text, numbers, out_dtype, recipe = ctx.rest
-        sums, copy_values, copy_scale, offsets, x_scale, *rest = saved(ctx)
+        sums, weight_copy, copy_values, copy_scale, offsets, x_scale, *rest = saved(ctx)
         scales, (x, *rest) = rest[:count], rest[count:]
         weights = [Weight(*each) for each in zip(rest, scales, rest[count:])]
         chain, groups = Chain(text, rest[2 * count :], numbers), None if offsets is None else Groups(offsets)
@@ -93,9 +98,11 @@ class Chained(torch.autograd.Function):
         if ctx.training_again:
             outputs = library.linear(call._replace(training=ctx.training_again))
             sums, copy = outputs.kept_sums, transposed_copy_in(outputs)
+        if weight_copy is not None:
+            call = call._replace(weights=[weights[0]._replace(data=weight_copy.T)])
 
         needs = Needs.of(call, flags)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             if groups:
                 return None, None, None, *grouped_gradients(call, needs, sums, dys[0])
-            return None, None, None, *FusedBackward(call, needs, sums, copy, ctx.into).run(dys)
+            return None, None, None, *FusedBackward(call, needs, sums, copy, ctx.into, ctx.weight_dtype).run(dys)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base import settings
 from .._base.call import LinearCall, Weight
 from .._base.chain import NO_OPS, Chain
-from .._base.recipe import DEFAULT, Recipe, has_plain_blocks
+from .._base.recipe import DEFAULT, Recipe
 from .._kernels.launcher import Launcher
 from .._kernels.plain_layer import PlainLayer
 from . import dispatch, library
@@ -71,7 +71,7 @@ def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Re
             _layers.clear()
         chain = NO_OPS if bias is None else Chain(BIAS_ALONE, [bias], [])
         layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
-    if layer is None or (needs_gradient and not has_plain_blocks(recipe)):
+    if layer is None:
         return None
     return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, needs_gradient)
 

@@ -33,6 +33,8 @@ def signature_of(call: LinearCall) -> Hashable:
     ]
     if training.gradient is Gradient.WEIGHT:  # its tokens lie along K, and its tensors come from a call that passed
         return *parts, shape[0], len(call.weight), elements > 0
+    if training.gradient:
+        parts.append(call.transposes_weights)
 
     parts.append(shape[-1] if shape and 0 < elements <= MAX_ROWS * shape[-1] else shape)
     for weight in weights:
