@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
-from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands, plain_layer
+from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands, plain_layer, steady
 from fusedfp8._kernels.source import argument_type
 from fusedfp8._torch import dispatch
 
@@ -54,7 +54,7 @@ class FakeDriver:
         return any(0 <= address - each.data_ptr() <= each.nbytes() - length for each in self.storages)
 
     def launch(self, config, program, parameters, extra):
-        config = cuda.CUlaunchConfig(_ptr=config)
+        config = cuda.CUlaunchConfig(_ptr=config.value)
         across, down = config.gridDimX, config.gridDimY
         assert 0 < across < 2**31 and 0 < down < 2**16 and config.sharedMemBytes <= MOST_SHARED_BYTES
         arguments = None
@@ -93,6 +93,7 @@ def forget_arguments():
         operands.weight_argument,
         operands.product_argument,
         plain_layer._plan,
+        steady._shared_parts,
     ):
         cached.cache_clear()
 

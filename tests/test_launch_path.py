@@ -20,7 +20,8 @@ from fusedfp8 import epilogues, linear, quantize, quantize_weight
 from fusedfp8._base import settings
 from fusedfp8._base.call import Groups, LinearCall, Weight
 from fusedfp8._base.chain import NO_OPS
-from fusedfp8._kernels import choice, operands
+from fusedfp8._jit import driver
+from fusedfp8._kernels import choice, operands, plain_layer
 from fusedfp8._kernels.arguments import Input, Matrix, Product
 from fusedfp8._torch import dispatch, library, schemas, shortcut
 from fusedfp8._torch.guard import Guard
@@ -264,6 +265,33 @@ def test_a_warm_layer_is_not_examined_again_for_new_rows(fake):
                 out = layer(torch.empty(*rows, K))
                 assert out.shape == (*rows, N) and out.stride() == torch.empty(out.shape).stride()
                 assert fake.launches[-1].arguments.products[0].matrix.rows == out.numel() // N
+
+
+@pytest.mark.parametrize("is_mlp", [False, True])
+@torch.no_grad()
+def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake, is_mlp):
+    layers = torch.nn.Linear(K, N), torch.nn.ReLU(), torch.nn.Linear(N, K)
+    model = torch.nn.Sequential(*layers[: 3 if is_mlp else 1])
+    fusedfp8.convert(model, freeze=True, fuse=is_mlp, min_features=0)
+    whole, allocate = torch.empty(8, 2 * K), functools.cache(driver.empty)
+    first, moved = whole[0].view(2, 1, K), whole[1].view(2, 1, K)
+    others = whole[:2, None, :K], whole.view(-1)[1 : 1 + 2 * K].view(2, 1, K)  # strided, and misaligned
+
+    def launches(x, stream):
+        fake.launches.clear()
+        fake.stream = stream
+        model(x)
+        return [(bytes(each.arguments), each.ctas, each.stream) for each in fake.launches]
+
+    with mock.patch.object(driver, "empty", allocate):  # so that each call has the same outputs
+        expected = launches(first, 3)
+        launches(others[1], 0)
+        assert fake.launches[0].arguments.tokens.matrix.floats % 16 == 0
+        launches(others[0], 0)
+        assert fake.launches[0].arguments.tokens.matrix.float_stride == 2 * K
+        with mock.patch.object(plain_layer.FixedOperands, "run", side_effect=AssertionError):
+            calls = launches(moved, 0), launches(first, 3)
+    assert calls[0] != expected == calls[1] and len(expected) == 1 + is_mlp
 
 
 @pytest.mark.gpu

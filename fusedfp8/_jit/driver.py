@@ -15,6 +15,7 @@ from .cache import cubin_for_launch
 from .render import Program
 
 Result = TypeVar("Result")
+Handle = c_void_p
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -26,12 +27,12 @@ def checked(result: tuple[Any, ...]) -> Any:
 # The binding builds objects around every argument and result, which takes longer than these calls do.
 # It also cannot align a tensor map.
 _PARAMETERS: dict[str, list[Any]] = {
-    "cuCtxGetDevice": [ctypes.POINTER(c_int)],
-    "cuLaunchKernelEx": [c_void_p] * 4,
     "cuStreamGetCaptureInfo": [c_void_p, ctypes.POINTER(c_int), ctypes.POINTER(ctypes.c_uint64), *[c_void_p] * 3],
     "cuStreamIsCapturing": [c_void_p, ctypes.POINTER(c_int)],
     "cuStreamGetId": [c_void_p, ctypes.POINTER(ctypes.c_uint64)],
-    # Converting its twelve arguments would double its time. So an int is a C int, and an address must be a `c_void_p`.
+    # Converting arguments would double the time of these. So an int is a C int, and an address must be a ctypes object.
+    "cuCtxGetDevice": [],
+    "cuLaunchKernelEx": [],
     "cuTensorMapEncodeTiled": [],
 }
 
@@ -58,7 +59,7 @@ def empty(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: 
 def is_current(device: int) -> bool:
     """Whether this thread has a context on the device. Any will do, so a green context keeps its launches."""
     current = c_int()
-    return not function("cuCtxGetDevice")(current) and current.value == device
+    return not function("cuCtxGetDevice")(ctypes.byref(current)) and current.value == device
 
 
 @functools.cache
@@ -96,14 +97,14 @@ def _kernel(program: Program) -> Any:
 
 
 @functools.cache
-def load(program: Program, device: int, shared_bytes: int) -> int:
+def load(program: Program, device: int, shared_bytes: int) -> Handle:
     """The kernel's handle. It belongs to no context, so a launch runs in its stream's. The device must be current."""
     with outside_capture():
         kernel = _kernel(program)
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, checked(driver.cuDeviceGet(device))))
         checked(driver.cuKernelGetFunction(kernel))  # loads it now, and not in a launch that is being captured
-        return int(kernel)
+        return Handle(int(kernel))
 
 
 class Grid(NamedTuple):
@@ -114,7 +115,7 @@ class Grid(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _launch_config(grid: Grid, stream: int) -> tuple[int, object]:
+def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, object]:
     """Its address, and its owner."""
     # Every kernel waits for its predecessor before it touches memory, so it may always start early.
     attributes = [driver.CUlaunchAttribute()]
@@ -130,14 +131,26 @@ def _launch_config(grid: Grid, stream: int) -> tuple[int, object]:
     config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
     config.sharedMemBytes, config.hStream = grid.shared_bytes, driver.CUstream(stream)
     config.attrs, config.numAttrs = attributes, len(attributes)
-    return config.getPtr(), config
+    return c_void_p(config.getPtr()), config
 
 
-def launch(kernel: int, grid: Grid, stream: int, parameters: Any) -> None:
+def launch(kernel: Handle, grid: Grid, stream: int, parameters: Any) -> None:
     """The device must be current. `parameters` points to the address of each."""
     address, _kept_alive = _launch_config(grid, stream)
     if status := function("cuLaunchKernelEx")(address, kernel, parameters, None):
         checked((status,))
+
+
+def prepare(kernel: Handle, grid: Grid, device: int) -> Callable[[bytes], None]:
+    """Launches on torch's stream of that moment, given the kernel's only parameter. The device must then be current."""
+    launch_kernel, config_for = function("cuLaunchKernelEx"), functools.cache(functools.partial(_launch_config, grid))
+
+    def start(parameter: bytes) -> None:
+        config = config_for(current_stream(device))[0]
+        if status := launch_kernel(config, kernel, ctypes.byref(ctypes.c_char_p(parameter)), None):
+            checked((status,))
+
+    return start
 
 
 def launch_once(

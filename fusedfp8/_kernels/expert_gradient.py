@@ -28,7 +28,7 @@ from .arguments import (
 from .config import TRANSPOSED_STRIP_ROWS, Config, Source
 from .launch import WORKSPACE_ALIGNMENT, Kernel
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
-from .parameters import gemm_parameters
+from .parameters import after_matrices, one_struct
 from .problem import Problem
 
 # The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here.
@@ -75,8 +75,8 @@ class ExpertGradient:
             self._product(out),
         )
         plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
-        parameters = gemm_parameters(matrices, plan, zeroed, expert_rows=ExpertRows(Integers.of(held[0])))
-        driver.launch(self.kernel.handle, self.grid, stream, parameters)
+        rest = after_matrices(plan, zeroed, expert_rows=ExpertRows(Integers.of(held[0])))
+        driver.launch(self.kernel.handle, self.grid, stream, one_struct(*matrices, rest))
         return out
 
     def _product(self, out: Tensor) -> bytes:

@@ -20,7 +20,7 @@ from .arguments import PASS_COUNTERS, Choices, ExpertRows, Integers, Matrix, Tra
 from .launch import WORKSPACE_ALIGNMENT, Launch
 from .launcher import Planner
 from .operands import Rows, Scales, product_argument, tokens_argument, weight_argument
-from .parameters import NO_TRAINING, gemm_parameters, only_parameter
+from .parameters import NO_TRAINING, after_matrices, one_struct
 from .problem import Problem
 from .quantize import token_cast_grid
 from .source import combine_source, quantize_source, sort_source
@@ -29,7 +29,7 @@ FEW_TOKENS, MOST_CHOICES_OF_FEW = 8, 32  # the narrowest tile; for each token, a
 MOST_PREFETCHED_BYTES = 16 << 20  # about what memory brings between the two GEMMs' main loops
 
 Located = tuple[Rows, Scales | None]
-Step = tuple[int, driver.Grid, Any]  # a kernel, its grid and its parameters
+Step = tuple[driver.Handle, driver.Grid, Any]  # a kernel, its grid and its parameters
 
 
 class Addresses(NamedTuple):
@@ -128,9 +128,8 @@ class Way:
             kernel = launch.kernel
             room = workspace if kernel.weight_workspace.size else 0
             weights = weight_argument(kernel, 0, launch.problem.k, *weight, room)
-            matrices = x, weights, product
-            parameters = gemm_parameters(matrices, launch.plan, at.counters, 0, operands, expert_rows, training)
-            return kernel.handle, launch.grid, parameters
+            rest = after_matrices(launch.plan, at.counters, 0, operands, expert_rows, training)
+            return kernel.handle, launch.grid, one_struct(x, weights, product, rest)
 
         inner_rows = values, self.inner_stride
         inner_scales = (scales, 1, scale_block_stride(rows)) if self.inner_is_fp8 else None
@@ -215,4 +214,4 @@ class Sorted(Way):
 
 
 def _small_step(device: int, program: Program, grid: driver.Grid, parameter: ctypes.Structure) -> Step:
-    return driver.load(program, device, 0), grid, only_parameter(bytes(parameter))
+    return driver.load(program, device, 0), grid, one_struct(parameter)

@@ -29,7 +29,7 @@ from .operands import (
     tokens_argument,
     weight_argument,
 )
-from .parameters import NO_EXPERTS, NO_TRAINING, gemm_parameters
+from .parameters import NO_EXPERTS, NO_TRAINING, after_matrices, one_struct
 from .problem import Grouping, Problem
 from .tiling import tile
 
@@ -123,8 +123,7 @@ class Launcher(Planner):
             parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
         if problem.joint_biases:
             operands += joint_biases(call.weights, held)
-        parameters = gemm_parameters(
-            parts,
+        rest = after_matrices(
             launch.plan,
             counters.counters_for(self.device, stream) if workspace else 0,
             workspace and workspace + launch.slice_offset,
@@ -132,7 +131,7 @@ class Launcher(Planner):
             _expert_rows(call, held) if groups else NO_EXPERTS,
             _training_step(call, m, x_rows, outputs, held) if any(call.training) else NO_TRAINING,
         )
-        driver.launch(launch.kernel.handle, launch.grid, stream, parameters)
+        driver.launch(launch.kernel.handle, launch.grid, stream, one_struct(*parts, rest))
         for product, written in detours:
             product.copy_(written)
         return outputs

@@ -15,6 +15,7 @@ from .launch import WORKSPACE_ALIGNMENT, Launch
 from .launcher import Launcher, reserve
 from .operands import RECENT
 from .plain_layer import FixedOperands
+from .steady import Placement, SteadyGemm
 
 
 class MLPLayer:
@@ -26,20 +27,38 @@ class MLPLayer:
         self.second = FixedOperands(second, calls[1])
         self.needs_no_copy = self.first.needs_no_copy and self.second.needs_no_copy
         self.n, self.out_dtype = len(calls[1].weight), calls[1].out_dtype
+        self.steady: tuple[torch.Size, _Plan, SteadyGemm, SteadyGemm] | None = None  # as a `PlainLayer`'s
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor | None:
+    def run(self, x: torch.Tensor) -> torch.Tensor | None:
         """None if a separate cast is faster for this many tokens."""
-        device = self.device
+        device, steady, address = self.device, self.steady, x.data_ptr()
         if not driver.is_current(device):
-            return driver.on_device(device, self, x)
+            return driver.on_device(device, self.run, x)
+        if steady is None or steady[0] != x.shape or address % ROW_ALIGNMENT or not x.is_contiguous():
+            return self._run_any(x)
+        _, plan, first, second = steady
+        inner = driver.empty(device, plan.ends[-1:], (1,), torch.uint8)
+        out, start = driver.empty(device, plan.out_shape, plan.out_strides, self.out_dtype), inner.data_ptr()
+        first(address, start)
+        second(start, out.data_ptr())
+        return out
+
+    def _run_any(self, x: torch.Tensor) -> torch.Tensor | None:
         if (plan := _plan(*self.launchers, x.shape)) is None:
             return None
         first, second, m, shape, strides, value_stride, block_stride, (scales, first_room, second_room, end) = plan
         held: list[torch.Tensor] = []
-        start, out = reserve(device, end, held), driver.empty(device, shape, strides, self.out_dtype)
+        start, out = reserve(self.device, end, held), driver.empty(self.device, shape, strides, self.out_dtype)
         inner, inner_scales = (start, value_stride), (start + scales, 1, block_stride)
         self.first.run(first, m, locate_rows(x, held), None, inner, start + scales, start + first_room)
         self.second.run(second, m, inner, inner_scales, (out.data_ptr(), self.n), 0, start + second_room)
+        if first_room == end and len(held) == 1:  # no workspace, and x is read where it lies
+            between = Placement(value_stride, scales)
+            gemms = (
+                self.first.steady(first, m, Placement(x.shape[-1]), between),
+                self.second.steady(second, m, between, Placement(self.n)),
+            )
+            self.steady = x.shape, plan, *gemms
         return out
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 from .arguments import ExpertRows, Plan, TrainingStep
@@ -12,20 +11,18 @@ PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' al
 _pack_addresses = struct.Struct("2P").pack
 
 
-def gemm_parameters(
-    matrices: Sequence[bytes],
+def after_matrices(
     plan: Plan | bytes,
     counters: int,
     slice_sums: int = 0,
     operands: bytes = b"",
     expert_rows: ExpertRows | bytes = NO_EXPERTS,
     training: TrainingStep | bytes = NO_TRAINING,
-) -> Any:
-    """`matrices` are the tokens, the weights and the products, each with its tensor maps."""
-    parts = *matrices, plan, _pack_addresses(counters, slice_sums), expert_rows, training, operands, PADDING
-    return only_parameter(b"".join(parts))
+) -> bytes:
+    """What follows the tokens, the weights and the products."""
+    return b"".join((plan, _pack_addresses(counters, slice_sums), expert_rows, training, operands, PADDING))
 
 
-def only_parameter(value: bytes) -> Any:
+def one_struct(*parts: Any) -> Any:
     """A kernel's parameters, when it has only one."""
-    return ctypes.byref(ctypes.c_char_p(value))
+    return ctypes.byref(ctypes.c_char_p(b"".join(parts)))

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from .._base.blocks import ROW_ALIGNMENT
 from .._base.call import LinearCall
 from .._jit import driver
 from . import counters
@@ -20,14 +21,12 @@ from .operands import (
     tokens_argument,
     weight_argument,
 )
-from .parameters import gemm_parameters
+from .parameters import after_matrices, one_struct
+from .steady import Placement, SteadyGemm, steady_gemm
 
 
 class FixedOperands:
-    """A GEMM's weights and biases. It holds addresses and no tensor, so it serves only while they lie there.
-
-    Nothing is kept for a layer and the addresses of its x and its output together: in a model, those seldom recur.
-    """
+    """A GEMM's weights and biases. It holds addresses and no tensor, so it serves only while they lie there."""
 
     def __init__(self, launcher: Launcher, call: LinearCall) -> None:
         copies: list[torch.Tensor] = []
@@ -56,8 +55,13 @@ class FixedOperands:
         tokens = tokens_argument(launch, m, x, x_scales, 0, token_room)
         weights = self.weight_arguments.get(kernel) or self._weight_arguments(kernel, room)
         product = product_argument(launch, m, 0, out, out_scales)
-        parameters = gemm_parameters((tokens, weights, product), launch.plan, zeroed, slice_sums, self.biases)
-        driver.launch(kernel.handle, launch.grid, stream, parameters)
+        rest = after_matrices(launch.plan, zeroed, slice_sums, self.biases)
+        driver.launch(kernel.handle, launch.grid, stream, one_struct(tokens, weights, product, rest))
+
+    def steady(self, launch: Launch, m: int, x: Placement, out: Placement) -> SteadyGemm:
+        """For a launch that needs no workspace."""
+        weights = self.weight_arguments.get(launch.kernel) or self._weight_arguments(launch.kernel, 0)
+        return steady_gemm(self.device, launch, m, x, out, weights, after_matrices(launch.plan, 0, 0, self.biases))
 
     def _weight_arguments(self, kernel: Kernel, room: int) -> bytes:
         room = room if kernel.weight_workspace.size else 0
@@ -66,20 +70,34 @@ class FixedOperands:
 
 
 class PlainLayer:
+    __slots__ = "device", "launcher", "n", "operands", "out_dtype", "steady"
+
     def __init__(self, launcher: Launcher, call: LinearCall) -> None:
         self.launcher, self.device = launcher, launcher.device
         self.operands = FixedOperands(launcher, call)
         self.n, self.out_dtype = len(call.weight), call.out_dtype
+        # For the last shape of x that allowed one: that shape, the output's shape and strides, and the GEMM.
+        self.steady: tuple[torch.Size, tuple[int, ...], tuple[int, ...], SteadyGemm] | None = None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        device = self.device
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        device, steady, address = self.device, self.steady, x.data_ptr()
         if not driver.is_current(device):
-            return driver.on_device(device, self, x)
+            return driver.on_device(device, self.run, x)
+        if steady is None or steady[0] != x.shape or address % ROW_ALIGNMENT or not x.is_contiguous():
+            return self._run_any(x)
+        out = driver.empty(device, steady[1], steady[2], self.out_dtype)
+        steady[3](address, out.data_ptr())
+        return out
+
+    def _run_any(self, x: torch.Tensor) -> torch.Tensor:
+        device, k = self.device, self.launcher.problem.k
         launch, m, shape, strides = _plan(self.launcher, x.shape)
         held: list[torch.Tensor] = []
         room = reserve(device, launch.workspace_bytes, held) if launch.workspace_bytes else 0
         out = driver.empty(device, shape, strides, self.out_dtype)
         self.operands.run(launch, m, locate_rows(x, held), None, (out.data_ptr(), self.n), 0, room)
+        if not (room or held):
+            self.steady = x.shape, shape, strides, self.operands.steady(launch, m, Placement(k), Placement(self.n))
         return out
 
 

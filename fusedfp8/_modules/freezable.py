@@ -187,7 +187,7 @@ class Freezable(nn.Module):
                 f"{type(self).__name__} was given values without their scales, or scales without their values: "
                 f"load {', '.join(self._unpaired)} before running it"
             )
-        weight = self._parameter(name)
+        weight: Any = self._parameters[name] if name in self._parameters else getattr(self, name)  # as `_parameter`
         if type(weight) is TransparentWeight:
             scale = weight.fp8_scale
             return values_for_forward(weight), self._buffers[name + SCALE_SUFFIX] if scale is None else scale

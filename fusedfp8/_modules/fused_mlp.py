@@ -51,7 +51,8 @@ def _fused_class(cls: type[nn.Module]) -> type[nn.Module]:
 
 
 def mlp_of(module: nn.Module, found: MLP) -> MLPOperands:
-    tensors, recipes = list[torch.Tensor | None](), []
+    tensors: list[torch.Tensor | None] = []
+    recipes = []
     for path in found.layers:
         layer: Any = module
         for name in path:
@@ -72,7 +73,7 @@ def _run(module: nn.Module, cls: type[nn.Module], x: torch.Tensor) -> torch.Tens
     if trace.mlp is None or trace.obstacle:
         return None
     mlp = mlp_of(module, trace.mlp)
-    if (out := shortcut(mlp, x)) is not None:
+    if (out := shortcut.run(mlp, x)) is not None:
         return out
     # Unfused, the backward pass is faster too: it need not multiply again.
     if needs_gradient((x, *mlp.tensors)):

@@ -100,7 +100,10 @@ class Trace(NamedTuple):
     obstacle: str  # why it is no MLP, or why it cannot be fused for now
 
     def still_holds(self, module: nn.Module) -> bool:
-        return self.seen.still_holds(module) and all(read() is value for read, value in self.reads)
+        for read, value in self.reads:
+            if read() is not value:
+                return False
+        return self.seen.still_holds(module)
 
 
 def trace_mlp(module: nn.Module, cls: type[nn.Module]) -> Trace:

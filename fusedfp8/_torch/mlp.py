@@ -70,7 +70,7 @@ class Shortcut:
     def __init__(self) -> None:
         self.kept: tuple[Guard, Sequence[Recipe], MLPLayer | None] | None = None
 
-    def __call__(self, mlp: MLPOperands, x: Tensor) -> Tensor | None:
+    def run(self, mlp: MLPOperands, x: Tensor) -> Tensor | None:
         """None for a call that must go the general way, or that needs a gradient."""
         (tensors, recipes, _), kept = mlp, self.kept
         if not (kept and kept[1] == recipes and kept[0].holds(x, tensors)):
@@ -80,7 +80,7 @@ class Shortcut:
                 return None
             self.kept = kept = Guard(x, tensors), recipes, _layer_for(mlp, x, default_out_dtype(x))
         layer = kept[2]
-        return layer(x) if layer else None
+        return layer.run(x) if layer else None
 
 
 def _layer_for(mlp: MLPOperands, x: Tensor, out_dtype: torch.dtype) -> MLPLayer | None:

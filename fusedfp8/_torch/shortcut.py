@@ -43,7 +43,7 @@ def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Reci
             _last_calls.clear()
         _last_calls[id(weight)] = last
     if not last.needs_gradient:
-        return last.layer(x)
+        return last.layer.run(x)
     return FixedWeightProduct.apply_directly(x, weight, bias, (last.layer, scale, recipe))  # type: ignore[no-any-return]
 
 
@@ -100,4 +100,4 @@ class FixedWeightProduct(Product):
             save(ctx, weight, scale)
         bias_dtype = bias.dtype if bias is not None and wants_bias else None
         ctx.layer = NO_BUFFER, recipe, x.shape, x.dtype, weight.dtype, bias_dtype
-        return layer(x)  # type: ignore[no-any-return]
+        return layer.run(x)  # type: ignore[no-any-return]
