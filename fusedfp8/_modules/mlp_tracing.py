@@ -33,9 +33,9 @@ class NotAnMLP(Exception):
     """Its message says why."""
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Backward hooks do not count, as a call that needs gradients is never fused."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+def has_hooks(state: dict[str, Any]) -> bool:
+    """Given a module's `vars`. Backward hooks do not count, as a call that needs gradients is never fused."""
+    return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
 
 
 @dataclass(slots=True)
@@ -52,9 +52,10 @@ class Seen:
     def still_holds(self, module: nn.Module | None) -> bool:
         if type(module) is not self.cls or module is None or self.cls.forward is not self.forward:
             return False
-        if self.had_hooks is not None and has_hooks(module) is not self.had_hooks:
+        state = module.__dict__  # a module's attributes are slow to read one by one
+        if self.had_hooks is not None and has_hooks(state) is not self.had_hooks:
             return False
-        state, modules = module.__dict__, module._modules
+        modules = state["_modules"]
         for name, value in self.attributes.items():
             if state.get(name, ABSENT) is not value:
                 return False
@@ -151,7 +152,7 @@ class _StandIn:
         module, path, seen, notes = self._traced
         seen.attributes[name] = vars(module).get(name, ABSENT)
         if (child := module._modules.get(name)) is not None:
-            new = Seen(type(child), type(child).forward, has_hooks(child))
+            new = Seen(type(child), type(child).forward, has_hooks(vars(child)))
             return _StandIn(child, (*path, name), seen.children.setdefault(name, new), notes)
         value = inspect.getattr_static(module, name, ABSENT)
         if name not in vars(module) and isinstance(value, (FunctionType, *CONSTANTS)):
