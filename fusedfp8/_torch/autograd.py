@@ -59,7 +59,7 @@ def _moe(call: MoECall, anchor: Tensor | None) -> Tensor:
 
 
 def _linear(
-    call: LinearCall, anchor: Tensor | None, into: Tensor | None, recompute: bool, masters: Masters
+    call: LinearCall, anchor: Tensor | None, into: Tensor | None, recompute: bool | None, masters: Masters
 ) -> Sequence[Tensor]:
     """The flattened outputs, followed by an FP8 product's anchor."""
     if what := _why_linear_has_no_backward(call, masters):
@@ -111,9 +111,9 @@ def _open_joint_linear(*arguments: Any) -> list[Tensor]:
 
 
 def _last_options(
-    recompute: bool = False, masters: list[Tensor] | None = None, transposed: Tensor | None = None
-) -> tuple[bool, Masters]:
-    """The dispatcher leaves out last arguments that have their defaults."""
+    recompute: bool | None = None, masters: list[Tensor] | None = None, transposed: Tensor | None = None
+) -> tuple[bool | None, Masters]:
+    """The dispatcher leaves out last arguments that have their defaults. Version 0.1 exported none of them."""
     return recompute, Masters(masters or (), transposed)
 
 
@@ -125,11 +125,11 @@ def _open_moe(*arguments: Any) -> Tensor:
 # Dynamo cannot trace a backward pass that calls autograd. It takes these ops whole, and AOTAutograd then opens them.
 _traced_linear = library.define_composite(
     f"differentiable_linear({schemas.INPUTS}, ScalarType out_dtype, Tensor? anchor, Tensor? into, {schemas.OPTIONS},"
-    " bool recompute=False, Tensor[]? masters=None, Tensor? transposed=None) -> Tensor[]",
+    " bool? recompute=None, Tensor[]? masters=None, Tensor? transposed=None) -> Tensor[]",
     _open_linear,
 )
 _traced_joint_linear = library.define_composite(
-    f"differentiable_joint_linear({schemas.JOINT}, Tensor? anchor, bool recompute=False, Tensor[]? masters=None)"
+    f"differentiable_joint_linear({schemas.JOINT}, Tensor? anchor, bool? recompute=None, Tensor[]? masters=None)"
     " -> Tensor[]",
     _open_joint_linear,
 )

@@ -1,6 +1,6 @@
 """A call with ops, several weights or FP8 activations: what its forward pass saves, and who makes its gradients."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,10 +10,10 @@ from .._base.call import Groups, LinearCall, Training, Weight
 from .._base.chain import Chain
 from .._base.outputs import Outputs
 from . import library
-from .fused_backward import FusedBackward, Needs, reads_sums, without_unread_operands
+from .fused_backward import FusedBackward, Needs, reads_sums, without_unread_operands, zeros_for_sums
 from .gradients import Buffer, Transposed, save, saved, transposed_copy_in
-from .grouped_op_gradients import grouped_gradients
 from .refusal import refuse_second_derivatives
+from .unfused_backward import unfused_gradients
 
 # Scales are padded to four tokens. If Inductor saved or read them, it would compile again for other token counts.
 _contiguous_copy = library.define(
@@ -52,16 +52,17 @@ class Chained(torch.autograd.Function):
     that of weights which were cast ahead. `how` is `recompute`, and any transposed copy of such a weight.
 
     With `recompute`, the sums are not kept. The backward pass then runs the same launch again to get them.
+    It is None in a program that version 0.1 exported.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, call: LinearCall, into: Buffer, how: tuple[bool, Tensor | None], *inputs: Any
+        ctx: Any, call: LinearCall, into: Buffer, how: tuple[bool | None, Tensor | None], *inputs: Any
     ) -> tuple[Tensor, ...]:
         recompute, weight_copy = how
         needs = Needs.of(call, ctx.needs_input_grad[3:])
         training = _training(call, needs)
-        recomputes = recompute and training.keeps_sums
+        recomputes = recompute is None or (recompute and training.keeps_sums)
         outputs = library.linear(call if recomputes else call._replace(training=training))
         tensors = with_anchor(outputs)
         if call.out_dtype == FP8:
@@ -74,8 +75,8 @@ class Chained(torch.autograd.Function):
         offsets = None if call.groups is None else call.groups.bounds
         scales = savable_scale(call.x_scale), *(weight.scale for weight in call.weights)
         save(ctx, outputs.kept_sums, weight_copy, *copy, offsets, *scales, *differentiable_inputs(call))
-        ctx.weight_dtype = inputs[1].dtype
-        ctx.into, ctx.training_again = into, training if recomputes else None
+        ctx.weight_dtype, ctx.is_released = inputs[1].dtype, recompute is None
+        ctx.into, ctx.training_again = into, training if recomputes and recompute else None
         ctx.rest = len(call.weights), call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
         return tuple(tensors)
 
@@ -103,6 +104,7 @@ class Chained(torch.autograd.Function):
 
         needs = Needs.of(call, flags)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            if groups:
-                return None, None, None, *grouped_gradients(call, needs, sums, dys[0])
+            if groups or ctx.is_released:
+                sums = zeros_for_sums(call) if sums is None and not ctx.is_released else sums
+                return None, None, None, *unfused_gradients(call, needs, sums, cast(Tensor, dys[0]), ctx.into.tensor)
             return None, None, None, *FusedBackward(call, needs, sums, copy, ctx.into, ctx.weight_dtype).run(dys)
