@@ -1,5 +1,6 @@
 """`fuse=True` on other libraries' models: launches, errors, generate(), precompile and Inductor's cache."""
 
+import copy
 import json
 from pydoc_data.topics import topics
 from unittest import mock
@@ -183,8 +184,10 @@ class Gated(torch.nn.Module):
 
 def test_precompile_lists_what_a_fused_training_step_launches(listed):
     model = converted(Gated().bfloat16(), freeze=False)
-    model.up.weight_grad_into = torch.zeros(128, 128)
-    fusedfp8.precompile(model, training=True, progress=False)
+    on_meta = copy.deepcopy(model).to("meta")
+    for each in (model, on_meta):
+        each.up.weight_grad_into = torch.zeros_like(each.up.weight, dtype=torch.float32)
+    fusedfp8.precompile(on_meta, training=True, progress=False)
     with Launches() as launches:
         for needs_gradient in (False, True):
             x = torch.randn(2, 100, 128, dtype=torch.bfloat16, requires_grad=needs_gradient)

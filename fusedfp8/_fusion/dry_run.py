@@ -18,6 +18,7 @@ from .graph_pass import fuse
 from .marker import MARKER
 from .recomputed import is_only_for_its_copy, keep_only_the_copy
 from .summary import SUMMARY, Summary
+from .training_pass import fuse_step
 
 # It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
 Listener = Callable[[Summary, list[torch.Tensor]], None]
@@ -61,6 +62,8 @@ def fusing_backend(module: fx.GraphModule, example_inputs: list[torch.Tensor]) -
         torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
         # Constant folding replaces results on the meta device by empty tensors, and drops all that made them.
         config.patch(joint_graph_constant_folding=config.joint_graph_constant_folding and not on_meta),
+        # Nor do Inductor's patterns match there, and one of those starts the pass for training.
+        config.patch({"joint_custom_post_pass": fuse_step} if on_meta else {}),
     ):
         return compile_fx(module, example_inputs, inner_compile=_fuse_only)  # type: ignore[arg-type]
 

@@ -20,6 +20,7 @@ from .gemm import Gemm, adding_like, dtype_of, hand_over, region_of, rewrite, wi
 from .limits import Limits
 from .nodes import real_constant, same, source, uniform_value, value, width
 from .ops import MAX_OPERANDS, X
+from .side_by_side import SIDE_BY_SIDE
 
 
 class Prologue(NamedTuple):
@@ -79,7 +80,8 @@ def take_prologue(gemm: Gemm, prologue: Prologue, limits: Limits) -> Gemm:
 
 def _halves(node: fx.Node) -> Sequence[fx.Node] | None:
     """If it is two matrices side by side, each of whole blocks."""
-    if name_of(node.target) != "cat" or node.args[1:] not in ((-1,), (value(node).ndim - 1,)):
+    joins_columns = name_of(node.target) == "cat" and node.args[1:] in ((-1,), (value(node).ndim - 1,))
+    if not (joins_columns or node.target is SIDE_BY_SIDE):
         return None
     pieces: Any = node.args[0]
     is_pair = len(pieces) == 2 and same(2 * width(pieces[0]), width(node)) and same(width(pieces[0]) % BLOCK, 0)

@@ -16,6 +16,7 @@ from . import nodes
 from .gemm import Gemm, adding_like, call_of, checkpoint_of, dtype_of, hand_over, read_gemm, rewrite, write_gemm
 from .limits import Limits
 from .nodes import Builder, same, value, width
+from .side_by_side import SIDE_BY_SIDE
 
 aten = torch.ops.aten
 
@@ -154,7 +155,7 @@ def join_gradients(team: Sequence[Gemm], limits: Limits) -> Gemm | None:
     bias_dtype = next(filter(None, (each.call.training.bias_dtype for each in trainers)), None)
     with adding_like(anchor):
         call = team[0].call._replace(
-            x=builder.call(aten.cat.default, [each.call.x for each in team], 1),
+            x=builder.call(SIDE_BY_SIDE, [each.call.x for each in team]),
             weights=[each.call.weights[0] for each in team],
             training=Training(Gradient.INPUT, bool(trainers), bias_dtype),
         )

@@ -26,16 +26,22 @@ from .prologue import find_prologue, take_prologue
 from .summary import SUMMARY, Summary
 
 _BACKWARD_TAGS = ("is_backward", "must_be_in_backward")
+_SEEN = "fusedfp8_seen"  # in the `meta` of each marker, once the pass has run
 
 
 @register_graph_pattern(CallFunctionVarArgs(MARKER), pass_dict=pass_patterns[-1])
 def _on_marker(match: Match, *args: object, **kwargs: object) -> None:
-    markers = match.graph.find_nodes(op="call_function", target=MARKER)
-    if "seen" not in match.nodes[0].meta:
+    if _SEEN not in match.nodes[0].meta:
+        fuse_step(match.graph)
+
+
+def fuse_step(graph: fx.Graph) -> None:
+    markers = graph.find_nodes(op="call_function", target=MARKER)
+    if markers and _SEEN not in markers[0].meta:
         with value(markers[0]).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-            _Pass(match.graph).run(markers)
-        for marker in match.graph.find_nodes(op="call_function", target=MARKER):
-            marker.meta["seen"] = True
+            _Pass(graph).run(markers)
+        for marker in graph.find_nodes(op="call_function", target=MARKER):
+            marker.meta[_SEEN] = True
 
 
 class _Pass:
