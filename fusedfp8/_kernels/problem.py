@@ -155,7 +155,8 @@ class Problem:
     @cached_property
     def stageable_operand(self) -> int | None:
         """The first epilogue operand that lies as the output does."""
-        if self.gated or self.out_dtype.itemsize != 2:
+        # Beside a cast both ways, ptxas would take the main loop out of the uniform registers, and spill.
+        if self.gated or self.out_dtype.itemsize != 2 or self.casts_both_ways:
             return None
         return next(iter(self._narrow_matrices("epilogue")), None)
 
