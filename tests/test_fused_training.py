@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import pytest
 import torch
@@ -13,6 +14,10 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fusedfp8
 from fusedfp8._bench import llama
 from fusedfp8._fusion.dry_run import fusing_backend
+from fusedfp8._jit.compiler import compile_source
+from fusedfp8._kernels.choice import cheapest
+from fusedfp8._kernels.problem import Problem
+from fusedfp8._kernels.source import gemm_source
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -230,6 +235,18 @@ def test_a_compiled_llama_block_takes_four_launches_and_eight(device):
     launches = launches_of_a_right_step(block, x, *rotation, compile=compile)
     # Inductor may put off a weight's gradient.
     assert sorted(launches.split(", ")) == sorted(f"y 3, y residual, {SWIGLU}, dx, dw, dx 3, dw".split(", "))
+
+
+def test_the_kernels_of_an_mlp_s_prologues_stay_in_registers():
+    model = nn.ModuleDict({"a": nn.Linear(512, 2048), "b": nn.Linear(512, 2048), "c": nn.Linear(2048, 512, False)})
+    m, x = converted(model.bfloat16(), freeze=False), tokens(width=512)
+    with Launches() as launches:
+        step(m, through_the_pass(lambda x: x + m.c(F.silu(m.a(x)) * m.b(x))), x)
+    forward, backward = (Problem.of(call) for call in launches.calls if call.casts_both_ways)
+    assert backward.ops[0].op.key.count("sigmoid") == 1
+    for problem in (forward, backward):
+        log = compile_source(gemm_source(problem, cheapest(problem, 2**16, 132, False)[0][0])).log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 
 def test_the_report_tells_of_the_backward_pass():

@@ -52,7 +52,8 @@ def with_fast_activations(formula: Formula) -> Formula:
         if outer.function in SMOOTH:
             for inner in parts_of(outer)[:-1]:
                 name = _activation_between(inner, outer)
-                if name and apply(name, inner) is not outer:
+                # `1 - sigmoid(x)` is a sigmoid too, but a derivative has the first one already.
+                if name and apply(name, inner) is not outer and (name, outer.function) != ("sigmoid", "sub"):
                     return with_fast_activations(substitute(formula, {outer: apply(name, inner)}))
     return formula
 
