@@ -14,12 +14,17 @@ from .._models.convert import convert
 from .._modules.mlp import FusedFP8MLP
 from .._torch.functional import linear
 from . import llama
+from .block import MAX_GRAPHS
 from .timing import Method, Row, race
 from .warming import Job
 
 STANDARD_STEPS = [(8192, *llama.LLAMA_8B)]
 MLP_FORMS = ("fused", "recompute", "plain", "BF16")
 MEGABYTE = 1e6
+SHORT_SEQUENCE = 2048
+# Inductor may sum a norm's rows and its columns in one kernel. That saves a read, but with casts in it too, the kernel
+# can take milliseconds. So the baselines are also raced without.
+APART = ", sums apart"
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,16 @@ class Step:
         return torch.cuda.max_memory_allocated() - before + sum(each.nbytes for each in self.module.parameters())
 
 
-def _step(function: Callable[..., Tensor], module: nn.Module, tokens: int, hidden: int, *arguments: Any) -> Step:
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
-    x, dy = (torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+class Block(llama.Block):
+    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Each token's heads stay together, as in transformers and torchtitan, so attention's output needs no copy."""
+        return llama.rotate(heads.transpose(1, 2), cos[:, None], sin[:, None]).transpose(1, 2)
+
+
+def _step(form: str, function: Callable[..., Tensor], module: nn.Module, shape: Sequence[int], *arguments: Any) -> Step:
+    options: dict[str, Any] = {"triton.mix_order_reduction": False} if form.endswith(APART) else {}
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    x, dy = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     return Step(lambda leaf: compiled(module, leaf, *arguments), module, x, dy)
 
 
@@ -64,39 +76,44 @@ def as_two_layers(mlp: FusedFP8MLP, x: Tensor, multiply: Callable[..., Any]) -> 
 
 def mlp_step(form: str, tokens: int, hidden: int, intermediate: int) -> Step:
     torch.manual_seed(0)
-    mlp = FusedFP8MLP(hidden, intermediate, device="cuda", dtype=torch.bfloat16)
+    mlp, shape = FusedFP8MLP(hidden, intermediate, device="cuda", dtype=torch.bfloat16), (1, tokens, hidden)
     if form in ("plain", "BF16"):
-        return _step(as_two_layers, mlp, tokens, hidden, linear if form == "plain" else functional.linear)
+        return _step(form, as_two_layers, mlp, shape, linear if form == "plain" else functional.linear)
     mlp.recompute = form == "recompute"
-    return _step(FusedFP8MLP.forward, mlp, tokens, hidden)
+    return _step(form, FusedFP8MLP.forward, mlp, shape)
 
 
 def block_forms() -> list[str]:
     """torchao advises leaving narrow layers, such as K and V, in BF16. It is raced both ways."""
     peers = ["torchao", "torchao, BF16 K V"] if importlib.util.find_spec("torchao") else []
-    return ["fused", "unfused", *peers, "BF16"]
+    return ["fused", "unfused", *(form + suffix for form in (*peers, "BF16") for suffix in ("", APART))]
 
 
-def block_step(form: str, tokens: int, hidden: int, intermediate: int) -> Step:
+def block_step(form: str, tokens: int, hidden: int, intermediate: int, length: int | None = None) -> Step:
+    """On sequences of this `length`, or else on one."""
+    length = length or tokens
+    if tokens % length:
+        raise ValueError(f"--tokens must be multiples of the sequences' length, {length}, not {tokens}")
     torch.manual_seed(0)
-    block = llama.on_gpu(lambda: llama.Block(hidden, intermediate))
+    block = llama.on_gpu(lambda: Block(hidden, intermediate))
     if form.startswith("torchao"):
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-        left = () if form == "torchao" else ("k", "v")
+        left = ("k", "v") if "K V" in form else ()
         config = Float8LinearConfig.from_recipe_name("tensorwise")
         convert_to_float8_training(block, module_filter_fn=lambda _, name: name not in left, config=config)
-    elif form != "BF16":
+    elif not form.startswith("BF16"):
         convert(block, fuse=form == "fused", min_features=0)
-    return _step(llama.Block.forward, block, tokens, hidden, *llama.angles(tokens))
+    return _step(form, Block.forward, block, (tokens // length, length, hidden), *llama.angles(length))
 
 
 def _race(steps: dict[str, Step], method: Method) -> tuple[dict[str, float], dict[str, str]]:
     """The times; then the memory, and how far the fused form's gradients are from BF16's, at the worst."""
     torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+        times = race(steps, 1, method)
     pairs = zip(steps["fused"](), steps["BF16"](), strict=True)
     error = max(float((ours - theirs).float().norm() / theirs.float().norm()) for ours, theirs in pairs)
-    times = race(steps, 1, method)
     memory = {
         f"{what} MB, {name}": f"{measure(step) / MEGABYTE:.0f}"
         for what, measure in (("saved", Step.saved_bytes), ("peak", Step.peak_bytes))
@@ -112,23 +129,24 @@ def mlp_against_plain(tokens: int, hidden: int, intermediate: int, method: Metho
     return Row(tokens, (hidden, intermediate), times, ratios, notes)
 
 
-def block_against_peers(tokens: int, hidden: int, intermediate: int, method: Method) -> Row:
-    steps = {form: block_step(form, tokens, hidden, intermediate) for form in block_forms()}
+def block_against_peers(tokens: int, hidden: int, intermediate: int, method: Method, length: int | None = None) -> Row:
+    steps = {form: block_step(form, tokens, hidden, intermediate, length) for form in block_forms()}
     times, notes = _race(steps, method)
-    ratios = {f"vs {name}": times[name] / times["fused"] for name in ("unfused", "BF16")}
-    if peers := [time for name, time in times.items() if name.startswith("torchao")]:
-        ratios["vs torchao"] = min(peers) / times["fused"]
+    ratios = {}
+    for baseline in ("unfused", "BF16", "torchao"):
+        if of_its_forms := [time for form, time in times.items() if form.startswith(baseline)]:
+            ratios[f"vs {baseline}"] = min(of_its_forms) / times["fused"]
     return Row(tokens, (hidden, intermediate), times, ratios, notes)
 
 
-def _run_once(make_step: Callable[..., Step], form: str, case: tuple[int, ...]) -> None:
+def _run_once(make_step: Callable[..., Step], form: str, *sizes: int | None) -> None:
     torch.compiler.reset()
-    make_step(form, *case)()
+    make_step(form, *sizes)()
 
 
 def mlp_jobs(cases: Iterable[tuple[int, ...]]) -> list[Job]:
-    return [functools.partial(_run_once, mlp_step, form, case) for case in cases for form in MLP_FORMS]
+    return [functools.partial(_run_once, mlp_step, form, *case) for case in cases for form in MLP_FORMS]
 
 
-def block_jobs(cases: Iterable[tuple[int, ...]]) -> list[Job]:
-    return [functools.partial(_run_once, block_step, form, case) for case in cases for form in block_forms()]
+def block_jobs(cases: Iterable[tuple[int, ...]], length: int | None = None) -> list[Job]:
+    return [functools.partial(_run_once, block_step, form, *case, length) for case in cases for form in block_forms()]

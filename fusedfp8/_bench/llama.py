@@ -34,10 +34,13 @@ class Block(nn.Module):
         self.gate, self.up = (nn.Linear(hidden, intermediate, False) for _ in range(2))
         self.down = nn.Linear(intermediate, hidden, False)
 
+    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rotate(heads, cos, sin)
+
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: tuple[Tensor, Tensor] | None = None) -> Tensor:
         normed = self.norms[0](x)
         q, k, v = (layer(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for layer in (self.q, self.k, self.v))
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        q, k = self.rotated(q, cos, sin), self.rotated(k, cos, sin)
         if cache:
             cache[0][:, :, -k.shape[2] :], cache[1][:, :, -k.shape[2] :] = k, v
             k, v = cache

@@ -57,6 +57,12 @@ def expert_suite(cases: Sequence[tuple[int, ...]], help: str, **routing: Any) ->
     return Suite(measure, cases, help, functools.partial(experts.compile_jobs, **routing))
 
 
+def training_suite(help: str, length: int | None = None) -> Suite:
+    measure, jobs = compiled_training.block_against_peers, compiled_training.block_jobs
+    cases = compiled_training.STANDARD_STEPS
+    return Suite(functools.partial(measure, length=length), cases, help, functools.partial(jobs, length=length))
+
+
 SUITES = {
     "block": Suite(
         block.against_engine,
@@ -89,12 +95,8 @@ SUITES = {
         "a compiled FusedFP8MLP against plain layers, likewise",
         compiled_training.mlp_jobs,
     ),
-    "training-block": Suite(
-        compiled_training.block_against_peers,
-        compiled_training.STANDARD_STEPS,
-        "a compiled Llama block against torchao, likewise",
-        compiled_training.block_jobs,
-    ),
+    "training-block": training_suite("a compiled Llama block on one sequence, against torchao, likewise"),
+    "training-batch": training_suite("on sequences of 2048", compiled_training.SHORT_SEQUENCE),
     "model": Suite(
         llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
     ),
@@ -183,7 +185,7 @@ def run(options: argparse.Namespace) -> None:
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
     if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
-    if not has_torchao and options.suite in ("prefill", "training-block"):
+    if not has_torchao and options.suite in ("prefill", "training-block", "training-batch"):
         print("torchao is not installed, so it was not raced: pip install torchao")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
