@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 from forcing import gpu_activity
+from fusing import Launches, converted, through_the_pass
 from oracle import assert_same_bits
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -143,6 +144,27 @@ def test_the_gemms_read_both_copies_where_they_lie(build, compiled, fresh_compil
     weights = [weight for launch in driver.launches if launch.arguments for weight in launch.arguments.weights]
     copies = {copy.data_ptr() for cast in casts for copy in (cast.values, cast.transposed)}
     assert len(weights) == 6 and len(copies & {weight.matrix.values for weight in weights}) == 4
+
+
+def test_a_fused_model_is_fused_alike(fresh_compiler):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up, self.down = (nn.Linear(128, 128, False, dtype=BF16) for _ in range(3))
+
+        def forward(self, x):
+            return x + self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+    model, x = converted(Gated(), freeze=False), torch.randn(70, 128, dtype=BF16, requires_grad=True)
+    results, words = [], []
+    for scope in (contextlib.nullcontext, cast_once):
+        with scope(model), Launches() as launches:
+            results.append(torch.autograd.grad(through_the_pass(model)(x).sum(), [x, *model.parameters()]))
+        words.append(launches.in_words())
+    assert words[0] == words[1] and any(call.stacks_weights for call in launches.calls)
+    assert all(call.weight_scale is not None and not call.transposes_weights for call in launches.calls)
+    for each in zip(*results):
+        assert_same_bits(*each)
 
 
 def test_one_input_gradient_takes_several_transposed_copies(device):

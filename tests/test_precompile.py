@@ -20,7 +20,14 @@ from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, pre
 from fusedfp8._jit import cache, driver
 from fusedfp8._kernels.choice import chooser
 from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import cast_columns_source, combine_source, gemm_source, quantize_source, sort_source
+from fusedfp8._kernels.source import (
+    cast_columns_source,
+    combine_source,
+    gemm_source,
+    quantize_source,
+    sort_source,
+    weight_copies_source,
+)
 from fusedfp8._torch import dispatch, experts
 
 N, K = 512, 1024
@@ -106,6 +113,16 @@ def test_a_training_step_is_covered(stub_compiler, autocast):
     assert_needs_no_compile(step)
     assert is_cached(cast_columns_source(Problem(0, 256, FP8)))
     assert all(each.grad is not None for each in model[0].parameters())
+
+
+def test_weights_that_are_cast_ahead_are_covered(stub_compiler):
+    model = nn.Sequential(FusedFP8Linear(K, N), FusedFP8MLP(N, 256)).to(BF16)
+    precompile(model, training=True, cast_ahead=True)
+    with fusedfp8.cast_once(model):
+        assert_needs_no_compile(lambda: model(torch.ones(1, K, dtype=BF16, requires_grad=True)).sum().backward())
+    assert is_cached(weight_copies_source(BF16, N, K, Recipe())) and is_cached(weight_copies_source(BF16, N, K, None))
+    with pytest.raises(TypeError, match="cast_ahead goes with a model and training=True"):
+        precompile(model, cast_ahead=True)
 
 
 def test_a_layer_after_another_under_autocast_is_covered(stub_compiler):

@@ -25,7 +25,7 @@ def cast_once(model: nn.Module) -> Iterator[None]:
     The weights must not change meanwhile, so step the optimizer after it. A change raises `RuntimeError`, at the
     latest when the scope ends, which waits for the GPU. The casts take two bytes for each element until then.
     """
-    weights = weights_to_cast(model)
+    weights = _weights_to_cast(model)
     with contextlib.ExitStack() as cleanup:
         watches = {id(weight): _cast(name, weight, recipe, cleanup) for name, weight, recipe in weights}
 
@@ -40,16 +40,22 @@ def cast_once(model: nn.Module) -> Iterator[None]:
         _check_contents(list(watches.values()))
 
 
-def weights_to_cast(model: nn.Module) -> list[tuple[str, Tensor, Recipe]]:
+def own_weights_to_cast(module: nn.Module) -> Iterator[tuple[str, Tensor, Recipe]]:
+    if isinstance(module, (FusedFP8Linear, FusedFP8MLP)) and has_plain_blocks(module.recipe):
+        for name in module._weight_names:
+            weight = module._parameters.get(name)
+            if weight is not None and weight.requires_grad and not module._is_frozen(name):
+                yield name, weight, module.recipe
+
+
+def _weights_to_cast(model: nn.Module) -> list[tuple[str, Tensor, Recipe]]:
+    """A tied weight comes once."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     found: dict[int, tuple[str, Tensor, Recipe]] = {}
     for prefix, module in model.named_modules():
-        if isinstance(module, (FusedFP8Linear, FusedFP8MLP)) and has_plain_blocks(module.recipe):
-            for name in module._weight_names:
-                weight = module._parameters.get(name)
-                if weight is not None and weight.requires_grad and not module._is_frozen(name):
-                    found.setdefault(id(weight), (f"{prefix}.{name}".lstrip("."), weight, module.recipe))
+        for name, weight, recipe in own_weights_to_cast(module):
+            found.setdefault(id(weight), (f"{prefix}.{name}".lstrip("."), weight, recipe))
     return list(found.values())
 
 

@@ -40,6 +40,7 @@ def precompile(
     workers: int | None = None,
     progress: bool = True,
     example_inputs: Examples | None = None,
+    cast_ahead: bool = False,
 ) -> Precompiled:
     """Compile every kernel that any token count, SM limit or batch-invariant call can need. It needs no GPU.
 
@@ -58,6 +59,7 @@ def precompile(
         progress: whether to draw a bar on standard error.
         example_inputs: a tensor, a tuple of arguments or a dict of keywords, with which a model converted with
             `fuse=True` is traced. A language model from transformers needs none, nor does a model of one `[..., K]`.
+        cast_ahead: also the kernels that a model's layers need within `cast_once` and after `gather_in_fp8`.
     """
     for name, value in (("dtype", dtype), ("out_dtype", out_dtype), ("weight_dtype", weight_dtype)):
         if value not in (None, FP8, *FLOAT_DTYPES):
@@ -65,13 +67,16 @@ def precompile(
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise ValueError(f"workers must be a positive int, not {workers!r}")
 
+    if cast_ahead and not (training and isinstance(layers, nn.Module)):
+        raise TypeError("cast_ahead goes with a model and training=True")
+
     if isinstance(layers, nn.Module):
         if weight_dtype != FP8 or bias or prologue or epilogue or accumulate or masked or recipe:
             raise TypeError(
                 "weight_dtype, bias, the ops, accumulate, masked and recipe go with shapes, not with a model"
             )
         dtype = dtype or next((p.dtype for p in layers.parameters() if p.dtype in FLOAT_DTYPES), torch.bfloat16)
-        recorder = record_model(layers, dtype, out_dtype, training)
+        recorder = record_model(layers, dtype, out_dtype, training, cast_ahead)
         record_fusions(recorder, layers, dtype, out_dtype, example_inputs)
     elif example_inputs is not None:
         raise TypeError("example_inputs go with a model, not with shapes")

@@ -15,7 +15,7 @@ from .._base.chain import flatten, is_gated
 from .._base.contract import BoundOp, Kind
 from .._base.fp8_tensor import FP8Tensor
 from .._base.outputs import Outputs, empty_outputs
-from .._base.recipe import Recipe, recipe_of, token_scale_shape, weight_scale_shape
+from .._base.recipe import Recipe, key_of, recipe_of, token_scale_shape, weight_scale_shape
 from .._jit.render import Program
 from .._kernels import columns
 from .._kernels.cast_apart import after_the_cast, can_cast_apart, cast_program
@@ -27,9 +27,12 @@ from .._kernels.source import (
     gemm_source,
     quantize_source,
     swiglu_gradient_source,
+    weight_copies_source,
 )
 from .._torch import expert_ops, library, schemas
+from .._torch.cast_weights import CastWeight
 from .._torch.functional import as_list, linear_of_parts
+from .cast_once import own_weights_to_cast
 from .experts import FusedFP8Experts
 from .freezable import Freezable
 from .linear import FusedFP8Linear
@@ -129,14 +132,18 @@ def input_dtypes(dtype: torch.dtype, autocast: torch.dtype | None) -> list[torch
     return [dtype, autocast] if autocast and autocast != dtype and FP8 not in (dtype, autocast) else [dtype]
 
 
-def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | None, training: bool) -> Recorder:
+def record_model(
+    model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | None, training: bool, cast_ahead: bool = False
+) -> Recorder:
     modules = [module for module in model.modules() if isinstance(module, Freezable)]
     if not modules:
         raise ValueError("layers must hold a fusedfp8 module, such as a FusedFP8Linear; this model has none")
     recorder = Recorder(training)
     recorder.experts_dtype = out_dtype
-    for module in modules:
-        twin = _meta_twin(module)
+    twins = [_meta_twin(module) for module in modules]
+    if cast_ahead:
+        twins += (_cast_twin(module, recorder, copies) for module in modules for copies in (False, True))
+    for twin in twins:
         run: Callable[[Tokens], Tokens] = functools.partial(type(twin).forward, twin)
         if isinstance(twin, FusedFP8Linear):
             twin.weight_grad_into = on_meta(twin.weight_grad_into)
@@ -150,10 +157,21 @@ def record_model(model: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | 
         for x_dtype in input_dtypes(dtype, out_dtype):
             recorder.record(
                 run,
-                _meta_tokens((1, module._input_width), x_dtype, module.recipe),
-                None if isinstance(module, (FusedFP8MLP, FusedFP8Experts)) else out_dtype,  # an MLP ignores autocast
+                _meta_tokens((1, twin._input_width), x_dtype, twin.recipe),
+                None if isinstance(twin, (FusedFP8MLP, FusedFP8Experts)) else out_dtype,  # an MLP ignores autocast
             )
     return recorder
+
+
+def _cast_twin(module: Freezable, recorder: Recorder, has_transposed_copies: bool) -> Freezable:
+    """As within `cast_once`; or, without the copies, as `gather_in_fp8` leaves it."""
+    twin = _meta_twin(module)
+    for _, weight, recipe in own_weights_to_cast(twin):
+        (n, k), (values, scale) = weight.shape, library.quantize_weight(weight.detach(), key_of(recipe))
+        transposed = values.new_empty(k, n) if has_transposed_copies else None
+        vars(weight)["fp8_cast"] = CastWeight(values, scale, transposed, key_of(recipe))
+        recorder.casts += (weight_copies_source(weight.dtype, n, k, each) for each in (recipe, None))
+    return twin
 
 
 def _meta_twin(module: Freezable) -> Freezable:
