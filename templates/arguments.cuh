@@ -124,10 +124,8 @@ enum class FloatType { BF16, FP16, FP32 };
 struct Choices {
     const void* weights;
     void* combined;  // the layer's output
-    const u8* down;  // the second GEMM's weights, which the first prefetches
     FloatType weight_type;
     int tokens, top_k;
-    u32 down_bytes;  // of one expert; 0 for no prefetch
 };
 
 struct ExpertRows {

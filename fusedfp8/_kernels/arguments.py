@@ -105,7 +105,7 @@ class Plan(ctypes.Structure):
 
 
 class Choices(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "weights combined down"), *_fields(c_int, "weight_type tokens top_k down_bytes"))
+    _fields_ = (*_fields(c_void_p, "weights combined"), *_fields(c_int, "weight_type tokens top_k"))
 
 
 class ExpertRows(ctypes.Structure):

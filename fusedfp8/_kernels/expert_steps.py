@@ -26,7 +26,6 @@ from .quantize import token_cast_grid
 from .source import combine_source, quantize_source, sort_source
 
 FEW_TOKENS, MOST_CHOICES_OF_FEW = 8, 32  # the narrowest tile; for each token, a warp's lanes
-MOST_PREFETCHED_BYTES = 16 << 20  # about what memory brings between the two GEMMs' main loops
 
 Located = tuple[Rows, Scales | None]
 Step = tuple[driver.Handle, driver.Grid, Any]  # a kernel, its grid and its parameters
@@ -162,10 +161,7 @@ class FewTokens(Way):
         # A tile is an expert's, however few of its rows were chosen.
         tiles = min(tokens * top_k, 2 * self.experts)
         launches = self.first.launch_for(tiles), self.second.launch_for(tiles)
-        (down, down_stride), weight_type = at.down[0], FLOAT_DTYPES.index(self.layer.weights_dtype)
-        down_bytes = self.hidden * down_stride
-        prefetches = down_stride == self.layer.second.k and tokens * top_k * down_bytes <= MOST_PREFETCHED_BYTES
-        choices = Choices(at.weights, at.out, down, weight_type, tokens, top_k, down_bytes if prefetches else 0)
+        choices = Choices(at.weights, at.out, FLOAT_DTYPES.index(self.layer.weights_dtype), tokens, top_k)
         x, expert_rows = tokens_argument(launches[0], tokens, *at.x, 0, 0), ExpertRows(self._ids(at), choices=choices)
         return self._gemms(launches, self._rows(tokens, top_k), x, (values, scales, products), (0, 0), expert_rows, at)
 

@@ -3,6 +3,9 @@
 // The narrowest tile holds all the tokens, so every chosen expert multiplies them all, and nothing is sorted. A CTA of
 // the second GEMM that has stored its tiles bumps a counter for each one's columns. The last to do so adds up those
 // columns of every token's own experts. No CTA waits for another.
+//
+// The first GEMM lets the second start only once all earlier kernels have ended, and writes neither the ids nor a
+// weight. So the second lists its experts, and loads its first weights, before it waits for the first.
 #pragma once
 #include "experts/weighted_sum.cuh"
 #include "gemm/scheduler.cuh"
@@ -13,23 +16,21 @@ DEVICE float load_choice_weight(const Choices& choices, int index) {
     return choices.weight_type == FloatType::BF16 ? Vector<BF16, 2>{bits}[0] : Vector<FP16, 2>{bits}[0];
 }
 
-// By the first GEMM's loader, after its last tile. Memory would idle from when its stages have been read until the
-// second GEMM has started, so each busy CTA then asks for a share of every chosen expert's second weight.
-template <class G> DEVICE void prefetch_down(Context<G> context, PipelineState<G> state) {
+// By one warp, while the previous kernel may still be writing the routing.
+template <class G> DEVICE void prepare_list(Context<G> context) {
+    const Integers& ids = context.args.expert_rows.bounds;
     const Choices& choices = context.args.expert_rows.choices;
-    const auto& table = context.shared.experts;
-    if (choices.down_bytes == 0 || cluster_index() >= table.tiles.count) return;
-    const u32 busy_ctas = min(table.tiles.count, cluster_count()) * context.args.plan.split.value;
-    const u32 share = ceil_div(choices.down_bytes, 128 * busy_ctas) * 128;
-    const u32 first = cta_index() * share;
-    if (first >= choices.down_bytes) return;
+    const int choice = min(8 * lane_index(), choices.tokens * choices.top_k - 1);
+    if constexpr (G::SHARES_TOKENS) prefetch_line((const u32*)ids.data + (choice << ids.are_64_bit));
+    else prefetch_line((const u16*)choices.weights + (choice << (choices.weight_type == FloatType::FP32)));
+    context.shared.experts.clear();
+}
 
-    state.advance_by(G::STAGES - 1);  // to the last stage that it filled
-    Pipeline<G>{context.shared}.producer_acquire(state);
-    NO_UNROLL for (int live = 0; live < table.live_experts.total(); ++live) {
-        const u8* weight = advance(choices.down, table.live_experts.owner(live), choices.down_bytes);
-        if (lane_index() == 0) prefetch_bytes(weight + first, min(share, choices.down_bytes - first));
-    }
+// By the same warp.
+template <class G> DEVICE void list_experts(Context<G> context) {
+    const ExpertRows& routing = context.args.expert_rows;
+    const int choices = routing.choices.tokens * routing.choices.top_k;
+    context.shared.experts.list(routing.bounds, choices, Scheduler<G>::CLUSTERS_ACROSS);
 }
 
 // One token's choices, a lane for each. So the host allows at most 32.
@@ -45,7 +46,7 @@ template <class G> struct TokenChoices {
         const int choice = token * choices.top_k + min(lane_index(), choices.top_k - 1);
         const u32 id = context.args.expert_rows.bounds.clamped(choice, -1, G::EXPERTS);
         weight = load_choice_weight(choices, choice);
-        row = id < G::EXPERTS ? context.shared.experts.rows.before(id) + token : -1;
+        row = id < G::EXPERTS ? context.shared.experts.slot_of[id] * choices.tokens + token : -1;
     }
 
     // Of 128 columns.
@@ -62,7 +63,7 @@ template <class G> struct TokenChoices {
 // Whether this CTA was the last with a part in those columns. The last leaves their counter zeroed.
 template <class G> DEVICE bool finishes_columns(Context<G> context, int column_tile) {
     u32* counter = context.args.counters->tokens.progress + column_tile;
-    const u32 parts = context.shared.experts.tile_rows.total() * context.args.plan.split.value;
+    const u32 parts = context.shared.experts.count * context.args.plan.split.value;
     const bool is_last = increment_acquire_release(counter) + 1 == parts;
     if (is_last) *counter = 0;
     return is_last;
@@ -86,7 +87,7 @@ template <class G, class Consumers> DEVICE void combine_finished_columns(Context
     int& finished_lanes = context.shared.token_ticket;
     NO_UNROLL for (u32 first = cluster_index(); first < tiles.count; first += 32 * cluster_count()) {
         const u32 index = first + lane_index() * cluster_count();
-        const int column_tile = tiles.locate(min(index, tiles.count - 1), Scheduler<G>::CLUSTERS_ACROSS).column;
+        const int column_tile = Scheduler<G>{context}.locate(index).column;
         consumers.sync();  // every warp's stores, before they are counted; and its read of the last round's lanes
         if (consumers.warp == 0) {
             const u32 lanes = __ballot_sync(ALL_LANES, index < tiles.count && finishes_columns(context, column_tile));

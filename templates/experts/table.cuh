@@ -62,26 +62,6 @@ template <int EXPERTS, bool MASKED> struct ExpertTable {
         }
     }
 
-    // By one warp, for a few tokens: bounds that give each chosen expert a row for every token.
-    DEVICE Integers bounds_from_ids(const Integers& ids, int tokens, int top_k) {
-        int* mine = rows.ends + lane_index() * PER_LANE;
-        UNROLL for (int i = 0; i < PER_LANE; ++i) mine[i] = 0;
-        __syncwarp();
-        for (int choice = lane_index(); choice < tokens * top_k; choice += 32) {
-            const u32 id = ids.clamped(choice, -1, EXPERTS);
-            if (id < EXPERTS) atomicMax(rows.ends + id, tokens);
-        }
-        __syncwarp();
-        int total = 0;
-        UNROLL for (int i = 0; i < PER_LANE; ++i) total += mine[i];
-        int end = sum_earlier_lanes(total);
-        UNROLL for (int i = 0; i < PER_LANE; ++i) {
-            end += mine[i];
-            mine[i] = end;
-        }
-        return {rows.ends, false};  // `count` has each lane read these same entries, and write them again
-    }
-
     // The real rows from a padded row on. In the padding, `first` is at or past `end`.
     template <int TILE_ROWS> DEVICE Rows rows_from(u32 padded_row, int rows_per_expert) const {
         const int expert = tile_rows.owner(padded_row / TILE_ROWS);

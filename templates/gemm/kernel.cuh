@@ -74,7 +74,7 @@ template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
     if constexpr (G::CASTS_TOKENS_IN_STAGE) cast_tokens_in_stages(context, cast_warp);
     context.wait_for_cluster();
     depart(context, warp);
-    if constexpr (G::HAS_EXPERTS) {
+    if constexpr (G::HAS_EXPERTS && G::HAS_EXPERT_TABLE) {
         if (context.args.expert_rows.clears_unused_rows) clear_unused_rows(context, cast_warp);
     }
 }
@@ -92,20 +92,30 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
         prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
     }
+    if constexpr (G::LISTS_EXPERTS) {
+        if (warp == G::LOADER_WARP) prepare_list(context);
+    }
+}
+
+template <class G> DEVICE void find_experts(Context<G> context, int warp) {
+    if (warp == G::LOADER_WARP) {
+        if constexpr (G::LISTS_EXPERTS) list_experts(context);
+        else if constexpr (G::SUMS_BY_EXPERT) schedule_k_blocks(context);
+        else schedule_experts(context);
+    }
+    __syncthreads();
 }
 
 template <class G> DEVICE void run_gemm(Context<G> context) {
     const int warp = warp_index();
     start_up(context, warp);
+    if constexpr (G::COMBINES) {  // `experts/few_tokens.cuh` says why it need not wait for this
+        find_experts(context, warp);
+        if (warp == G::LOADER_WARP) Loader<G>{context}.load_first_weights();
+    }
     wait_for_previous_kernel();
     if (context.args.plan.next_may_start == NextKernel::AT_START) let_next_kernel_start();
-    if constexpr (G::HAS_EXPERTS) {
-        if (warp == G::LOADER_WARP) schedule_experts(context);
-        __syncthreads();
-    } else if constexpr (G::SUMS_BY_EXPERT) {
-        if (warp == G::LOADER_WARP) schedule_k_blocks(context);
-        __syncthreads();
-    }
+    if constexpr (G::EXPERTS > 0 && !G::COMBINES) find_experts(context, warp);
 
     if (warp < G::MATH_WARPS) {
         if constexpr (G::MATH_REGISTERS > 0) grow_registers<G::MATH_REGISTERS>();

@@ -1,7 +1,6 @@
 // The loader warp fills the pipeline. One lane drives TMA; the whole warp polls the shared pass and fetches the scales
 // that TMA cannot address.
 #pragma once
-#include "experts/few_tokens.cuh"
 #include "gemm/output_buffers.cuh"
 #include "gemm/shared_pass.cuh"
 
@@ -75,6 +74,18 @@ template <class G> struct Loader {
             u8* to = shared.weights[state.stage] + first * BLOCK;
             if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, k_block * BLOCK, row, full);
             else tma_load<Weights::MULTICAST>(to, map, k_block * BLOCK, row, full);
+        }
+    }
+
+    // Those of the pipeline's first lap, where the previous kernel is known not to write them.
+    DEVICE void load_first_weights() {
+        for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) {
+            const Tile<G> tile = scheduler.tile();
+            NO_UNROLL for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block) {
+                if (elect_one()) load_weights(tile, k_block);
+                state.advance();
+                if (state.count == G::STAGES) return;
+            }
         }
     }
 
@@ -156,7 +167,7 @@ template <class G> struct Loader {
                 pipeline.producer_acquire(state);
                 if (elect_one()) {
                     load_tokens(tile, next);
-                    load_weights(tile, next);
+                    if (!G::COMBINES || state.count >= G::STAGES) load_weights(tile, next);
                 }
                 state.advance();
             }
@@ -195,7 +206,6 @@ template <class G> struct Loader {
         if (G::PAIRED) context.wait_for_cluster();
         for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) load_tile(scheduler.tile());
         if (args.plan.next_may_start == NextKernel::AFTER_LOADS) let_next_kernel_start();
-        if constexpr (G::SHARES_TOKENS) prefetch_down(context, state);
         if (!G::PAIRED) context.wait_for_cluster();
         depart(context, G::LOADER_WARP);
         if constexpr (G::PAIRED) {  // a CTA must outlive its partner's signals to its barriers

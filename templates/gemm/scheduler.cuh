@@ -64,11 +64,16 @@ template <class G> struct Scheduler {
     DEVICE bool is_last() const { return index + cluster_count() >= tiles().count; }
     DEVICE void advance() { index += cluster_count(); }
 
+    DEVICE Raster::Position locate(u32 in_raster) const {
+        if constexpr (G::LISTS_EXPERTS) return {in_raster / CLUSTERS_ACROSS, in_raster % CLUSTERS_ACROSS};
+        else return tiles().locate(in_raster, CLUSTERS_ACROSS);
+    }
+
     // The second tile of a pair may lie past an edge. It is loaded like any other, and never stored.
     DEVICE Tile<G> tile() const {
         u32 in_raster = index;
         if constexpr (G::SUMS_BY_EXPERT) in_raster %= CLUSTERS_PER_EXPERT;
-        const Raster::Position position = tiles().locate(in_raster, CLUSTERS_ACROSS);
+        const Raster::Position position = locate(in_raster);
         Tile<G> tile;
         tile.padded_token = position.row * G::CLUSTER_TOKENS;
         const Rows rows = rows_from(context, tile.padded_token);
@@ -111,7 +116,9 @@ template <class G> struct Scheduler {
 
     // The real rows from a padded row on.
     DEVICE static Rows rows_from(Context<G> context, int padded_row) {
-        if constexpr (G::HAS_EXPERTS) {
+        if constexpr (G::LISTS_EXPERTS) {
+            return context.shared.experts.rows_of((u32)padded_row / G::TILE_M, context.args.expert_rows.choices.tokens);
+        } else if constexpr (G::HAS_EXPERTS) {
             const int rows_per_expert = context.args.plan.rows_per_expert;
             return context.shared.experts.template rows_from<G::CLUSTER_TOKENS>(padded_row, rows_per_expert);
         } else {
@@ -125,11 +132,7 @@ template <class G> DEVICE void schedule_experts(Context<G> context) {
     const Plan& plan = context.args.plan;
     auto& table = context.shared.experts;
     const int limit = G::MASKED ? plan.rows_per_expert : context.args.products[0].matrix.rows;
-    const Choices& choices = context.args.expert_rows.choices;
-    Integers bounds = context.args.expert_rows.bounds;
-    if constexpr (G::SHARES_TOKENS || G::COMBINES)
-        bounds = table.bounds_from_ids(bounds, choices.tokens, choices.top_k);
-    table.template count<G::CLUSTER_TOKENS>(bounds, limit);
+    table.template count<G::CLUSTER_TOKENS>(context.args.expert_rows.bounds, limit);
     __syncwarp();  // the last lane's totals, before the others read them
 
     // Three lanes cut a raster each, so that their divisions run side by side.

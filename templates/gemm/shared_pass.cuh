@@ -18,7 +18,7 @@ template <class G, class Operand> struct SharedPass {
     }
 
     DEVICE const Raster& order() const {
-        if constexpr (G::EXPERTS == 0) return plan().units;
+        if constexpr (!G::HAS_EXPERT_TABLE) return plan().units;
         else return OF_TOKENS ? context.shared.experts.token_units : context.shared.experts.weight_units;
     }
 
@@ -81,7 +81,7 @@ template <class G, class Operand> struct SharedPass {
 
 // A tile's first row in the pass over the weights. That numbers only live experts, so the others are never read.
 template <class G> DEVICE int padded_weight_row(Context<G> context, const Tile<G>& tile) {
-    if constexpr (G::HAS_EXPERTS)
+    if constexpr (G::HAS_EXPERTS && G::HAS_EXPERT_TABLE)
         return context.shared.experts.live_experts.before(tile.expert) * G::padded_rows_before(1) + tile.column;
     else
         return G::padded_rows_before(tile.product) + tile.column;

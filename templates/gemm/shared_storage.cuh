@@ -1,6 +1,6 @@
 // A CTA's shared memory. `layout_of` in `_kernels/config.py` sizes it.
 #pragma once
-#include "experts/table.cuh"
+#include "experts/chosen.cuh"
 #include "gemm/traits.cuh"
 
 template <class G> struct SharedStorage {
@@ -30,7 +30,8 @@ template <class G> struct SharedStorage {
 
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
     float discarded;                              // the target of copies that are made only to fill L1
-    Conditional<(G::EXPERTS > 0), ExpertTable<G::EXPERTS, G::MASKED>, NoExperts> experts;
+    using WithoutTable = Conditional<G::LISTS_EXPERTS, ChosenExperts<G::EXPERTS>, NoExperts>;
+    Conditional<G::HAS_EXPERT_TABLE, ExpertTable<G::EXPERTS, G::MASKED>, WithoutTable> experts;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
     DEVICE void init_barriers(int warp, int split) {

@@ -39,6 +39,8 @@ template <class Description> struct GemmTraits : Description {
 
     static constexpr bool HAS_EXPERTS = D::GROUPING == Grouping::M;
     static constexpr bool SUMS_BY_EXPERT = D::GROUPING == Grouping::K && D::EXPERTS > 0;
+    static constexpr bool LISTS_EXPERTS = D::SHARES_TOKENS || D::COMBINES;  // see `experts/chosen.cuh`
+    static constexpr bool HAS_EXPERT_TABLE = D::EXPERTS > 0 && !LISTS_EXPERTS;
     static constexpr bool GATHERS_TOKENS = Tokens::GATHERED;
     static constexpr bool HAS_SHARED_PASS =
         Tokens::SOURCE == Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS;
