@@ -79,7 +79,10 @@ class Layer(NamedTuple):
         yield sort_source(self.first.experts)
         yield from (combine_source(self.second.out_dtype, dtype, self.second.n) for dtype in FLOAT_DTYPES)
         if self.x_dtype != FP8:
-            yield quantize_source(self.x_dtype, self.first.k, 1, self.first.recipe)
+            yield self.token_cast()
+
+    def token_cast(self) -> Program:
+        return quantize_source(self.x_dtype, self.first.k, 1, self.first.recipe, beside_sort=True)
 
 
 class Way:
@@ -197,7 +200,7 @@ class Sorted(Way):
             (floats, float_stride), value_stride = x[0], round_up(self.hidden, ROW_ALIGNMENT)
             matrix = Matrix(floats, shared, x_scales, float_stride, value_stride, 1, scale_block_stride(tokens), tokens)
             x = (shared, value_stride), (x_scales, 1, scale_block_stride(tokens))
-            cast = quantize_source(layer.x_dtype, self.hidden, 1, layer.first.recipe)
+            cast = layer.token_cast()
             steps.append(small(cast, token_cast_grid(tokens, layer.first.k_scales, layer.first.recipe), matrix))
 
         launches = self.first.launch_for(rows), self.second.launch_for(rows)

@@ -157,9 +157,12 @@ def cast_apart_source(problem: Problem, threads: int) -> Program:
 
 
 @functools.lru_cache(1024)
-def quantize_source(dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT) -> Program:
+def quantize_source(
+    dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT, *, beside_sort: bool = False
+) -> Program:
     operand = Operand(dtype, Source.SHARED_PASS, width, scale_rows)
-    return render("quantize.cu.j2", f"fusedfp8_quantize_{scale_rows}_rows_k{width}", operand=operand, recipe=recipe)
+    name = f"fusedfp8_quantize_{scale_rows}_rows_k{width}"
+    return render("quantize.cu.j2", name, operand=operand, recipe=recipe, beside_sort=beside_sort)
 
 
 @functools.lru_cache(1024)

@@ -5,11 +5,14 @@
 
 // For `quantize` and `quantize_weight`. A warp casts one strip or whole row; a CTA, which is one warpgroup, casts one
 // block of a weight. The rows of a stack follow each other.
-template <class Operand> DEVICE void quantize(const Matrix& matrix) {
+//
+// The experts' sort writes nothing that the cast reads, and lets it start only once all earlier kernels have ended.
+// BESIDE_SORT, it then waits just before its own end, so that the next kernel's wait covers both.
+template <class Operand, bool BESIDE_SORT> DEVICE void quantize(const Matrix& matrix) {
     constexpr int SCALES = Operand::scales_in(Operand::k_blocks()), SPAN = Operand::SCALE_SPAN;
     const u32 warp = blockIdx.x * WARPGROUP_WARPS + warp_index();
     let_next_kernel_start();
-    wait_for_previous_kernel();
+    if (!BESIDE_SORT) wait_for_previous_kernel();
 
     if constexpr (Operand::WHOLE_ROWS) {
         if (warp < matrix.rows) cast_whole_row<Operand>(matrix, nullptr, {(int)warp, 0});
@@ -23,6 +26,7 @@ template <class Operand> DEVICE void quantize(const Matrix& matrix) {
         const Matrix weight = Operand::of_expert(matrix, blockIdx.x / blocks_per_expert);
         cast_block<Operand>(weight, {block / SCALES * BLOCK, block % SCALES * SPAN}, {0, warp_index(), warp_amax});
     }
+    if (BESIDE_SORT && blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 // A prologue and the cast, ahead of a fused model's GEMM. A CTA holds one row. The row's factor goes into its scales,

@@ -25,8 +25,8 @@ template <int EXPERTS> DEVICE void sort_by_expert(const Routing& routing) {
     const int end = min(begin + share, routing.choices);
     earlier[expert] = 0;  // choices before this CTA's share
     later[expert] = 0;
-    let_next_kernel_start();
     wait_for_previous_kernel();
+    let_next_kernel_start();  // not sooner: the tokens' cast follows, and does not wait
     __syncthreads();
 
     // A thread's loads go out together, since each would otherwise wait for the atomic before it.

@@ -17,8 +17,9 @@ DEVICE void store_weighted_sum(T* out, const T* rows, Column column, int top_k, 
             row[j] = first + j < top_k ? its_row : -1;
             weight[j] = weight_of(choice);
         }
+        // Read once, so that they do not push the rows that were written last out of L2.
         UNROLL for (int j = 0; j < BATCH; ++j)
-            if (row[j] >= 0) values[j] = load_vector<COUNT, ALIGNED>(advance(rows, row[j], WIDTH), column, WIDTH);
+            if (row[j] >= 0) values[j] = stream_vector<COUNT, WIDTH, true, true>(advance(rows, row[j], WIDTH), column);
         // A choice of no expert adds zero even if its weight is not finite.
         UNROLL for (int j = 0; j < BATCH; ++j)
             UNROLL for (int i = 0; i < COUNT; ++i) total[i] += (row[j] >= 0 ? weight[j] : 0) * values[j][i];
