@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base import settings
-from .._base.blocks import BLOCK, ceil_div, round_up, scale_block_stride
+from .._base.blocks import BLOCK, ceil_div, scale_block_stride
 from .._base.recipe import Recipe
 from .._jit import driver
 from .._jit.tensor_map import NO_MAP, matrix_map
@@ -26,7 +26,7 @@ from .arguments import (
     raster,
 )
 from .config import TRANSPOSED_STRIP_ROWS, Config, Source
-from .launch import WORKSPACE_ALIGNMENT, Kernel
+from .launch import Kernel
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
 from .parameters import after_matrices, one_struct
 from .problem import Problem
@@ -97,14 +97,14 @@ class ExpertGradient:
 def _operand(floats: Tensor, sources: Tensor | None, k_blocks: int, tile_rows: int, held: list[Tensor]) -> bytes:
     """With room for its transposed copy, which is added to `held`."""
     rows: Rows = locate_rows(floats, held)
-    width, k, scale_stride = floats.shape[1], k_blocks * BLOCK, scale_block_stride(floats.shape[1])
-    value_bytes = round_up(width * k, WORKSPACE_ALIGNMENT)
+    width, scale_stride = floats.shape[1], scale_block_stride(floats.shape[1])
+    value_bytes = k_blocks * width * BLOCK
     held.append(floats.new_empty(value_bytes + 4 * k_blocks * scale_stride, dtype=torch.uint8))
     values = held[-1].data_ptr()
-    matrix = Matrix(rows[0], values, values + value_bytes, rows[1], k, 1, scale_stride, width)
+    matrix = Matrix(rows[0], values, values + value_bytes, rows[1], BLOCK, 1, scale_stride, width)
     if sources is not None:
         held.append(sources.contiguous())
         matrix.sources = held[-1].data_ptr()
-    values_map = matrix_map(values, 1, (width, k), k, (tile_rows, BLOCK), SWIZZLED)
+    values_map = matrix_map(values, 1, (k_blocks * width, BLOCK), BLOCK, (tile_rows, BLOCK), SWIZZLED)
     scale_map = matrix_map(values + value_bytes, 4, (k_blocks, width), scale_stride, (1, tile_rows), PLAIN)
     return b"".join((values_map, scale_map, Input(matrix, tile_rows * (BLOCK + 4), True)))

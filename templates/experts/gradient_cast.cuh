@@ -4,9 +4,10 @@
 // a transposed strip. The strips of one k-block are numbered together, dy's and then the input's, so the loader's wait
 // for the tokens covers the weights too.
 //
-// The math warps cast it all before their first tile. Until then they have the registers for a whole strip.
+// The math warps cast between tiles, when they have the registers for a whole strip. In the workspace each k-block is
+// a matrix of its own, below the one before, so that a strip and a stage are each one piece of memory.
 #pragma once
-#include "gemm/shared_pass.cuh"
+#include "experts/pacing.cuh"
 
 // `at` is the strip's corner in the result, and `tokens` are those of its k-block. They may be gathered.
 template <class Operand> DEVICE void cast_strip_of_run(const Matrix& matrix, Rows tokens, Coord at) {
@@ -46,34 +47,51 @@ template <class Operand> DEVICE void cast_strip_of_run(const Matrix& matrix, Row
             store_if(lane_index() < 8 && column < Operand::ROWS, to, scale.value);
             inverses[i] = scale.inverse;
         }
-        const int top = at.k_block * BLOCK;
+        Matrix block = matrix;
+        block.values = advance(matrix.values, at.k_block, Operand::ROWS * BLOCK);
+        block.value_stride = BLOCK;
         UNROLL for (int p = 0; p < PATCHES; ++p) {
             // Without a branch between them, ptxas encodes all four before it stores one, and runs out of registers.
             if (tokens.first + p * PATCH_ROWS < tokens.end)
-                patch[p].store(matrix, top + BLOCK, top + p * PATCH_ROWS, left, [&](int i) { return inverses[i]; });
+                patch[p].store(block, BLOCK, p * PATCH_ROWS, left, [&](int i) { return inverses[i]; });
             else
-                SourcePatch{}.store(matrix, top + BLOCK, top + p * PATCH_ROWS, left, [](int) { return 0.f; });
+                SourcePatch{}.store(block, BLOCK, p * PATCH_ROWS, left, [](int) { return 0.f; });
         }
     }
 }
 
-// One warp draws and casts strips until none remain.
-template <class G> DEVICE void cast_both_operands(Context<G> context) {
+template <class G> DEVICE void cast_gradient_strip(Context<G> context, Coord unit) {
     constexpr int DY_ROWS = ceil_div(G::Tokens::ROWS, TRANSPOSED_STRIP_ROWS) * TRANSPOSED_STRIP_ROWS;
+    const Rows tokens = context.shared.experts.template rows_from<BLOCK>(unit.k_block * BLOCK, 0);
+    if (unit.row < DY_ROWS) {
+        cast_strip_of_run<typename G::Tokens>(context.args.tokens.matrix, tokens, unit);
+    } else {
+        const Coord of_input = {unit.row - DY_ROWS, unit.k_block};
+        cast_strip_of_run<typename G::Weights>(context.args.weights[0].matrix, tokens, of_input);
+    }
+}
+
+// Before a tile. The warps draw a strip each at once, since the tile would wait for any one of them.
+template <class G, class Consumers>
+DEVICE void cast_both_operands(Context<G> context, Consumers consumers, const Scheduler<G>& scheduler) {
+    constexpr int WARPS = Consumers::WARPS;
     const SharedPass<G, typename G::Tokens> pass = {context};
-    int next = lane_index() == 0 ? pass.draw(1) : 0;
-    NO_UNROLL for (int ticket = uniform(next); ticket < pass.units(); ticket = uniform(next)) {
-        if (lane_index() == 0) next = pass.draw(1);
-        const Coord unit = pass.locate(ticket);
-        const Rows tokens = context.shared.experts.template rows_from<BLOCK>(unit.k_block * BLOCK, 0);
-        if (unit.row < DY_ROWS) {
-            cast_strip_of_run<typename G::Tokens>(context.args.tokens.matrix, tokens, unit);
-        } else {
-            const Coord of_input = {unit.row - DY_ROWS, unit.k_block};
-            cast_strip_of_run<typename G::Weights>(context.args.weights[0].matrix, tokens, of_input);
-        }
-        __syncwarp();  // every lane's stores, before one publishes them
-        if (lane_index() == 0) pass.publish(unit);
+    const int due = gradient_strips_due(scheduler);
+    const bool draws = consumers.thread() == 0;
+    const bool publishes = consumers.warp == WARPS - 1 && lane_index() < WARPS;
+    int& ticket = context.shared.token_ticket;
+
+    if (scheduler.is_first()) {
+        if (draws) ticket = pass.draw(WARPS);
+        consumers.sync();
+    }
+    NO_UNROLL for (int first = uniform(ticket); first < due; first = uniform(ticket)) {
+        const int next = draws ? pass.draw(WARPS) : 0;
+        if (first + consumers.warp < pass.units()) cast_gradient_strip(context, pass.locate(first + consumers.warp));
+        consumers.sync();  // every warp's stores, before they are published; and its read of the ticket
+        if (draws) ticket = next;
+        consumers.sync();
+        if (publishes && first + lane_index() < pass.units()) pass.publish(pass.locate(first + lane_index()));
     }
 }
 

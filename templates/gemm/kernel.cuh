@@ -41,14 +41,14 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
     Epilogue epilogue = {context, consumers};
     Scheduler<G> scheduler = {context};
 
-    if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context);
     // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
     if (G::HAS_EXPERTS && !scheduler.has_tile()) {
         context.wait_for_cluster();
         depart(context, warp);
     }
     for (; scheduler.has_tile(); scheduler.advance()) {
-        if constexpr (!G::SUMS_BY_EXPERT) help_shared_pass(context, consumers, scheduler.is_first());
+        if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context, consumers, scheduler);
+        else help_shared_pass(context, consumers, scheduler);
         if (scheduler.is_first()) context.wait_for_cluster();
         if (scheduler.is_last()) depart(context, warp);
         const Tile<G> tile = scheduler.tile();

@@ -60,6 +60,13 @@ template <class G> struct Loader {
         }
     }
 
+    // The experts' weight gradient has its k-blocks one below another.
+    template <class Operand>
+    DEVICE static void load_box(u8* to, const TensorMap& map, int k_block, int row, Barrier& full) {
+        if constexpr (G::SUMS_BY_EXPERT) tma_load<Operand::MULTICAST>(to, map, 0, k_block * Operand::ROWS + row, full);
+        else tma_load<Operand::MULTICAST>(to, map, k_block * BLOCK, row, full);
+    }
+
     DEVICE void load_weights(const Tile<G>& tile, int k_block) const {
         Barrier& full = shared.full[state.stage];
         if constexpr (Weights::SCALES_BY_TMA) {
@@ -73,7 +80,7 @@ template <class G> struct Loader {
             const int row = G::HAS_EXPERTS ? tile.expert * G::height(0) + at.row : at.row;
             u8* to = shared.weights[state.stage] + first * BLOCK;
             if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, k_block * BLOCK, row, full);
-            else tma_load<Weights::MULTICAST>(to, map, k_block * BLOCK, row, full);
+            else load_box<Weights>(to, map, k_block, row, full);
         }
     }
 
@@ -109,7 +116,7 @@ template <class G> struct Loader {
         } else {
             full.arrive_and_expect(G::WEIGHT_STAGE_BYTES + WEIGHT_SCALE_BYTES + tokens.stage_bytes);
             const int first = Tokens::MULTICAST ? rank * G::TILE_M / 2 : 0;
-            tma_load<Tokens::MULTICAST>(to + first * BLOCK, tokens.map, k_block * BLOCK, tile.token + first, full);
+            load_box<Tokens>(to + first * BLOCK, tokens.map, k_block, tile.token + first, full);
 
             const int token = tile.token - tile.first_scale();
             const int along_k = Tokens::scale_index(k_block);

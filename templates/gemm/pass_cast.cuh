@@ -1,8 +1,8 @@
 // Who casts the units of a shared pass: the cast warps all the time, and the math warps when they would only wait.
 #pragma once
 #include "cast/rows.cuh"
+#include "experts/pacing.cuh"
 #include "gemm/both_ways_pass.cuh"
-#include "gemm/shared_pass.cuh"
 
 // The first strips' input, spread over all warps of the grid.
 template <class G> DEVICE void prefetch_tokens(Context<G> context, int warp) {
@@ -152,17 +152,20 @@ DEVICE void help_with_tokens(Context<G> context, Consumers consumers, bool is_fi
         cast_units(pass, first, min(32, end - first), [] {});
 }
 
-// A warpgroup draws and casts the weights' blocks until none remain.
-template <class G, class Consumers> DEVICE void cast_remaining_blocks(Context<G> context, Consumers consumers) {
+// A warpgroup draws and casts the weights' blocks, until it holds a ticket from `end` on.
+template <class G, class Consumers>
+DEVICE void cast_weight_blocks(Context<G> context, Consumers consumers, bool holds_ticket, int end) {
     const SharedPass<G, typename G::Weights> pass = {context};
     const Warpgroup warpgroup = context.warpgroup_of(consumers.warp);
     int& ticket = context.shared.weight_ticket[consumers.warpgroup()];
     const bool draws = threadIdx.x % 128 == 0;
     const bool publishes = threadIdx.x % 128 == 32;
 
-    if (draws) ticket = pass.draw(1);
-    warpgroup.sync();
-    NO_UNROLL while (ticket < pass.units()) {
+    if (!holds_ticket) {
+        if (draws) ticket = pass.draw(1);
+        warpgroup.sync();
+    }
+    NO_UNROLL while (ticket < end) {
         const Coord padded = pass.locate(ticket);
         const int next = draws ? pass.draw(1) : 0;
         const WeightUnit unit = weight_unit(context, padded);
@@ -173,17 +176,23 @@ template <class G, class Consumers> DEVICE void cast_remaining_blocks(Context<G>
     }
 }
 
-// The first tiles need most of the weight between them, so all of it is cast before they start.
+// The first tiles need most of a dense weight between them, so all of it is cast before they start.
 template <class G, class Consumers>
-DEVICE void help_shared_pass(Context<G> context, Consumers consumers, bool is_first_tile) {
+DEVICE void help_shared_pass(Context<G> context, Consumers consumers, const Scheduler<G>& scheduler) {
+    const bool is_first_tile = scheduler.is_first();
     if constexpr (G::Tokens::BOTH_WAYS) {
         if (is_first_tile) cast_blocks_both_ways(context, consumers);
     } else if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS) {
         help_with_tokens(context, consumers, is_first_tile);
     }
     if constexpr (G::Weights::SOURCE == Source::SHARED_PASS) {
-        if (!is_first_tile) return;
-        if constexpr (G::WHOLE_ROWS) cast_remaining_rows(SharedPass<G, typename G::Weights>{context});
-        else cast_remaining_blocks(context, consumers);
+        const SharedPass<G, typename G::Weights> pass = {context};
+        if constexpr (G::WHOLE_ROWS) {
+            if (is_first_tile) cast_remaining_rows(pass);
+        } else if constexpr (G::HAS_EXPERTS) {
+            cast_weight_blocks(context, consumers, !is_first_tile, weight_blocks_due(scheduler));
+        } else if (is_first_tile) {
+            cast_weight_blocks(context, consumers, false, pass.units());
+        }
     }
 }

@@ -4,7 +4,7 @@
 // K within a group. A warp draws a ticket, casts that unit, and bumps the counter of its group and k-block.
 // The loader reads a k-block once that counter is full.
 //
-// No unit belongs to a CTA, and whoever holds a ticket finishes it without waiting for another CTA. So the pass
+// No unit belongs to a CTA, and whoever holds a ticket finishes it without waiting for a later one. So the pass
 // ends even when other streams keep most of the grid off the card.
 #pragma once
 #include "gemm/scheduler.cuh"
