@@ -98,7 +98,8 @@ def test_a_transposed_copy_has_no_spill():
 def test_the_routing_kernels_have_no_spill():
     for source in (sort_source(256), combine_source(BF16, torch.float32, 7168), combine_source(BF16, BF16, 133)):
         assert_compiles_cleanly(source)
-    assert_compiles_cleanly(swiglu_gradient_source(768))
+    for recipe in (None, Recipe()):
+        assert_compiles_cleanly(swiglu_gradient_source(768, recipe))
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(2048, BF16), (2048, torch.float32), (256, BF16)])

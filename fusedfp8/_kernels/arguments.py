@@ -57,8 +57,8 @@ class Combination(ctypes.Structure):
 
 class SwigluGradient(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "sums d_inner positions weights d_sums weighted_inner d_weights"),
-        ("choices", c_int),
+        *_fields(c_void_p, "sums d_inner positions weights d_sums weighted_inner d_weights values scales"),
+        *_fields(c_int, "choices scale_block_stride"),
     )
 
 

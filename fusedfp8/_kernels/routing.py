@@ -1,8 +1,10 @@
 """Launches the small kernels around an expert layer's GEMMs."""
 
 import torch
+from torch import Tensor
 
-from .._base.blocks import ceil_div
+from .._base.blocks import FP8, ceil_div, scale_block_stride
+from .._base.recipe import Recipe, empty_scales_for
 from .._jit.driver import Grid, launch_once
 from . import arguments
 from .source import combine_source, swiglu_gradient_source
@@ -21,7 +23,7 @@ def combine_grid(tokens: int, width: int) -> Grid:
     return Grid((tokens * ceil_div(width, 8 * COMBINE_THREADS), 1), COMBINE_THREADS)
 
 
-def combine(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def combine(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
     rows, positions, weights = (_dense(each) for each in (rows, positions, weights))
     width, top_k = rows.shape[-1], positions.shape[-1]
     out = rows.new_empty((*positions.shape[:-1], width))
@@ -32,16 +34,25 @@ def combine(rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) 
 
 
 def swiglu_gradient(
-    sums: torch.Tensor, d_inner: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    sums: Tensor, d_inner: Tensor, positions: Tensor, weights: Tensor, recipe: Recipe | None = None
+) -> list[Tensor]:
     inputs = [_dense(each) for each in (sums, d_inner, positions, weights.float())]
-    outputs = torch.empty_like(inputs[0]), torch.empty_like(inputs[1]), inputs[3].new_empty(positions.shape)
-    argument = arguments.SwigluGradient(*(tensor.data_ptr() for tensor in (*inputs, *outputs)), positions.numel())
-    source, ctas = swiglu_gradient_source(d_inner.shape[1]), ceil_div(positions.numel(), GRADIENT_WARPS)
+    outputs = empty_swiglu_gradient(sums, d_inner, positions, weights, recipe)
+    argument = arguments.SwigluGradient(*(tensor.data_ptr() for tensor in (*inputs, *outputs)))
+    argument.choices, argument.scale_block_stride = positions.numel(), scale_block_stride(len(sums))
+    source, ctas = swiglu_gradient_source(d_inner.shape[1], recipe), ceil_div(positions.numel(), GRADIENT_WARPS)
     launch_once(source, sums.get_device(), [argument], ctas, 32 * GRADIENT_WARPS)
     return outputs
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def empty_swiglu_gradient(
+    sums: Tensor, d_inner: Tensor, positions: Tensor, _: Tensor, recipe: Recipe | None
+) -> list[Tensor]:
+    cast = [sums.new_empty(sums.shape, dtype=FP8), empty_scales_for(sums, recipe)] if recipe else []
+    d_weights = sums.new_empty(positions.shape, dtype=torch.float32)
+    return [sums.new_empty(sums.shape), sums.new_empty(d_inner.shape), d_weights, *cast]
+
+
+def _dense(tensor: Tensor) -> Tensor:
     """A hook on saved tensors may hand one back at any address."""
     return tensor.contiguous() if tensor.data_ptr() % 16 == 0 else tensor.clone(memory_format=torch.contiguous_format)

@@ -193,5 +193,5 @@ def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) ->
 
 
 @functools.lru_cache(1024)
-def swiglu_gradient_source(width: int) -> Program:
-    return render("swiglu_gradient.cu.j2", f"fusedfp8_swiglu_gradient_n{width}", width=width)
+def swiglu_gradient_source(width: int, recipe: Recipe | None) -> Program:
+    return render("swiglu_gradient.cu.j2", f"fusedfp8_swiglu_gradient_n{width}", width=width, recipe=recipe)

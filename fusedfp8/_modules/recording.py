@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
             problem = problem_of(dy, x, len(offsets), dtype, recipe_of(recipe))
             self.casts.append(gemm_source(problem, WEIGHT_GRADIENT_CONFIG))
         elif op is expert_ops.swiglu_gradient:
-            self.casts.append(swiglu_gradient_source(args[1].shape[1]))
+            self.casts.append(swiglu_gradient_source(args[1].shape[1], args[4] and recipe_of(args[4])))
         elif op is expert_ops.combine:
             self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
         elif op is library.quantize:

@@ -69,12 +69,15 @@ def of_choices(values: Tensor, positions: Tensor) -> Tensor:
     return values[positions.clamp(min=0)].where(positions >= 0, 0)
 
 
-def swiglu_gradient(sums: Tensor, d_inner: Tensor, positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """See `experts/swiglu_gradient.cuh`."""
+def swiglu_gradient(
+    sums: Tensor, d_inner: Tensor, positions: Tensor, weights: Tensor, recipe: Recipe | None
+) -> list[Tensor]:
+    """See `experts/swiglu_gradient.cuh`. With a recipe, the cast of the first result follows the others."""
     width, row_weights = d_inner.shape[1], weights_of_rows(positions, weights)
     gate, up = sums[:, :width].float(), sums[:, width:].float()
     sigmoid, gradient = gate.sigmoid(), d_inner * row_weights
     silu = gate * sigmoid
-    d_sums = torch.cat([gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu], 1)
+    d_sums = torch.cat([gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu], 1).bfloat16()
     inner = silu * up
-    return d_sums.bfloat16(), (inner * row_weights).bfloat16(), of_choices((d_inner * inner).sum(1), positions)
+    d_weights = of_choices((d_inner * inner).sum(1), positions)
+    return [d_sums, (inner * row_weights).bfloat16(), d_weights, *(quantize(d_sums, recipe) if recipe else ())]

@@ -26,11 +26,16 @@ def _fake_keeping(call: MoECall) -> list[Tensor]:
 
 
 def _either(on_kernels: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*tensors: Tensor) -> Any:
-        has_work = all(tensor.numel() for tensor in tensors)
-        return (on_kernels if has_work and dispatch.is_hopper(tensors[0].device) else otherwise)(*tensors)
+    def run(*arguments: Any) -> Any:
+        has_work = all(each.numel() for each in arguments if isinstance(each, Tensor))
+        return (on_kernels if has_work and dispatch.is_hopper(arguments[0].device) else otherwise)(*arguments)
 
     return run
+
+
+def _with_recipe(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The last argument is a recipe's key, or None."""
+    return lambda *arguments: run(*arguments[:-1], arguments[-1] and recipe_of(arguments[-1]))
 
 
 # The output, followed by what is `Kept`.
@@ -42,7 +47,7 @@ moe_keeping = library.define(
 weight_gradient = library.define(
     "expert_weight_gradient(Tensor dy, Tensor? dy_sources, Tensor x, Tensor? x_sources, Tensor offsets, "
     "ScalarType dtype, str recipe) -> Tensor",
-    lambda *arguments: dispatch.expert_weight_gradient(*arguments[:-1], recipe_of(arguments[-1])),  # type: ignore[call-arg]
+    _with_recipe(dispatch.expert_weight_gradient),
     lambda dy, _, x, __, offsets, dtype, ___: dy.new_empty((offsets.shape[0], dy.shape[1], x.shape[1]), dtype=dtype),
 )
 combine = library.define(
@@ -51,13 +56,9 @@ combine = library.define(
     lambda rows, positions, _: rows.new_empty((*positions.shape[:-1], rows.shape[-1])),
 )
 swiglu_gradient = library.define(
-    "swiglu_gradient(Tensor sums, Tensor d_inner, Tensor positions, Tensor weights) -> (Tensor, Tensor, Tensor)",
-    _either(kernels.swiglu_gradient, reference.swiglu_gradient),
-    lambda sums, d_inner, positions, _: (
-        sums.new_empty(sums.shape),
-        sums.new_empty(d_inner.shape),
-        sums.new_empty(positions.shape, dtype=torch.float32),
-    ),
+    "swiglu_gradient(Tensor sums, Tensor d_inner, Tensor positions, Tensor weights, str? recipe) -> Tensor[]",
+    _with_recipe(_either(kernels.swiglu_gradient, reference.swiglu_gradient)),
+    _with_recipe(kernels.empty_swiglu_gradient),
 )
 # An op, or Inductor would be free to add by atomics.
 sum_by_expert = library.define(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.blocks import BLOCK
 from .._base.call import Groups, Weight
 from .._base.chain import Chain, flatten
 from .._base.fp8_tensor import FP8Tensor
@@ -70,7 +71,15 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
 
     d_inner = _through_down(dy, Weight(down, down_scale), kept, recipe)
     activation = Chain(ctx.text, operands, ctx.numbers)
-    d_sums, weighted_inner, d_weights, *d_operands = _through(activation, wants_operands, kept, d_inner, weights)
+    d_operands, cast = [], []
+    if activation.text == SWIGLU_ALONE:
+        # That spares the last GEMM its cast.
+        casts = wants_x and d_inner.shape[1] % BLOCK == 0 and not has_whole_rows(recipe)
+        d_sums, weighted_inner, d_weights, *cast = expert_ops.swiglu_gradient(
+            kept.sums, d_inner, kept.positions, weights, key if casts else None
+        )
+    else:
+        d_sums, weighted_inner, d_weights, *d_operands = _through(activation, wants_operands, kept, d_inner, weights)
     del d_inner
 
     if wants_down:
@@ -81,7 +90,8 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
         d_gate_up = expert_ops.weight_gradient(d_sums, None, x, kept.sources, kept.offsets, ctx.dtypes[1], key)
     if wants_x:
         in_place = Groups(kept.offsets, tail_is_read=False)
-        rows = input_gradient(d_sums, None, Weight(gate_up, gate_up_scale), in_place, BETWEEN, recipe)
+        d_sums, d_sums_scale = cast or (d_sums, None)
+        rows = input_gradient(d_sums, d_sums_scale, Weight(gate_up, gate_up_scale), in_place, BETWEEN, recipe)
         dx = expert_ops.combine(rows, kept.positions, rows.new_ones(kept.positions.shape)).view(x_shape)
 
     if down_bias is not None and wants_weights:
@@ -112,8 +122,6 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _through(activation: Chain, wanted: Sequence[bool], kept: Kept, d_inner: Tensor, weights: Tensor) -> Sequence[Any]:
     """The gradient of the sums; the activation times each row's weight; the gradients of the weights and operands."""
-    if activation.text == SWIGLU_ALONE:
-        return expert_ops.swiglu_gradient(kept.sums, d_inner, kept.positions, weights)  # type: ignore[no-any-return]
     rows, row_weights = SortedRows(kept.offsets, d_inner.shape[0]), weights_of_rows(kept.positions, weights)
     sums, d_inner = rows.masked(kept.sums).float().requires_grad_(), rows.masked(d_inner).float()
     operands = [each.detach().requires_grad_(need) for each, need in zip(activation.tensors, wanted)]

@@ -1,6 +1,7 @@
 // All that lies between the GEMMs of an expert layer's backward pass, for SwiGLU, in one trip through memory.
 #pragma once
-#include "instructions/vector.cuh"
+#include "arguments.cuh"
+#include "cast/scale.cuh"
 #include "ops/math.cuh"
 
 constexpr int GRADIENT_WARPS = 4;
@@ -14,11 +15,26 @@ struct SwigluGradient {
     BF16* d_sums;
     BF16* weighted_inner;  // the activation times the choice's weight
     float* d_weights;
-    int choices;
+    u8* values;  // the cast of `d_sums`, if the kernel makes one
+    float* scales;
+    int choices, scale_block_stride;
 };
 
-// A warp takes one choice.
-template <int WIDTH> DEVICE void swiglu_gradient(const SwigluGradient& args) {
+// Half a warp holds a row block.
+template <int WIDTH, class Cast>
+DEVICE void store_cast(const SwigluGradient& args, int row, int column, const Vector<BF16, 8>& floats) {
+    u32 top = floats.word[0];
+    UNROLL for (int i = 1; i < floats.WORDS; ++i) top = larger_in_word<BF16>(top, floats.word[i]);
+    Magnitude amax = magnitude_of_word<BF16>(top);
+    const u32 lanes = WIDTH % (2 * BLOCK) == 0 ? ALL_LANES : 0xffffu << (lane_index() & 16);
+    UNROLL for (int distance = 1; distance < 16; distance *= 2) amax = max(amax, __shfl_xor_sync(lanes, amax, distance));
+    const Scale scale = Scale::of<Cast>(amax);
+    *(uint2*)(advance(args.values, row, 2 * WIDTH) + column) = encode_eight(floats, scale.inverse);
+    store_if(lane_index() % 16 == 0, advance(args.scales, column / BLOCK, args.scale_block_stride) + row, scale.value);
+}
+
+// A warp takes one choice. `Cast` is void for none.
+template <int WIDTH, class Cast> DEVICE void swiglu_gradient(const SwigluGradient& args) {
     constexpr bool ALIGNED = is_aligned(WIDTH);
     const int choice = blockIdx.x * GRADIENT_WARPS + warp_index();
     let_next_kernel_start();
@@ -46,8 +62,11 @@ template <int WIDTH> DEVICE void swiglu_gradient(const SwigluGradient& args) {
             d_weight += d_inner[i] * inner;
         }
         BF16* d_sums = advance(args.d_sums, row, 2 * WIDTH);
-        store_vector<ALIGNED>(d_sums, column, WIDTH, round_vector<BF16, 8>(d_gate));
-        store_vector<ALIGNED>(d_sums + WIDTH, column, WIDTH, round_vector<BF16, 8>(d_up));
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const Vector<BF16, 8> rounded = round_vector<BF16, 8>(half ? d_up : d_gate);
+            store_vector<ALIGNED>(d_sums + half * WIDTH, column, WIDTH, rounded);
+            if constexpr (!SAME<Cast, void>) store_cast<WIDTH, Cast>(args, row, half * WIDTH + first, rounded);
+        }
         store_vector<ALIGNED>(advance(args.weighted_inner, row, WIDTH), column, WIDTH, round_vector<BF16, 8>(weighted));
     }
     UNROLL for (int distance = 1; distance < 32; distance *= 2)
