@@ -117,7 +117,7 @@ class Grid(NamedTuple):
 @functools.lru_cache(4096)
 def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, object]:
     """Its address, and its owner."""
-    # Every kernel waits for its predecessor before it touches memory, so it may always start early.
+    # Every kernel waits for its predecessor before it touches what that one uses, so it may always start early.
     attributes = [driver.CUlaunchAttribute()]
     attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attributes[0].value.programmaticStreamSerializationAllowed = 1

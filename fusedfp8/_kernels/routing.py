@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._base.blocks import FP8, ceil_div, scale_block_stride
-from .._base.recipe import Recipe, empty_scales_for
+from .._base.blocks import BLOCK, FP8, ceil_div, scale_block_stride
+from .._base.recipe import Recipe, empty_scales_for, has_plain_blocks
 from .._jit.driver import Grid, launch_once
 from . import arguments
 from .source import combine_source, swiglu_gradient_source
@@ -36,6 +36,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
 def swiglu_gradient(
     sums: Tensor, d_inner: Tensor, positions: Tensor, weights: Tensor, recipe: Recipe | None = None
 ) -> list[Tensor]:
+    assert recipe is None or (has_plain_blocks(recipe) and d_inner.shape[1] % BLOCK == 0)
     inputs = [_dense(each) for each in (sums, d_inner, positions, weights.float())]
     outputs = empty_swiglu_gradient(sums, d_inner, positions, weights, recipe)
     argument = arguments.SwigluGradient(*(tensor.data_ptr() for tensor in (*inputs, *outputs)))

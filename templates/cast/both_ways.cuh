@@ -66,9 +66,9 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
         const Column first = !HAS_EDGE || column(block) < WIDTH ? column(block) : Column{0};
         const int thread = 32 * warp + lane_index();
         UNROLL for (int r = 0; r < 8; ++r) {
-            copy_16_bytes_once(&to[r][0][thread], first.in(Operand::float_row(tokens, first_row(block) + r)));
+            copy_16_bytes(&to[r][0][thread], first.in(Operand::float_row(tokens, first_row(block) + r)));
             UNROLL for (int i = 0; i < Prologue::HELD; ++i)
-                copy_16_bytes_once(&to[r][1 + i][thread], first.in(held_row(i, first_row(block) + r)));
+                copy_16_bytes(&to[r][1 + i][thread], first.in(held_row(i, first_row(block) + r)));
         }
     }
 

@@ -19,7 +19,7 @@
 //
 //   named barrier      who meets                               meaning
 //   0                  the CTA                                 the mbarriers, and then the expert table, are set up
-//   CONSUMER           math warps                              a ticket, amaxes or unsplit sums are stored or read
+//   CONSUMER           math warps                              a ticket, amaxes, strips or sums are stored or read
 //   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
 //   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
 //

@@ -10,11 +10,6 @@ DEVICE void tma_prefetch(const TensorMap& map, int column, int row) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
 }
 
-// Both are multiples of 16.
-DEVICE void prefetch_bytes(const u8* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // With TO_PAIR, one read of L2 lands at the same offset, and signals the same barrier, in both CTAs of a pair.
 // It names no eviction policy. With one, even the normal one, data that many SMs read arrives at half the rate.
 template <bool TO_PAIR>
@@ -75,9 +70,9 @@ DEVICE void copy_16_bytes_if(bool condition, u8* to, const u8* from, int bytes) 
                  ::"r"((int)condition), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-DEVICE void copy_16_bytes_once(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"(from), "l"(eviction_policy(true)) : "memory");
+// It names no eviction policy: for SM90, ptxas can turn that form into an illegal instruction.
+DEVICE void copy_16_bytes(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
