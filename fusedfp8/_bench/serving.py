@@ -119,6 +119,8 @@ def _serve(pipe: Connection, folder: str, build: Callable[[str], Engine]) -> Non
     os.dup2(2, 1)  # vLLM logs to standard output, where the report goes
     os.environ |= {name: os.path.join(folder, name) for name in CACHES}
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    # Decoding is greedy, so it needs no such sampler, and vLLM does not start if it is asked for one that it lacks.
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     engine = build(folder)
     pipe.send(engine.start_seconds)
     while True:

@@ -111,6 +111,7 @@ class Ops:
 
 def install_ops():
     from vllm import _cpu_ops
+    from vllm.model_executor.layers import utils
     from vllm.v1.worker.cpu import warmup
 
     for name, function in vars(Ops).items():
@@ -119,4 +120,5 @@ def install_ops():
             setattr(_cpu_ops, name, function)
     gc.collect = lambda *_: 0  # its many calls would be most of an engine's start
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    utils.check_cpu_sgl_kernel = lambda *_: False  # on a CPU with AMX, it would choose a GEMM that the wheel lacks
     warmup.warmup_kernels = lambda *args, **kwargs: None  # it samples in ways that have no stand-in
