@@ -17,7 +17,6 @@ from ._modules.explain import explain_fusion
 from ._modules.gather import gather_in_fp8
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
-from ._modules.padding import pad_rows
 from ._modules.precompile import precompile
 from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
@@ -52,7 +51,6 @@ __all__ = [
     "load_pretrained",
     "masked_linear",
     "moe",
-    "pad_rows",
     "precompile",
     "prologue",
     "prologues",

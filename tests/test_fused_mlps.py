@@ -122,7 +122,7 @@ def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
 
     fused = pair(build, freeze=freeze)[0]
     with fake_driver.installed() as fake:
-        fused = fusedfp8.pad_rows(fused)
+        fused = copy.deepcopy(fused)  # which pads its rows, as on a GPU
         for m in (1, 7, 40):
             x = torch.empty(m, K, dtype=torch.bfloat16)
             launches_of(fused, x), fused(x)
@@ -139,7 +139,8 @@ def test_kept_launches_have_the_arguments_of_fresh_ones(build, freeze):
 @KEPT
 @torch.no_grad()
 def test_kept_launches_follow_the_tokens_and_the_weights(build, freeze):
-    fused, other = (fusedfp8.pad_rows(pair(build, "cuda", freeze=freeze)[0]) for _ in range(2))
+    fused = pair(build, "cuda", freeze=freeze)[0]
+    other = pair(build, "cuda", freeze=freeze)[0]
     for change in (lambda: None, lambda: setattr(fused.down.weight, "data", other.down.weight.data)):
         change()
         for m in (1, 7, 300):

@@ -16,6 +16,11 @@ def round_up(a: int, multiple: int) -> int:
     return (a + multiple - 1) // multiple * multiple
 
 
+def needs_padded_rows(values: torch.Tensor) -> bool:
+    """Whether the kernels would copy these values on every call, were they contiguous."""
+    return values.dtype == FP8 and values.is_cuda and values.shape[-1] % ROW_ALIGNMENT != 0
+
+
 def has_padded_rows(values: torch.Tensor) -> bool:
     stride = round_up(values.shape[-1], ROW_ALIGNMENT)
     return stride != values.shape[-1] and values.stride()[-2:] == (stride, 1)
@@ -23,9 +28,9 @@ def has_padded_rows(values: torch.Tensor) -> bool:
 
 def with_padded_rows(values: torch.Tensor) -> torch.Tensor:
     """The same shape, with each row on a boundary that TMA can address."""
-    *rows, width = values.shape
-    if width % ROW_ALIGNMENT == 0 or has_padded_rows(values):
+    if not needs_padded_rows(values) or has_padded_rows(values):
         return values
+    *rows, width = values.shape
     return values.new_empty((*rows, round_up(width, ROW_ALIGNMENT)))[..., :width].copy_(values)
 
 

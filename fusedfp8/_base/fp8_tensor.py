@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from .blocks import BLOCK, FLOAT_DTYPES, FP8, has_padded_rows, with_padded_rows
+from .blocks import BLOCK, FLOAT_DTYPES, FP8, with_padded_rows
 from .recipe import (
     DEFAULT,
     Recipe,
@@ -80,7 +80,7 @@ class FP8Tensor:
     def to(self, device: torch.device | str | int) -> "FP8Tensor":
         """The same tensor on another device."""
         data = self.data.to(device=device)
-        data = with_padded_rows(data) if has_padded_rows(self.data) else data
+        data = data if data is self.data else with_padded_rows(data)
         moved = FP8Tensor(data, self.scale.to(device=device), self.recipe)
         moved._anchor = None if self._anchor is None else self._anchor.to(device=device)
         moved._region = self._region

@@ -45,7 +45,7 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
         source = quantize_source(weight.dtype, weight.shape[-1], weight_scale_rows(recipe), recipe)
         matrix = Matrix(rows=weight.shape[-2], scale_row_stride=scale.shape[-1])
         _launch(source, weight, values, scale, matrix, scale.numel())
-    return values.contiguous(), scale
+    return values, scale
 
 
 def weight_copies(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import DEFAULT, Recipe
+from .copies import MirroredCopy, mirrored_copy, without_mirror
 from .forms import is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
 from .reload import Reload
@@ -45,7 +46,6 @@ class Freezable(nn.Module):
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
     _early_scales: Mapping[str, torch.Tensor] = {}  # that came inside a transparent weight, and may still come alone
-    _pads_rows = False  # see `pad_rows`
 
     @property
     def frozen(self) -> bool:
@@ -78,7 +78,6 @@ class Freezable(nn.Module):
                 dtype = next(iter(floats.values())).dtype
                 self._keep({name: self._layout(name).quantize(weight) for name, weight in floats.items()}, dtype)
             self._set_transparent(transparent or self._transparent or self._weight_is_read)
-        self._pad_rows()
         return self
 
     def unfreeze(self) -> Self:
@@ -146,14 +145,19 @@ class Freezable(nn.Module):
             weights[name] = nn.Parameter(data, requires_grad=False)
         self._set_at_once(weights, scales, _float_dtype=dtype)
 
-    def _pad_rows(self) -> None:
-        """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied."""
-        for name in self._weight_names if self._pads_rows else ():
+    def _pad_rows(self, are_new: bool = False) -> None:
+        """A copy or a move makes values contiguous. The tensors stay the same objects, and so stay tied.
+
+        Values that `are_new` also lose padding that they should not have. Others keep it, as a graph may read them.
+        """
+        for name in self._weight_names:
             weight, layout = self._parameters.get(name), self._layout(name)
             values = weight.fp8_data if isinstance(weight, TransparentWeight) else weight
-            if _is_plain_fp8(values):
+            if _is_plain_fp8(values) and (
+                layout.lacks_padded_rows(values) or (are_new and layout.has_padded_rows(values))
+            ):
                 with torch.inference_mode(values.is_inference()):
-                    values.data = layout.with_padded_rows(values.data)
+                    values.data = layout.for_kernels(values.data)
 
     def _set_transparent(self, transparent: bool) -> None:
         """For a frozen module. No values are copied."""
@@ -212,6 +216,12 @@ class Freezable(nn.Module):
                 part.fp8_scale = self._buffers[name + SCALE_SUFFIX]
             self._buffers[name + SCALE_SUFFIX] = part.fp8_scale
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """An assignment to a parameter comes here. One made of a state dict's copy would be refreshed on every call."""
+        if isinstance(param, MirroredCopy):
+            param = nn.Parameter(without_mirror(param), param.requires_grad)
+        super().register_parameter(name, param)
+
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
         """An assignment to a buffer comes here."""
         super().register_buffer(name, tensor, persistent)
@@ -269,6 +279,8 @@ class Freezable(nn.Module):
                 destination.pop(key + SCALE_SUFFIX, None)
             elif not keep_vars and key in destination:
                 values, scale = self._stored_parts(name)
+                if _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
+                    values = mirrored_copy(values)
                 destination[key], destination[key + SCALE_SUFFIX] = values, scale.detach()
 
     def _stored_parts(self, name: str) -> Parts:
@@ -305,8 +317,8 @@ class Freezable(nn.Module):
         arguments = reload.entries, prefix, metadata, strict, lacking, unexpected, errors
         self._run_on_raw(functools.partial(super()._load_from_state_dict, *arguments))
         reload.write_pieces()
-        if metadata.get("assign_to_params_buffers"):
-            self._pad_rows()
+        if metadata.get("assign_to_params_buffers") and reload.whole_weights:
+            self._pad_rows(are_new=True)
         self._unpaired, self._early_scales = reload.unpaired, reload.early_scales
         missing.extend(key for key in lacking if key not in reload.taken)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, has_padded_rows, round_up, with_padded_rows
+from .._base.blocks import BLOCK, FP8, ceil_div, has_padded_rows, needs_padded_rows, round_up, with_padded_rows
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows, weight_scale_shape
 from .._torch.functional import quantize_weight
@@ -93,11 +93,12 @@ class Layout(NamedTuple):
         return torch.unflatten(tensor, dim, (sections, -1)).narrow(dim, 0, size)
 
     def for_kernels(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Values or scales, contiguous as `[out, in]`."""
-        return tensor.mT.contiguous().mT if self.transposed else tensor.contiguous()
-
-    def with_padded_rows(self, values: torch.Tensor) -> torch.Tensor:
-        return with_padded_rows(values.mT).mT if self.transposed else with_padded_rows(values)
+        """Values or scales, laid out in memory so that the kernels read them without a copy."""
+        rows = tensor.mT if self.transposed else tensor
+        # FSDP and collectives take only contiguous parameters.
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rows = with_padded_rows(rows) if needs_padded_rows(rows) and not is_distributed else rows.contiguous()
+        return rows.mT if self.transposed else rows
 
     def has_padded_rows(self, values: torch.Tensor) -> bool:
         return has_padded_rows(values.mT if self.transposed else values)
@@ -106,6 +107,9 @@ class Layout(NamedTuple):
         """Floats as `[out, in]`, with any gates first."""
         weight = weight.mT if self.transposed else weight
         return gates_first(weight, -2) if self.interleaved else weight
+
+    def lacks_padded_rows(self, values: torch.Tensor) -> bool:
+        return needs_padded_rows(values.mT if self.transposed else values) and not self.has_padded_rows(values)
 
     def quantize(self, weight: torch.Tensor) -> Parts:
         if self.padding and weight.ndim > 2:  # one matrix at a time, as padding copies the floats

@@ -7,6 +7,7 @@ import torch
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.fp8_tensor import SCALE_DTYPES
+from .copies import without_mirror
 from .forms import is_sharded, quantize_for, shard_of
 from .layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts, overwrite
 from .transparent import TransparentWeight
@@ -114,7 +115,7 @@ class Reload:
     ) -> Parts | None:
         """Takes one tensor's entries, and gives its values and scales once both are here."""
         key, scale_key = self.prefix + name, self.prefix + name + SCALE_SUFFIX
-        data, scale = self.entries.pop(key, None), self.entries.pop(scale_key, None)
+        data, scale = without_mirror(self.entries.pop(key, None)), self.entries.pop(scale_key, None)
         if data is not None:
             is_float = data.dtype in FLOAT_DTYPES and scale is None
             if data.shape != own[0].shape and not (is_float and data.shape == float_shape):

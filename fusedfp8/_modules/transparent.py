@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import key_of
 from .._torch.functional import linear_of_parts
+from .copies import without_mirror
 from .layout import Layout, Parts, overwrite
 from .shards import WeightShard, Whole
 
@@ -47,7 +48,7 @@ class TransparentWeight(Tensor):
             if data.is_meta:  # offloaded, so it must have the shape that the state dict has
                 data = wrap(data.fp8_data, None, data.fp8_layout._replace(padding=None), data.dtype)
             return nn.Parameter(data, requires_grad)
-        values = data.to(FP8)
+        values = without_mirror(data).to(FP8)
         if not data.is_meta and not torch.equal(values.to(data.dtype), data):
             raise ValueError("a frozen weight cannot be replaced by floats this way: use load_state_dict")
         return nn.Parameter(wrap(values, None, Layout(), data.dtype), requires_grad)
@@ -298,8 +299,7 @@ def _assign_data(target: Tensor, new: Any) -> None:
         floats = new.dequantize() if isinstance(new, TransparentWeight) else new.detach()
         # As with floats, whoever kept the old `data` keeps the old values.
         data, scale = (each.to(floats.device, copy=True) for each in target.parts())
-        if target.fp8_layout.has_padded_rows(target.fp8_data):
-            data = target.fp8_layout.with_padded_rows(data)
+        data = target.fp8_layout.for_kernels(data)
         kept = target.like(data, scale)
         kept.writable = target.writable
         kept.store(floats)

@@ -3,7 +3,7 @@
 import torch
 from einops import rearrange, reduce, repeat
 
-from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, ceil_div, scale_block_stride
+from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, ceil_div, scale_block_stride, with_padded_rows
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, scales_along, weight_scale_rows
 
 FP8_MAX = 448.0
@@ -61,7 +61,8 @@ def quantize(x: torch.Tensor, recipe: Recipe = DEFAULT) -> tuple[torch.Tensor, t
 
 
 def quantize_weight(weight: torch.Tensor, recipe: Recipe = DEFAULT) -> tuple[torch.Tensor, torch.Tensor]:
-    return cast(weight, weight_scale_rows(recipe), recipe)
+    values, scale = cast(weight, weight_scale_rows(recipe), recipe)
+    return with_padded_rows(values), scale
 
 
 def quantize_columns(

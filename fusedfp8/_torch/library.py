@@ -8,7 +8,7 @@ import torch
 from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 
-from .._base.blocks import FP8, empty_transposed_copy
+from .._base.blocks import FP8, empty_transposed_copy, with_padded_rows
 from .._base.call import LinearCall
 from .._base.moe_call import MoECall
 from .._base.outputs import DeclaredOutputs, Outputs, empty_outputs
@@ -69,7 +69,7 @@ def _fake_quantize(x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
 def _fake_quantize_weight(weight: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     check_quantize_weight(weight)
     scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
-    return weight.new_empty(weight.shape, dtype=FP8), scale
+    return with_padded_rows(weight.new_empty(weight.shape, dtype=FP8)), scale
 
 
 def _define_through(schema: str, adapt: Callable[..., Any], run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
