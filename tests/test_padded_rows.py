@@ -13,6 +13,7 @@ import safetensors.torch
 import tiny_models
 import torch
 import torch.distributed.checkpoint as dcp
+from accelerate.utils import set_module_tensor_to_device
 from oracle import assert_same_bits, pickled
 from tiny_models import RAGGED, logits
 
@@ -222,6 +223,7 @@ def test_a_write_reaches_a_weight_that_is_an_inference_tensor(layer):
     with torch.inference_mode():
         other, new = loaded(layer, assign=True), random_values(layer.bias.device)
         other.state_dict()["weight"].copy_(new)
+        assert has_bytes(torch.nn.Parameter(other.state_dict()["weight"], requires_grad=False), new)
     assert has_bytes(stored(other), new) and has_bytes(other.state_dict()["weight"], new)
 
 
@@ -322,8 +324,10 @@ def test_the_state_dict_loads_and_leaves_no_copy_in_a_module(layer, assign, infe
 
 def test_a_parameter_made_of_the_entry_is_the_padded_weight(layer):
     entry, address, kind = layer.state_dict()["weight"], stored(layer).data_ptr(), type(layer.weight)
-    layer.weight = kind(entry, requires_grad=False)  # as accelerate rebuilds one
+    set_module_tensor_to_device(layer, "weight", entry.device, entry)  # which writes to `_parameters` itself
     assert type(layer.weight) is kind and type(stored(layer)) is torch.Tensor and stored(layer).data_ptr() == address
+    parameter = torch.nn.Parameter(entry, requires_grad=False)
+    assert type(parameter) is torch.nn.Parameter and parameter.data_ptr() == address and type(entry) is MirroredCopy
 
 
 @pytest.mark.parametrize("build", [tiny_models.frozen, tiny_models.transparent])

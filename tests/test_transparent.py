@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe
+from fusedfp8._base.blocks import has_padded_rows
+from fusedfp8._modules.copies import MirroredCopy
 
 N, K = 320, 384
 BF16 = torch.bfloat16
@@ -46,7 +48,9 @@ def x(device):
 def test_it_looks_like_the_float_model_and_stores_the_raw_one(kind, sizes, device):
     model, raw = transparent(kind, **sizes).to(device), frozen(kind, **sizes).to(device)
     assert_same_state(model.state_dict(), raw.state_dict())
-    assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
+    kinds = {key: type(each) for key, each in model.state_dict().items()}
+    padded = {key for key, each in raw.named_parameters() if each.dtype == FP8 and has_padded_rows(each)}
+    assert kinds == {key: MirroredCopy if key in padded else torch.Tensor for key in kinds}
     assert torch.equal(logits(model), logits(raw))
     assert all(isinstance(each, nn.Parameter) and each.dtype == BF16 for each in model.parameters())
     assert model.get_memory_footprint() <= raw.get_memory_footprint()

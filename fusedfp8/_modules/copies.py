@@ -28,7 +28,7 @@ class MirroredCopy(Tensor):
         args, kwargs = tree_map_only(cls, lambda each: each.plain, (args, kwargs or {}))
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
         # Neither kind of op reliably counts its writes.
-        is_collective = getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
+        is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
         may_write = is_collective or (name.startswith("_foreach_") and name.endswith("_"))
         with _LOCK:
             for each in () if name in READ_NO_VALUES else given:
@@ -57,6 +57,15 @@ class MirroredCopy(Tensor):
 
     def __copy__(self) -> Tensor:
         return self.detach()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`nn.Parameter(copy)` marks a new view so. That becomes a plain parameter, as a module needs no mirror."""
+        if name != "_is_param":
+            return super().__setattr__(name, value)
+        values, requires_grad = without_mirror(self), self.requires_grad
+        vars(self).clear()
+        self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+        self.data, self.requires_grad = values, requires_grad
 
 
 @torch.inference_mode(False)

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import DEFAULT, Recipe
-from .copies import MirroredCopy, mirrored_copy, without_mirror
+from .copies import mirrored_copy
 from .forms import is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
 from .reload import Reload
@@ -215,12 +215,6 @@ class Freezable(nn.Module):
             if part.fp8_scale is None or part.is_meta:
                 part.fp8_scale = self._buffers[name + SCALE_SUFFIX]
             self._buffers[name + SCALE_SUFFIX] = part.fp8_scale
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """An assignment to a parameter comes here. One made of a state dict's copy would be refreshed on every call."""
-        if isinstance(param, MirroredCopy):
-            param = nn.Parameter(without_mirror(param), param.requires_grad)
-        super().register_parameter(name, param)
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
         """An assignment to a buffer comes here."""
