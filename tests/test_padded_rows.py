@@ -325,6 +325,8 @@ def test_the_state_dict_loads_and_leaves_no_copy_in_a_module(layer, assign, infe
 def test_a_parameter_made_of_the_entry_is_the_padded_weight(layer):
     entry, address, kind = layer.state_dict()["weight"], stored(layer).data_ptr(), type(layer.weight)
     set_module_tensor_to_device(layer, "weight", entry.device, entry)  # which writes to `_parameters` itself
+    assert type(layer.weight) is kind and type(stored(layer)) is torch.Tensor and has_bytes(stored(layer), entry)
+    layer.weight = kind(entry, requires_grad=False)
     assert type(layer.weight) is kind and type(stored(layer)) is torch.Tensor and stored(layer).data_ptr() == address
     parameter = torch.nn.Parameter(entry, requires_grad=False)
     assert type(parameter) is torch.nn.Parameter and parameter.data_ptr() == address and type(entry) is MirroredCopy

@@ -43,9 +43,10 @@ class MirroredCopy(Tensor):
                         each.weight.copy_(each.whole)
 
         def mirror_if_view(tensor: Tensor) -> Tensor:
-            views = (_mirror(tensor, of.whole, of.weight) for of in given if torch._C._is_alias_of(tensor, of.whole))
-            same = [each for each in given if each.plain is tensor]
-            return same[0] if same else next(views, tensor)
+            bases = [each for each in given if torch._C._is_alias_of(tensor, each.whole)]  # type: ignore[attr-defined]
+            if same := [each for each in given if each.plain is tensor]:
+                return same[0]
+            return _mirror(tensor, bases[0].whole, bases[0].weight) if bases else tensor
 
         return tree_map_only(Tensor, mirror_if_view, result)
 
