@@ -87,6 +87,15 @@ def test_a_model_is_covered_as_it_is_and_left_unchanged(stub_compiler, dtype):
     assert torch.equal(model(x), before)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("autograd", [False, True])
+def test_a_forward_pass_is_covered_with_or_without_autograd(stub_compiler, training, autograd):
+    model = nn.Sequential(nn.LayerNorm(K), FusedFP8MLP(K, 256).freeze().requires_grad_(False), FusedFP8MLP(K, 128))
+    precompile(model, training=training)
+    with torch.set_grad_enabled(autograd):
+        assert_needs_no_compile(lambda: model(torch.ones(1, K)))
+
+
 def test_a_model_under_autocast_is_covered(stub_compiler):
     model = nn.Sequential(FusedFP8MLP(K, 256), FusedFP8Linear(K, N))
     precompile(model, out_dtype=BF16)

@@ -85,7 +85,8 @@ def precompile(
         ops = as_list("prologue", prologue), as_list("epilogue", epilogue)
         for shape in _checked_shapes(layers):
             described = shape, dtype, weight_dtype, out_dtype, bias, *ops, accumulate, masked, recipe_for(recipe)
-            recorder.record(*call_on_meta(*described))
+            run, x = call_on_meta(*described)
+            recorder.record(torch.no_grad()(run) if accumulate and not training else run, x)
 
     compiled = compile_all(recorded_kernels(recorder, dtype), workers=workers, progress=progress)
     return Precompiled(len(compiled), sum(compiled))

@@ -53,18 +53,19 @@ class Recorder(TorchDispatchMode):
 
     def record(self, run: Callable[[Tokens], Tokens], x: Tokens, autocast: torch.dtype | None = None) -> None:
         """Autocast does not work on meta, so its dtype is written into the problems afterwards."""
-        # A first layer's input needs no gradient, which changes the weight gradient's kernel.
-        for x_needs_gradient in (False, True)[: 1 + self.training]:
+        # Under autograd a forward kernel may keep its sums, even if no backward pass follows. A first layer's input
+        # needs no gradient, which changes the weight gradient's kernel.
+        for autograd, x_needs_gradient in (False, False), (True, False), (True, True):
             floats = x.dequantize().bfloat16() if isinstance(x, FP8Tensor) else x
             floats = floats.detach().requires_grad_(x_needs_gradient)
             if isinstance(x, FP8Tensor):
                 x._anchor = floats
-            with self, torch.set_grad_enabled(self.training):
+            with self, torch.set_grad_enabled(autograd):
                 first, out = len(self.problems), run(x if isinstance(x, FP8Tensor) else floats)
                 if autocast and len(self.problems) > first:
                     self.problems[-1] = replace(self.problems[-1], out_dtype=autocast)
                 first, out = len(self.problems), out.dequantize() if isinstance(out, FP8Tensor) else out
-                if out.requires_grad:
+                if self.training and out.requires_grad:
                     out.sum().backward()
             if autocast:
                 self.problems[first:] = [
@@ -80,8 +81,7 @@ class Recorder(TorchDispatchMode):
             self._record(library.GEMMS[op](*args))
         elif is_layer:
             layer = Layer.of(schemas.moe_call(*args), op is expert_ops.moe_keeping)
-            inference = layer._replace(first=replace(layer.first, keeps_sums=False))
-            self.problems += layer.first, *inference[:2], *inference.for_few_tokens()
+            self.problems += *layer[:2], *layer.for_few_tokens()
             self.casts += layer.small_kernels()
         elif op is expert_ops.weight_gradient:
             dy, _, x, _, offsets, dtype, recipe = args
