@@ -21,6 +21,7 @@ from fusedfp8._kernels.source import (
     cast_columns_source,
     combine_source,
     gemm_source,
+    place_source,
     quantize_source,
     sort_source,
     swiglu_gradient_source,
@@ -41,6 +42,7 @@ PROBLEMS = {
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
     "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
     "moe_gate_up": Problem(4096, 7168, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=32, gathered=True),
+    "moe_placed": Problem(4096, 7168, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=32),
     "moe_keeping": Problem(1536, 2048, FP8, BF16, FP8, NORM_AND_GATE[1:], experts=128, gathered=True, keeps_sums=True),
     "moe_few_gate_up": Problem(512, 6144, out_dtype=FP8, ops=NORM_AND_GATE[1:], experts=256, shares_tokens=True),
     "moe_few_down": Problem(6144, 256, FP8, experts=256, combines=True),
@@ -96,7 +98,8 @@ def test_a_transposed_copy_has_no_spill():
 
 
 def test_the_routing_kernels_have_no_spill():
-    for source in (sort_source(256), combine_source(BF16, torch.float32, 7168), combine_source(BF16, BF16, 133)):
+    sums = combine_source(BF16, torch.float32, 7168), combine_source(BF16, BF16, 133)
+    for source in (sort_source(256), place_source(BF16, 7168, Recipe()), *sums):
         assert_compiles_cleanly(source)
     for recipe in (None, Recipe()):
         assert_compiles_cleanly(swiglu_gradient_source(768, recipe))

@@ -12,6 +12,7 @@ from oracle import FP8, assert_same_bits
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, epilogues, linear, moe
 from fusedfp8._kernels.config import legal_configs, splits_of
+from fusedfp8._kernels.expert_steps import LEAST_PLACED_HEIGHT
 from fusedfp8._kernels.problem import Problem
 
 E, H, INTERMEDIATE, TOP_K = 6, 400, 208, 3
@@ -129,6 +130,21 @@ def test_any_routing(device, weights, routing, tokens):
     expected = expert_by_expert(x, *weights, ids, scores)
     assert expected.isfinite().all()
     assert_same_bits(moe(x, *map(fusedfp8.quantize_weight, weights), ids, scores), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize(("dtype", "hidden", "top_k"), [(torch.bfloat16, 400, 3), (torch.float32, 133, 11)])
+def test_tall_experts_place_many_tokens(routing, dtype, hidden, top_k):
+    width, tokens = LEAST_PLACED_HEIGHT // 2, 701
+    weights = oracle.stack(E, 2 * width, hidden, "cuda"), oracle.stack(E, hidden, width, "cuda")
+    x, frozen = oracle.tokens(tokens, hidden, "cuda", dtype), [fusedfp8.quantize_weight(each) for each in weights]
+    scores = torch.rand(tokens, top_k, device="cuda")
+    ids = ROUTINGS[routing](torch.randint_like(scores, E).long())
+    expected = expert_by_expert(x, *weights, ids, scores)
+    oracle.poison_free_memory()
+    assert_same_bits(moe(x, *frozen, ids, scores), expected)
+    assert any("place" in name for name in gpu_activity(lambda: moe(x, *frozen, ids, scores)))
 
 
 @pytest.mark.parametrize(("dtype", "hidden", "top_k"), [(torch.float16, 264, 11), (torch.float32, 133, 1)])

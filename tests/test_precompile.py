@@ -204,6 +204,16 @@ def test_every_launch_of_an_expert_layer_is_covered(stub_compiler, frozen, autoc
     assert [call.args[0].name for call in load.call_args_list if not is_cached(call.args[0])] == []
 
 
+def test_tall_experts_are_covered(stub_compiler):
+    layer = fusedfp8.FusedFP8Experts(2, 128, 1536, dtype=BF16).freeze()
+    precompile(layer)
+    with fake_driver.installed() as fake, mock.patch.object(driver, "load", wraps=driver.load) as load:
+        for m in 40, 600:
+            layer(torch.zeros(m, 128, dtype=BF16), torch.zeros(m, 2, dtype=torch.int64), torch.ones(m, 2))
+    assert sum("place" in launch.name for launch in fake.launches) == 1
+    assert [call.args[0].name for call in load.call_args_list if not is_cached(call.args[0])] == []
+
+
 def test_stacks_are_covered(stub_compiler):
     w, x, bounds = fusedfp8.quantize_weight(torch.zeros(4, N, K)), torch.zeros(4, 1, K, dtype=BF16), torch.arange(4)
     precompile([(4, N, K)], bias=True)

@@ -51,6 +51,10 @@ class Routing(ctypes.Structure):
     _fields_ = (("ids", Integers), *_fields(c_void_p, "offsets sources positions"), *_fields(c_int, "choices top_k"))
 
 
+class Placement(ctypes.Structure):
+    _fields_ = (("matrix", Matrix), ("positions", c_void_p), ("top_k", c_int))
+
+
 class Combination(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "rows weights positions out"), ("top_k", c_int))
 

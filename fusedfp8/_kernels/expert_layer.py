@@ -9,9 +9,22 @@ from .._base.moe_call import Kept, MoECall
 from .._jit import driver
 from . import counters
 from .addressing import locate_rows, locate_scales
-from .expert_steps import FEW_TOKENS, MOST_CHOICES_OF_FEW, Addresses, FewTokens, Layer, Located, Sorted, Step, Way
+from .expert_steps import (
+    FEW_TOKENS,
+    LEAST_PLACED_ROWS,
+    MOST_CHOICES_OF_FEW,
+    Addresses,
+    FewTokens,
+    Layer,
+    Located,
+    Placed,
+    Sorted,
+    Step,
+    Way,
+)
 from .launcher import REMEMBERED_LAUNCHES
 from .operands import REMEMBERED, op_operand, op_operands, operand_kinds
+from .problem import Problem
 
 
 class ExpertLayer:
@@ -51,13 +64,17 @@ class ExpertLayer:
             driver.launch(kernel, grid, stream, parameters)
         return out
 
-    def _way(self, has_few_tokens: bool) -> Way:
-        if has_few_tokens:
-            return FewTokens(self.layer, self.layer.for_few_tokens(), self.device)
-        return Sorted(self.layer, self.layer[:2], self.device)
+    def _way(self, kind: type[Way], problems: tuple[Problem, ...]) -> Way:
+        return kind(self.layer, problems, self.device)
 
     def _plan(self, tokens: int, top_k: int) -> tuple[Way, int]:
-        way = self.way(tokens <= FEW_TOKENS and top_k <= MOST_CHOICES_OF_FEW and bool(self.layer.for_few_tokens()))
+        layer = self.layer
+        if tokens <= FEW_TOKENS and top_k <= MOST_CHOICES_OF_FEW and (problems := layer.for_few_tokens()):
+            way = self.way(FewTokens, problems)
+        elif tokens * top_k >= LEAST_PLACED_ROWS * layer.first.experts and (problems := layer.for_placed_tokens()):
+            way = self.way(Placed, problems)
+        else:
+            way = self.way(Sorted, layer[:2])
         return way, way.starts(tokens, top_k)[-1]
 
     @staticmethod

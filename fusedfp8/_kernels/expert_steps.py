@@ -1,4 +1,4 @@
-"""The two ways to run an expert layer, each as a list of launches whose parameters are finished."""
+"""The three ways to run an expert layer, each as a list of launches whose parameters are finished."""
 
 import ctypes
 import functools
@@ -23,9 +23,12 @@ from .operands import Rows, Scales, product_argument, tokens_argument, weight_ar
 from .parameters import NO_TRAINING, after_matrices, one_struct
 from .problem import Problem
 from .quantize import token_cast_grid
-from .source import combine_source, quantize_source, sort_source
+from .source import combine_source, place_source, quantize_source, sort_source
 
 FEW_TOKENS, MOST_CHOICES_OF_FEW = 8, 32  # the narrowest tile; for each token, a warp's lanes
+# A row is gathered again for each tile across the weight, but placed only once. That pays where the weight is tall,
+# and where an expert has enough rows that reading its weight is not what takes the time.
+LEAST_PLACED_HEIGHT, LEAST_PLACED_ROWS = 3072, 256
 
 Located = tuple[Rows, Scales | None]
 Step = tuple[driver.Handle, driver.Grid, Any]  # a kernel, its grid and its parameters
@@ -74,15 +77,27 @@ class Layer(NamedTuple):
             return ()
         return replace(first, x_dtype=self.x_dtype, gathered=False, shares_tokens=True), replace(second, combines=True)
 
+    def for_placed_tokens(self) -> tuple[Problem, ...]:
+        """Its GEMMs, if it has that way. Beside a weight's cast, or kept sums, it gains nothing."""
+        first = self.first
+        if self.x_dtype == FP8 or first.weight_dtype != FP8 or first.keeps_sums or not has_plain_blocks(first.recipe):
+            return ()
+        return (replace(first, gathered=False), self.second) if first.n >= LEAST_PLACED_HEIGHT else ()
+
     def small_kernels(self) -> Iterator[Program]:
         """For routing weights of any dtype."""
         yield sort_source(self.first.experts)
         yield from (combine_source(self.second.out_dtype, dtype, self.second.n) for dtype in FLOAT_DTYPES)
         if self.x_dtype != FP8:
             yield self.token_cast()
+        if self.for_placed_tokens():
+            yield self.placing_cast()
 
     def token_cast(self) -> Program:
         return quantize_source(self.x_dtype, self.first.k, 1, self.first.recipe, beside_sort=True)
+
+    def placing_cast(self) -> Program:
+        return place_source(self.x_dtype, self.first.k, self.first.recipe)
 
 
 class Way:
@@ -178,7 +193,7 @@ class Sorted(Way):
     def starts(self, tokens: int, top_k: int) -> list[int]:
         rows, first = tokens * top_k, self.layer.first
         lasting = _starts(*self._inner_sizes(rows), 4 * self.experts, 4 * rows, 4 * rows)
-        to_cast = 0 if self.layer.x_dtype == FP8 else tokens
+        to_cast = 0 if self.layer.x_dtype == FP8 else self._cast_rows(tokens, top_k)
         cast = to_cast * round_up(self.hidden, ROW_ALIGNMENT), 4 * first.k_scales * scale_block_stride(to_cast)
         for_first = _starts(*cast, self.first.launch_for(rows).workspace_bytes)
         for_second = _starts(self._row_bytes(rows), self.second.launch_for(rows).workspace_bytes)
@@ -198,18 +213,36 @@ class Sorted(Way):
         x = at.x
         if layer.x_dtype != FP8:
             (floats, float_stride), value_stride = x[0], round_up(self.hidden, ROW_ALIGNMENT)
-            matrix = Matrix(floats, shared, x_scales, float_stride, value_stride, 1, scale_block_stride(tokens), tokens)
-            x = (shared, value_stride), (x_scales, 1, scale_block_stride(tokens))
-            cast = layer.token_cast()
-            steps.append(small(cast, token_cast_grid(tokens, layer.first.k_scales, layer.first.recipe), matrix))
+            scale_stride = scale_block_stride(self._cast_rows(tokens, top_k))
+            matrix = Matrix(floats, shared, x_scales, float_stride, value_stride, 1, scale_stride, tokens)
+            x = (shared, value_stride), (x_scales, 1, scale_stride)
+            steps.append(small(*self._cast(matrix, positions, top_k)))
 
         launches = self.first.launch_for(rows), self.second.launch_for(rows)
-        gathered = tokens_argument(launches[0], rows, *x, sources, 0)
+        x_argument = tokens_argument(launches[0], rows, *x, sources if self.first.problem.gathered else 0, 0)
         expert_rows, workspaces = ExpertRows(Integers(offsets)), (first_workspace, second_workspace)
-        steps += self._gemms(launches, rows, gathered, (values, scales, shared), workspaces, expert_rows, at)
+        steps += self._gemms(launches, rows, x_argument, (values, scales, shared), workspaces, expert_rows, at)
         combine = combine_source(layer.second.out_dtype, layer.weights_dtype, self.hidden)
         combination = arguments.Combination(shared, at.weights, positions, at.out, top_k)
         return [*steps, small(combine, routing.combine_grid(tokens, self.hidden), combination)]
+
+    def _cast_rows(self, tokens: int, top_k: int) -> int:
+        return tokens
+
+    def _cast(self, matrix: Matrix, positions: int, top_k: int) -> tuple[Program, driver.Grid, ctypes.Structure]:
+        first = self.layer.first
+        return self.layer.token_cast(), token_cast_grid(matrix.rows, first.k_scales, first.recipe), matrix
+
+
+class Placed(Sorted):
+    """The cast stores a token in the row of each of its choices, so the first GEMM need not gather."""
+
+    def _cast_rows(self, tokens: int, top_k: int) -> int:
+        return tokens * top_k
+
+    def _cast(self, matrix: Matrix, positions: int, top_k: int) -> tuple[Program, driver.Grid, ctypes.Structure]:
+        grid = routing.place_grid(matrix.rows * self.layer.first.k_scales)
+        return self.layer.placing_cast(), grid, arguments.Placement(matrix, positions, top_k)
 
 
 def _small_step(device: int, program: Program, grid: driver.Grid, parameter: ctypes.Structure) -> Step:

@@ -10,6 +10,7 @@ from . import arguments
 from .source import combine_source, swiglu_gradient_source
 
 SORT_THREADS, COMBINE_THREADS, GRADIENT_WARPS = 1024, 128, 4
+PLACE_THREADS, BLOCK_LANES = 128, 8
 # Each CTA of the sort reads every id, so more of them would only crowd L2.
 MOST_SORT_CTAS = 32
 LEAST_SORT_SHARE = 256  # choices; a CTA's warps place theirs one after another
@@ -17,6 +18,10 @@ LEAST_SORT_SHARE = 256  # choices; a CTA's warps place theirs one after another
 
 def sort_grid(choices: int) -> Grid:
     return Grid((min(MOST_SORT_CTAS, ceil_div(choices, LEAST_SORT_SHARE)), 1), SORT_THREADS)
+
+
+def place_grid(row_blocks: int) -> Grid:
+    return Grid((ceil_div(row_blocks * BLOCK_LANES, PLACE_THREADS), 1), PLACE_THREADS)
 
 
 def combine_grid(tokens: int, width: int) -> Grid:

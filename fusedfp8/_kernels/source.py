@@ -187,6 +187,12 @@ def sort_source(experts: int) -> Program:
 
 
 @functools.lru_cache(1024)
+def place_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Program:
+    operand = Operand(dtype, Source.SHARED_PASS, width, 1)
+    return render("place.cu.j2", f"fusedfp8_place_k{width}", operand=operand, recipe=recipe)
+
+
+@functools.lru_cache(1024)
 def combine_source(dtype: torch.dtype, weight_dtype: torch.dtype, width: int) -> Program:
     types = {"type": CUDA_TYPES[dtype], "weight_type": CUDA_TYPES[weight_dtype]}
     return render("routing.cu.j2", f"fusedfp8_combine_n{width}", width=width, **types)

@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):
             self._record(library.GEMMS[op](*args))
         elif is_layer:
             layer = Layer.of(schemas.moe_call(*args), op is expert_ops.moe_keeping)
-            self.problems += *layer[:2], *layer.for_few_tokens()
+            self.problems += *layer[:2], *layer.for_few_tokens(), *layer.for_placed_tokens()
             self.casts += layer.small_kernels()
         elif op is expert_ops.weight_gradient:
             dy, _, x, _, offsets, dtype, recipe = args
