@@ -39,6 +39,7 @@ PROBLEMS = {
     "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
     "residual": Problem(4096, 4096, ops=(TypedOp(epilogues.bias, (BF16,)), TypedOp(epilogues.residual, (BF16,)))),
     "long_k": Problem(512, 131072),
+    "short_k": Problem(6144, 256, FP8, experts=256),
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
     "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
     "moe_gate_up": Problem(4096, 7168, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=32, gathered=True),

@@ -153,7 +153,8 @@ template <class G, class Consumers> struct Mainloop {
     DEVICE static void promote(Fragment& sum, const Fragment& product, const Scales& scales) {
         UNROLL for (int i = 0; i < Sums::ELEMENTS; ++i)
             sum[i] = G::WHOLE_ROWS ? sum[i] + product[i] : fmaf(product[i], scales.of(i), sum[i]);
-        if (G::WHOLE_ROWS) pin(sum);  // or the compiler puts the additions off, and runs out of registers
+        // Or the compiler puts the additions off, and runs out of registers. A short loop is unrolled whole.
+        if (G::WHOLE_ROWS || (G::MMA_N == 192 && G::Tokens::K <= 4 * BLOCK)) pin(sum);
     }
 
     // Scales that cover whole rows follow the tile in a stage of their own.
