@@ -9,7 +9,7 @@ from typing import TypeVar
 from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
 from .cost import predict
-from .problem import Problem
+from .problem import Grouping, Problem
 from .tiling import Tiling, tile
 
 MENU_SIZE = 11
@@ -18,6 +18,8 @@ WORTH_A_KERNEL = 0.005  # the least that it must save, as a share of one token c
 MENU_SMS = 132
 # Small batches come in round sizes. Larger ones are spread finely, since their best tile follows the last wave.
 MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, *(round(2 ** (step / 3)) for step in range(22, 37)), 8192, 65536)
+# Experts share the rows out, so their best tile still changes at counts where a dense layer's has settled.
+MORE_EXPERT_ROWS = tuple(round(2 ** (step / 3)) for step in (37, 38, *range(40, 48)))
 # The cost model is asked at these token counts, and each answer serves the counts down to the one before.
 ASKED_TOKENS = (
     *(1, *range(8, 128, 8), *range(128, 1024, 32)),
@@ -43,7 +45,8 @@ def menu(problem: Problem) -> tuple[Config, ...]:
 @functools.cache
 def _menu(problem: Problem) -> tuple[Config, ...]:
     configs = legal_configs(problem)
-    cases = [problem.with_tokens(count) for count in MENU_TOKENS]
+    counts = (*MENU_TOKENS, *MORE_EXPERT_ROWS) if problem.grouping is Grouping.M else MENU_TOKENS
+    cases = [problem.with_tokens(count) for count in counts]
     times = [
         [min(predict(*case, each) for each in tilings(*case, [config], MENU_SMS)) for case in cases]
         for config in configs
