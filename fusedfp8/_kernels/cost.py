@@ -25,6 +25,7 @@ HALF_SM = 0.0255
 READ_AGAIN = 0.3  # a further share, which nothing hides, when swapped tiles read the same weights
 LOAD_LATENCY = 1.44  # a lap of the ring takes at least this long
 PAIR_LATENCY = 0.316  # more, when a pair must both release a stage
+PAIR_TOKENS_LATENCY = 0.35  # and more again, when its narrow tiles share tokens, and other pairs read their weights
 # Of overlapping things the slowest counts, and the others the more the lower this is. See `_slowest`.
 BLOCK_SHARPNESS = 5.7
 KERNEL_SHARPNESS = 4.04
@@ -151,11 +152,15 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))
     from_l2 = token_reads / L2_TOKEN_RATE + weight_reads / L2_WEIGHT_RATE
     multiply += (token_reads + weight_reads) / READ_POWER_RATE
-    latency = (LOAD_LATENCY + PAIR_LATENCY * bool(config.multicast)) / (
-        layout.stages + 1 - problem.recipe.block_k // BLOCK
-    )
+    latency = _lap(problem, tiling) / (layout.stages + 1 - problem.recipe.block_k // BLOCK)
     times = multiply, cast, (token_bytes + weight_bytes) / SM_RATE, busy * from_l2, latency
     return _slowest(BLOCK_SHARPNESS, *times) + ZERO_FILL_ROW * _rows_past_the_edge(problem, m, tiling)
+
+
+def _lap(problem: Problem, tiling: Tiling) -> float:
+    config = tiling.config
+    lags = config.multicast == "tokens" and config.tile_n < BLOCK and tiling.down > 1 and not problem.experts
+    return LOAD_LATENCY + PAIR_LATENCY * bool(config.multicast) + PAIR_TOKENS_LATENCY * lags
 
 
 def _rows_past_the_edge(problem: Problem, m: int, tiling: Tiling) -> float:
