@@ -126,6 +126,13 @@ def expert_layer(stored, sizes, ranks=1, rank=0, device="cpu"):
     return experts, layer
 
 
+def load_experts(layer, gate, up, down):
+    for shard_id, stack in (("w1", gate), ("w3", up), ("w2", down)):
+        parameter = layer.w2_weight if shard_id == "w2" else layer.w13_weight
+        for index, matrix in enumerate(stack):
+            parameter.weight_loader(parameter, matrix, "weight", shard_id, index)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_ranks_get_whole_blocks_of_each_expert(device, ranks):
     """With four, the last has only zeros."""
@@ -134,10 +141,7 @@ def test_ranks_get_whole_blocks_of_each_expert(device, ranks):
     x, ids, weights, total = x.to(device), ids.to(device), weights.to(device), 0
     for rank in range(ranks):
         experts, layer = expert_layer(FLOATS, (3, 128, 320), ranks, rank, device)
-        for shard_id, stack in (("w1", gate), ("w3", up), ("w2", down)):
-            parameter = layer.w2_weight if shard_id == "w2" else layer.w13_weight
-            for index, matrix in enumerate(stack):
-                parameter.weight_loader(parameter, matrix, "weight", shard_id, index)
+        load_experts(layer, gate, up, down)
         experts.check_loaded(layer)
         total += experts.apply(layer, x, ids, weights).float()
     gate, up, down = (
@@ -145,6 +149,30 @@ def test_ranks_get_whole_blocks_of_each_expert(device, ranks):
     )
     expected = fusedfp8.moe(x, torch.cat([gate, up], 1).to(x), down.to(x), ids, weights)
     assert tiny_models.distance(total, expected) < 0.01
+
+
+@pytest.mark.gpu
+@STORAGES
+@torch.no_grad()
+def test_a_captured_graph_follows_a_reload(stored):
+    dense, layer = dense_layer([whole(128)], whole(256), stored, "cuda")
+    experts, stack = expert_layer(FLOATS, (3, 128, 384), device="cuda")
+    x, ids, weights = torch.randn(6, 256).bfloat16().cuda(), torch.randint(3, (6, 2)).cuda(), torch.rand(6, 2).cuda()
+
+    def reload():
+        load(layer, stored, uneven(128, 256))
+        load_experts(stack, uneven(3, 384, 128), uneven(3, 384, 128), uneven(3, 128, 384))
+
+    def run():
+        return experts.apply(stack, dense.apply(layer, x, None), ids, weights)
+
+    reload()
+    first, graph = run(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run()
+    reload()
+    graph.replay()
+    assert torch.equal(captured, run()) and not torch.equal(captured, first)
 
 
 @pytest.mark.parametrize(
