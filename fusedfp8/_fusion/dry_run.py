@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._higher_order_ops import auto_functionalize
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes import post_grad
@@ -23,6 +24,11 @@ from .training_pass import fuse_step
 # It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
 Listener = Callable[[Summary, list[torch.Tensor]], None]
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
+# Ops that write come wrapped, which hides them from the caller's modes. Inductor's unwrapping skips meta tensors.
+_UNWRAPPED: dict[Any, Callable[..., Any]] = {
+    auto_functionalize.auto_functionalized: auto_functionalize.auto_functionalized_dense,
+    auto_functionalize.auto_functionalized_v2: auto_functionalize.auto_functionalized_v2_dense,
+}
 
 
 class _Interpreter(fx.Interpreter):
@@ -31,6 +37,9 @@ class _Interpreter(fx.Interpreter):
             arguments = _pytree.tree_leaves(self.fetch_args_kwargs_from_env(node))
             listener(node.meta[SUMMARY], [each for each in arguments if isinstance(each, torch.Tensor)])
         return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return _UNWRAPPED.get(target, target)(*args, **kwargs)
 
 
 def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
@@ -51,7 +60,6 @@ def _fuse_only(module: fx.GraphModule, example_inputs: Sequence[Any], **options:
         fuse(module.graph)
         for node in [*filter(is_only_for_its_copy, module.graph.nodes)]:
             keep_only_the_copy(node)
-        post_grad.decompose_auto_functionalized(module.graph)  # or they would not see a GEMM that writes
     return make_boxed_func(lambda *args: _Interpreter(module).run(*args))
 
 
