@@ -28,6 +28,7 @@ def cast_once(model: nn.Module) -> Iterator[None]:
     weights = _weights_to_cast(model)
     with contextlib.ExitStack() as cleanup:
         watches = {id(weight): _cast(name, weight, recipe, cleanup) for name, weight, recipe in weights}
+        _show_casts_to_compiled_graphs(model)
 
         def refuse_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             for parameter in (each for group in optimizer.param_groups for each in group["params"]):
@@ -73,6 +74,16 @@ def _cast(name: str, weight: Tensor, recipe: Recipe, cleanup: contextlib.ExitSta
     cleanup.callback(vars(weight).pop, "fp8_cast", None)
     vars(weight)["fp8_cast"] = cast
     return watch
+
+
+@_disable_dynamo
+def _show_casts_to_compiled_graphs(model: nn.Module) -> None:
+    """Dynamo may skip a parameter's guards while its module's dict is unchanged, and so keep a graph that casts."""
+    for module in model.modules():
+        if isinstance(module, (FusedFP8Linear, FusedFP8MLP)):
+            parameters = dict(module._parameters)
+            module._parameters.clear()
+            module._parameters.update(parameters)
 
 
 def sample_of(weight: Tensor) -> Tensor:
