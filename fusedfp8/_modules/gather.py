@@ -77,15 +77,22 @@ def _extend_shards(weights: dict[str, tuple[Any, str]], *_: Any) -> None:
 
 def _cast_shard(
     name: str, mesh: Any, shape: torch.Size, strides: Any, module: Freezable, policy: Any
-) -> tuple[tuple[Tensor, Tensor], str]:
+) -> tuple[tuple[Tensor, Tensor], tuple[str, Tensor]]:
     shard = local(module._parameters[name])
     # The floats that FSDP2 would have sent.
     cast = quantize_weight(shard.to(policy.param_dtype or shard.dtype), module.recipe)
-    return (cast.data.contiguous().view(torch.uint8), cast.scale.contiguous()), key_of(module.recipe)
+    scale = cast.scale.contiguous()
+    return (cast.data.contiguous().view(torch.uint8), scale), (key_of(module.recipe), scale)
 
 
 def _wrap_gathered(
-    gathered: tuple[Tensor, Tensor], recipe_key: str, dtype: torch.dtype, *, out: Tensor | None = None
+    gathered: tuple[Tensor, ...], kept: tuple[str, Tensor], dtype: torch.dtype, *, out: GatheredWeight | None = None
 ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """After the first time, FSDP2 gathers into the same memory, which `out` wraps."""
-    return (GatheredWeight(gathered[0].view(FP8), gathered[1], recipe_key, dtype), ()) if out is None else None
+    recipe_key, own_scale = kept
+    lacks_scale = len(gathered) == 1  # on a single rank, FSDP2 passes on only the first tensor
+    if out is None:
+        return GatheredWeight(gathered[0].view(FP8), own_scale if lacks_scale else gathered[1], recipe_key, dtype), ()
+    if lacks_scale:
+        out.fp8_scale.data.copy_(own_scale)
+    return None
