@@ -153,7 +153,7 @@ def main() -> None:
     axes = figure.add_subplot(xlabel="step", ylabel="training loss", yscale="log")
     for name, (losses, final) in runs.items():
         axes.plot(losses, linewidth=0.7, alpha=0.8, label=f"{name}, held-out {final:.4f}")
-        print(f"{name}: first loss {losses[0]:.4f}, held-out loss {final:.4f}")
+        print(f"{name}: first loss {losses[0]:.4f}, held-out loss {final:.6f}")
     axes.legend()
     figure.savefig(options.plot)
     for form in forms[1:]:
