@@ -87,6 +87,14 @@ struct PassPlan {
     int prefetch;       // tickets whose input is prefetched while the previous kernel ends
 };
 
+// Clusters that cast before they take tiles: see `gemm/casters.cuh`.
+struct CasterPlan {
+    u32 first;            // the place of the first, and so the number of other clusters
+    u32 tiles_before;     // that those others take by themselves, in whole waves
+    u32 turns_of_others;  // for which each of their CTAs casts too; one at the least
+    float waves_per_token_group;  // a raster group of weights lasts for one wave
+};
+
 // When the next kernel may take the room that this one leaves free. A kernel that fills half an SM invites it
 // only after its own last load, or the two would compete for memory.
 enum class NextKernel { AT_END, AT_START, AFTER_LOADS };
@@ -98,6 +106,7 @@ struct Plan {
     Divisor slices;   // clusters that divide it further
     Divisor k_parts;  // the product of those two
     PassPlan token_pass, weight_pass;
+    CasterPlan casters;
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
     NextKernel next_may_start;
     int weights_read_once;  // and so need not stay in L2
@@ -105,14 +114,16 @@ struct Plan {
     int rows_per_expert;    // masked
 };
 
-// Each of the single words has a 128-byte line to itself, so that polling does not slow the draws.
+// The tickets have a 128-byte line to themselves, so that polling does not slow the draws.
 template <int COUNT> struct PassCounters {
     u32 tickets, padding[31];
     u32 progress[COUNT];
 };
 
 struct Counters {
-    u32 departures, padding[31];  // the CTAs that are done with these counters
+    u32 arrivals;    // the clusters that have taken a place
+    u32 departures;  // the CTAs that are done with these counters
+    u32 padding[30];
     PassCounters<1216> tokens;
     PassCounters<736> weights;
     u32 slice_arrivals[640];  // see `split_k.cuh`
@@ -156,7 +167,11 @@ struct OpOperand {
     float number;
 };
 
-template <int WEIGHTS, int PRODUCTS, int OPERANDS> struct GemmArguments {
+// Of the floats that casters read: the tokens, their held operands, and each weight. An empty base takes no room.
+template <int COUNT> struct CasterMaps { TensorMap caster_maps[COUNT]; };
+template <> struct CasterMaps<0> {};
+
+template <int CASTER_MAPS, int WEIGHTS, int PRODUCTS, int OPERANDS> struct GemmArguments : CasterMaps<CASTER_MAPS> {
     Input tokens;
     Input weights[WEIGHTS];
     Product products[PRODUCTS];  // and then an operand of their shape, if it is staged

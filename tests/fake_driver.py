@@ -69,7 +69,8 @@ class FakeDriver:
 
     def check(self, arguments):
         inputs = arguments.tokens, *arguments.weights
-        for each in (*(each.map for each in (*inputs, *arguments.products)), *(each.scale_map for each in inputs)):
+        maps = *(each.map for each in (*inputs, *arguments.products)), *(each.scale_map for each in inputs)
+        for each in (*maps, *arguments.caster_maps):
             assert not each[0] or self.owns(*each[:2]), "a map leaves its allocation"
         matrices = *(each.matrix for each in (*inputs, *arguments.products)), arguments.training.transposed_copy
         addresses = [getattr(each, part) for each in matrices for part in ("floats", "values", "scales", "sources")]
@@ -91,6 +92,7 @@ def forget_arguments():
         operands.tokens_argument,
         operands._workspace_tokens,
         operands.weight_argument,
+        operands._block_map,
         operands.product_argument,
         plain_layer._plan,
         steady._shared_parts,
@@ -132,7 +134,7 @@ def installed():
         mock.patch.object(cast_apart, "sm_count", lambda _: SMS),
         mock.patch.object(torch.Tensor, "data_ptr", noted_data_ptr),
         mock.patch.object(dispatch, "is_hopper", lambda _: True),
-        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(torch.Tensor, "is_cuda", property(lambda _: True)),
         no_launchers(),
     ):
         try:

@@ -74,6 +74,7 @@ def one_of_each_family(configs):
             config.weight_source,
             config.cast_warps,
             config.ctas_per_sm,
+            config.casters,
         )
         families.setdefault(key, []).append(config)
     return list(dict.fromkeys(config for family in families.values() for config in (family[0], family[-1])))

@@ -29,6 +29,7 @@ from fusedfp8._kernels.source import (
 
 BF16 = torch.bfloat16
 NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swiglu, ())
+RESIDUAL = TypedOp(epilogues.residual, (BF16,))
 SWIGLU = flatten((), [epilogues.swiglu()]).steps()
 DERIVATIVE = (TypedOp(doubling_prologue(*derivative_of(SWIGLU).formulas), (BF16, BF16)),)
 PROBLEMS = {
@@ -36,8 +37,8 @@ PROBLEMS = {
     "float_weights": Problem(4096, 7168, weight_dtype=BF16),
     "fp8_tokens": Problem(4096, 7168, x_dtype=FP8),
     "mlp_gate_up": Problem(2 * 14336, 4096, out_dtype=FP8, ops=NORM_AND_GATE),
-    "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(TypedOp(epilogues.residual, (BF16,)),)),
-    "residual": Problem(4096, 4096, ops=(TypedOp(epilogues.bias, (BF16,)), TypedOp(epilogues.residual, (BF16,)))),
+    "mlp_down": Problem(4096, 14336, x_dtype=FP8, ops=(RESIDUAL,)),
+    "residual": Problem(4096, 4096, ops=(TypedOp(epilogues.bias, (BF16,)), RESIDUAL)),
     "long_k": Problem(512, 131072),
     "short_k": Problem(6144, 256, FP8, experts=256),
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
@@ -51,7 +52,12 @@ PROBLEMS = {
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
-    "input_gradient": Problem(7168, 4096, weight_dtype=BF16, weight_transposed=True),
+    "training_qkv": Problem(6144, 4096, BF16, BF16, joint_heights=(4096, 1024, 1024), copies_transposed=True),
+    "training_residual": Problem(4096, 4096, BF16, BF16, ops=(RESIDUAL,), copies_transposed=True),
+    "training_down": Problem(
+        4096, 14336, BF16, BF16, ops=(TypedOp(prologues.swiglu, ()), RESIDUAL), copies_transposed=True
+    ),
+    "input_gradient": Problem(7168, 4096, weight_dtype=BF16, weight_transposed=True, copies_transposed=True),
     "mlp_keeping": Problem(2 * 14336, 4096, BF16, BF16, FP8, NORM_AND_GATE, keeps_sums=True),
     "mlp_derivative": Problem(4096, 2 * 14336, weight_dtype=BF16, ops=DERIVATIVE, weight_transposed=True),
     "frozen_input_gradient": Problem(7168, 4096, weight_transposed=True),
@@ -66,7 +72,7 @@ def assert_compiles_cleanly(source):
     log = compile_source(source).log
     assert f"'{source.name}' for 'sm_90a'" in log
     if nvrtc_version() in ("13.0", "13.2"):  # which torch's default builds bring; another may allocate differently
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
     assert not re.search("serialized|Performance Loss|warning", log), log
 
 

@@ -25,7 +25,7 @@ KERNELS = {
     "tokens in stage": (FROZEN, "few_16x128_x_in_stage"),
     "weights in stage": (FLOAT, "few_32x128_x_shared_pass_w_in_stage"),
     "residual": (RESIDUAL, "many_128x128_x_shared_pass"),
-    "both ways": (DERIVATIVE, "many_128x128_x_shared_pass_w_shared_pass"),
+    "both ways": (DERIVATIVE, "many_128x128_x_shared_pass_w_shared_pass_casters"),
     "gathered": (Problem(1024, 1024, torch.float8_e4m3fn, experts=4, gathered=True), "many_128x256"),
     "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
 }
@@ -47,7 +47,13 @@ RULES = {
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
     "gathered tokens, before wgmma reads them": ("gathered", "try_wait", r"wgmma\.mma", SHARED),
-    "the stages that a cast borrowed, before TMA fills them": ("both ways", r"st\.shared\.v4", r"red\.rel", SHARED),
+    "the stages that casters borrowed, before the GEMM's TMA": ("both ways", r"st\.shared\.v4", r"wgmma\.mma", SHARED),
+    "a caster's slots, before TMA refills them": (
+        "both ways",
+        r"expect_tx\S* (bar\.\S+ )*barrier",
+        r"cp\.async",
+        SHARED,
+    ),
     "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
 }
 
@@ -61,7 +67,9 @@ def program_of(kernel):
 @functools.cache
 def instructions(kernel):
     ptx = compile_source(program_of(kernel)).ptx.decode()
-    return " ".join(re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|ldmatrix|cvt|bar|red)\.[\w.:]+", ptx))
+    return " ".join(
+        re.findall(r"\b(?:fence|mbarrier|wgmma|cp|ld|st|stmatrix|ldmatrix|cvt|bar|barrier|red)\.[\w.:]+", ptx)
+    )
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -273,6 +273,7 @@ def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake, is_mlp):
     layers = torch.nn.Linear(K, N), torch.nn.ReLU(), torch.nn.Linear(N, K)
     model = torch.nn.Sequential(*layers[: 3 if is_mlp else 1])
     fusedfp8.convert(model, freeze=True, fuse=is_mlp, min_features=0)
+    assert hasattr(model, "_unfused_class") == is_mlp
     whole, allocate = torch.empty(8, 2 * K), functools.cache(driver.empty)
     first, moved = whole[0].view(2, 1, K), whole[1].view(2, 1, K)
     others = whole[:2, None, :K], whole.view(-1)[1 : 1 + 2 * K].view(2, 1, K)  # strided, and misaligned

@@ -1,5 +1,6 @@
 """Compiled training steps of an MLP and of a Llama block, in each of their forms, with the memory that they take."""
 
+import copy
 import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ from .warming import Job
 STANDARD_STEPS = [(8192, *llama.LLAMA_8B)]
 MLP_FORMS = ("fused", "recompute", "plain", "BF16")
 MEGABYTE = 1e6
+DEPTH = 8
 SHORT_SEQUENCE = 2048
 # Inductor may sum a norm's rows and its columns in one kernel. That saves a read, but with casts in it too, the kernel
 # can take milliseconds. So the baselines are also raced without.
@@ -31,10 +33,23 @@ APART = ", sums apart"
 class Step:
     """A forward and a backward pass."""
 
-    forward: Callable[[Tensor], Tensor]
+    function: Callable[[nn.Module, Tensor], Tensor]
     module: nn.Module
     x: Tensor
     dy: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(self.module, x)
+
+    def stacked(self) -> "Step":
+        """With copies of the module in a row, as in a model. There, what each one saves counts for more."""
+
+        def in_a_row(modules: nn.Module, x: Tensor) -> Tensor:
+            for module in modules.children():
+                x = self.function(module, x)
+            return x
+
+        return Step(in_a_row, nn.ModuleList(copy.deepcopy(self.module) for _ in range(DEPTH)), self.x, self.dy)
 
     def __call__(self, _: int = 0) -> Sequence[Tensor]:
         leaf = self.x.detach().requires_grad_()
@@ -64,7 +79,7 @@ def _step(form: str, function: Callable[..., Tensor], module: nn.Module, shape: 
     options: dict[str, Any] = {"triton.mix_order_reduction": False} if form.endswith(APART) else {}
     compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
     x, dy = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    return Step(lambda leaf: compiled(module, leaf, *arguments), module, x, dy)
+    return Step(lambda layer, leaf: compiled(layer, leaf, *arguments), module, x, dy)
 
 
 def as_two_layers(mlp: FusedFP8MLP, x: Tensor, multiply: Callable[..., Any]) -> Tensor:
@@ -119,6 +134,8 @@ def _race(steps: dict[str, Step], method: Method) -> tuple[dict[str, float], dic
         for what, measure in (("saved", Step.saved_bytes), ("peak", Step.peak_bytes))
         for name, step in steps.items()
     }
+    for name in ("fused", "BF16"):
+        memory[f"peak MB of {DEPTH}, {name}"] = f"{steps[name].stacked().peak_bytes() / MEGABYTE:.0f}"
     return times, memory | {"fused error": f"{error:.1%}"}
 
 

@@ -74,7 +74,8 @@ def against_unfused(m: int, n: int, k: int, method: Method) -> Row:
         already_cast = [casts(*step) for step in steps]
         runs["casts + GEMMs"] = lambda i: gemms(casts(*steps[i]))
         runs["GEMMs alone"] = lambda i: gemms(already_cast[i])
-    times = race(runs | {"cast once": lambda i: casting_once(*steps[i])}, copies, method)
-    times["cast once"] /= MICRO_BATCHES
+    times = race(runs, copies, method)
+    # Apart, since its longer burst would leave the card slower for the next contender.
+    times["cast once"] = race({"": lambda i: casting_once(*steps[i])}, copies, method)[""] / MICRO_BATCHES
     ratios = {f"vs {name}": times[name] / times["fused"] for name in ("casts + GEMMs", "BF16") if name in times}
     return Row(m, (n, k), times, ratios)

@@ -92,6 +92,10 @@ class PassPlan(ctypes.Structure):
     )
 
 
+class CasterPlan(ctypes.Structure):
+    _fields_ = (*_fields(c_uint32, "first tiles_before turns_of_others"), ("waves_per_token_group", c_float))
+
+
 class NextKernel(enum.IntEnum):
     AT_END = 0
     AT_START = 1
@@ -103,6 +107,7 @@ class Plan(ctypes.Structure):
         ("tiles", Raster),
         *_fields(Divisor, "split slices k_parts"),
         *_fields(PassPlan, "token_pass weight_pass"),
+        ("casters", CasterPlan),
         *_fields(c_int, "prefetch_blocks next_may_start weights_read_once k rows_per_expert"),
         ("alignment", c_void_p * 0),  # for the pointer that follows
     )
@@ -135,14 +140,14 @@ class OpOperand(ctypes.Structure):
 
 class Counters(ctypes.Structure):
     _fields_ = (
-        ("departures", c_uint32 * 32),
+        ("arrivals_and_departures", c_uint32 * 32),
         *((name, c_uint32 * (32 + count)) for name, count in PASS_COUNTERS.items()),
         ("slice_arrivals", c_uint32 * SLICE_COUNTERS),
     )
 
 
 @functools.cache
-def gemm_arguments(weights: int, products: int, operands: int) -> type[ctypes.Structure]:
+def gemm_arguments(caster_maps: int, weights: int, products: int, operands: int) -> type[ctypes.Structure]:
     """A launch joins these parts in this order."""
     tensor_map = ctypes.c_uint64 * (MAP_BYTES // 8)
 
@@ -156,6 +161,7 @@ def gemm_arguments(weights: int, products: int, operands: int) -> type[ctypes.St
 
     class Arguments(ctypes.Structure):
         _fields_ = (
+            ("caster_maps", tensor_map * caster_maps),
             ("tokens", MappedInput),
             ("weights", MappedInput * weights),
             ("products", MappedProduct * products),

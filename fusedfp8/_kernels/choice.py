@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from .._base.blocks import FP8
 from .config import Config, legal_configs, splits_of
-from .cost import predict
+from .cost import predict, predict_transposed_copy
 from .problem import Grouping, Problem
 from .tiling import Tiling, tile
 
@@ -39,12 +39,24 @@ def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, ma
 
 def menu(problem: Problem) -> tuple[Config, ...]:
     """Every kernel that the problem can need: the few that lose the least time, in ratio, over all token counts."""
-    return _menu(problem.as_compiled)
+    return (*_menu(problem.as_compiled), *_optional_casters(problem.as_compiled))
+
+
+def _has_optional_casters(problem: Problem, config: Config) -> bool:
+    return config.casters and not problem.casts_both_ways
+
+
+@functools.cache
+def _optional_casters(problem: Problem) -> list[Config]:
+    """One at the most. They only replace an unsplit choice, which has the same bits."""
+    configs = [config for config in legal_configs(problem) if _has_optional_casters(problem, config)]
+    options = tilings(problem, MENU_TOKENS[-1], configs, MENU_SMS)
+    return [min(options, key=lambda each: predict(problem, MENU_TOKENS[-1], each)).config] if options else []
 
 
 @functools.cache
 def _menu(problem: Problem) -> tuple[Config, ...]:
-    configs = legal_configs(problem)
+    configs = [config for config in legal_configs(problem) if not _has_optional_casters(problem, config)]
     counts = (*MENU_TOKENS, *MORE_EXPERT_ROWS) if problem.grouping is Grouping.M else MENU_TOKENS
     cases = [problem.with_tokens(count) for count in counts]
     times = [
@@ -78,13 +90,18 @@ def _menu(problem: Problem) -> tuple[Config, ...]:
 
 def cheapest(problem: Problem, tokens: int, sms: int, batch_invariant: bool) -> tuple[Tiling, float]:
     """And its predicted time."""
-    configs, (problem, m) = menu(problem), problem.with_tokens(tokens)
+    configs, casters = _menu(problem.as_compiled), _optional_casters(problem.as_compiled)
+    problem, m = problem.with_tokens(tokens)
     options = tilings(problem, m, configs, sms, may_split=False)
     # Without a split every kernel adds the blocks of K in the same order, and so gives the same bits.
     if not batch_invariant:
         options = tilings(problem, m, configs, sms) if min(each.waves for each in options) <= 2 else options
     time, index = min((predict(problem, m, option), index) for index, option in enumerate(options))
-    return options[index], time
+    best = options[index]
+    for option in tilings(problem, m, casters if best.split == 1 else [], sms):
+        if (its_time := predict(problem, m, option)) < time + predict_transposed_copy(problem, m, best):
+            return option, its_time
+    return best, time
 
 
 Answer = TypeVar("Answer")

@@ -7,7 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from .._base.blocks import BLOCK, FP8, round_up
+from .._base.call import MAX_WEIGHTS
 from .._base.recipe import has_plain_blocks, has_whole_rows
 from .problem import Grouping, Problem
 
@@ -22,6 +25,8 @@ SHORTEST_SLICED_PART = 4  # products; shorter ones do not pay for the trip throu
 MAX_STAGES = 16
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
+CASTER_BYTES = 224  # `ForCasters` in `shared_storage.cuh`
+EXCHANGE_BYTES = 17920  # `BlockExchange` in `both_ways.cuh`
 
 
 class Source(enum.IntEnum):
@@ -43,6 +48,7 @@ class Config(NamedTuple):
     cast_warps: int = 3
     lean_producers: bool = False  # they cast nothing, and leave their registers to the math warps
     ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
+    casters: bool = False  # some clusters cast, both ways, before they take tiles: see `gemm/casters.cuh`
 
     @property
     def mma_n(self) -> int:
@@ -77,8 +83,10 @@ class Config(NamedTuple):
         for letter, source in (("x", self.token_source), ("w", self.weight_source)):
             if source is not Source.FP8:
                 parts.append(f"{letter}_{source.name.lower()}")
+        if self.casters:
+            parts.append("casters")
         if self.cast_warps != 3:
-            parts.append(f"{self.cast_warps}_casters")
+            parts.append(f"{self.cast_warps}_cast_warps")
         if self.ctas_per_sm == 2:
             parts.append("half_sm")
         return "_".join(parts)
@@ -129,6 +137,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
 
     expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
     fixed_bytes = 4 * scale_stages * padded_scales + expert_table_bytes + (256 if problem.weight_scales_by_tma else 128)
+    fixed_bytes += CASTER_BYTES * config.casters
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     stage_bytes, most_stages = _stage_bytes(problem, config), min(MAX_STAGES, scale_stages)
 
@@ -153,6 +162,27 @@ def _stages_operand(problem: Problem, config: Config, stages: int, output_bytes:
         return False
     buffers = sum(size // buffer_bytes for size in (output_bytes, config.tile_m * BLOCK, config.tile_n * BLOCK))
     return buffers * buffer_bytes >= 2 * config.tile_m * config.tile_n and problem.k_blocks >= stages
+
+
+class CasterMaps(NamedTuple):
+    """How many matrices TMA brings for casters: see `gemm/caster_inputs.cuh`. They load the others themselves."""
+
+    tokens: int  # with a prologue's held operands
+    weights: int
+
+
+def caster_maps_of(problem: Problem, config: Config) -> CasterMaps:
+    def suits_tma(dtype: torch.dtype, width: int) -> bool:
+        return config.casters and dtype.itemsize == 2 and width % 8 == 0
+
+    tokens = weights = 0
+    if suits_tma(problem.x_dtype, problem.prologue_width):
+        tokens = 1 + len(problem.held_operands)
+    weight_width = problem.n if problem.weight_transposed else problem.k
+    if config.weight_source is Source.SHARED_PASS and suits_tma(problem.weight_dtype, weight_width):
+        # How many an input gradient stacks is known only at its launch.
+        weights = MAX_WEIGHTS if problem.weight_transposed else len(problem.heights)
+    return CasterMaps(tokens, weights)
 
 
 def scale_box(problem: Problem, config: Config) -> int:
@@ -196,9 +226,14 @@ def tile_columns(problem: Problem, config: Config) -> int:
 
 @functools.lru_cache(256)
 def legal_configs(problem: Problem) -> tuple[Config, ...]:
-    return tuple(
-        config for config in (*_many_token_configs(problem), *_few_token_configs(problem)) if _fits(problem, config)
-    )
+    configs = [*_many_token_configs(problem), *_few_token_configs(problem)]
+    if problem.casts_both_ways:
+        configs = [config._replace(casters=True) for config in configs]
+    elif problem.copies_transposed and problem.x_dtype == torch.bfloat16:  # which a cast both ways rounds to
+        # They pay only for many waves of the largest tiles.
+        largest = [each for each in configs if each.tile_m * each.tile_n == 2 * BLOCK**2 and each.multicast]
+        configs += [each._replace(casters=True) for each in largest]
+    return tuple(config for config in configs if _fits(problem, config))
 
 
 def _plain_sources(problem: Problem) -> tuple[Source, Source]:
@@ -259,12 +294,22 @@ def _has_registers(problem: Problem, config: Config) -> bool:
     return problem.weight_scales_by_tma and config.tile_n <= 160 and accumulator + product + scales <= room
 
 
+def _has_slots(problem: Problem, config: Config, layout: Layout) -> bool:
+    """For the floats of a caster's turn: `SLOTS` in `caster_inputs.cuh`."""
+    weight_bytes = problem.weight_dtype.itemsize if config.weight_source is Source.IN_STAGE else 1
+    free = layout.stages * (config.tile_m + config.tile_n * weight_bytes) * BLOCK
+    free += (0 if config.split_k else layout.output_bytes) - problem.k // problem.prologue_width * EXCHANGE_BYTES
+    return free // (2 * BLOCK**2) >= max(2, 1 + problem.gated_input + len(problem.held_operands))
+
+
 def _fits(problem: Problem, config: Config) -> bool:
     layout = layout_of(problem, config)
     # A gate needs its up block in the same tile, and an FP8 output its whole scale block.
     if (problem.gated and config.tile_n != 2 * BLOCK) or (problem.out_dtype == FP8 and config.tile_n % BLOCK):
         return False
     if layout.weight_rows_per_scale == 1 and not _has_registers(problem, config):
+        return False
+    if config.casters and not _has_slots(problem, config, layout):
         return False
     if problem.gathered and config.multicast == "tokens":
         return False

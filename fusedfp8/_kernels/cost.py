@@ -8,6 +8,7 @@ import math
 
 from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.recipe import has_whole_rows
+from .casters import POWER_REGAINED
 from .config import STRIP_ROWS, Config, Source, layout_of
 from .problem import Problem
 from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
@@ -41,7 +42,6 @@ CAST_WEIGHT_BLOCK = 0.501  # in a stage, beside the other warpgroup's product
 CAST_WEIGHT_BLOCK_SWAPPED = 0.562
 ZERO_FILL_ROW = 2.68e-05
 READ_POWER_RATE = 598e3  # reads of L2 take power from the tensor cores
-POWER_REGAINED = 0.634  # the share of idle SMs' power that raises the others' clock
 
 # The end of a tile.
 STORE = 0.705  # for each 128x128
@@ -64,6 +64,7 @@ START_CLUSTERS_CROWDED = 0.377  # if it needs every large cluster that the card 
 START_SHARED_PASS = 1.95
 START_IN_STAGE = 0.0882
 CAST_STRIP = 0.132  # what a CTA loses for each, beside its tiles or ahead of them
+COPY_STRIP = 0.24  # more, if the cast warps make a transposed copy too
 CAST_WEIGHT_RATE = 2.09e6  # the shared pass over a float weight, which little overlaps
 CAST_WEIGHT_BY_CTA = 0.438  # one block of it
 
@@ -92,6 +93,11 @@ def predict_prologue(problem: Problem, m: int, tiling: Tiling) -> float:
     return PROLOGUE_START + PROLOGUE_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
 
+def predict_transposed_copy(problem: Problem, m: int, tiling: Tiling) -> float:
+    """What it adds without casters. `predict` leaves it out, so that training splits K just as inference does."""
+    return COPY_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
+
+
 def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     config, experts = tiling.config, live_experts(problem, m)
     tiles, blocks = tiling.down * tiling.across, ceil_div(problem.k_blocks, tiling.split)
@@ -102,14 +108,17 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
         waves = max(1, tiles / tiling.clusters + 0.4)  # an uncertain count evens out the last wave
     finish = _finish(problem, tiling, rows)
     work = waves * (blocks * _block(problem, m, tiling, rows, busy) + finish)
-    if config.token_source is Source.SHARED_PASS:
+    if config.token_source is Source.SHARED_PASS and not tiling.casters:
         work += CAST_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
     weight_bytes = experts * problem.n * problem.k * problem.weight_dtype.itemsize
     start = _start(problem, tiling, rows, busy)
-    if config.weight_source is Source.SHARED_PASS:
+    if tiling.casters:
+        start += tiling.casters.time
+    elif config.weight_source is Source.SHARED_PASS:
         by_ctas = CAST_WEIGHT_BY_CTA * weight_bytes / BLOCK**2 / tiling.ctas
         start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
+    if config.weight_source is Source.SHARED_PASS:
         weight_bytes /= problem.weight_dtype.itemsize
     other_bytes = m * (problem.k * problem.x_dtype.itemsize + problem.out_width * problem.out_dtype.itemsize)
     memory = (weight_bytes * _scatter(tiling, busy) + other_bytes) / MEMORY_RATE

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._base.blocks import FP8, ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
 from .._jit import driver
-from .config import Config, Source, layout_of
+from .config import Config, Source, caster_maps_of, layout_of
 from .plan import make_plan
 from .problem import Problem
 from .source import gemm_source
@@ -40,6 +40,7 @@ class Kernel:
         """The device must be current."""
         self.problem, self.config = problem, config
         self.layout = layout_of(problem, config)
+        self.caster_maps = caster_maps_of(problem, config)
         self.threads = 32 * config.warps
         self.weight_workspace = _weight_workspace(problem, config)
         self.handle = driver.load(gemm_source(problem, config), device, self.layout.shared_bytes)

@@ -21,6 +21,7 @@ from .config import STRIP_ROWS, Config, splits_of
 from .launch import Kernel, Launch
 from .operands import (
     Rows,
+    caster_maps,
     joint_biases,
     op_operands,
     operand_kinds,
@@ -121,6 +122,10 @@ class Launcher(Planner):
         operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
         if problem.stageable_operand is not None and launch.kernel.layout.stages_operand:
             parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
+        if launch.kernel.config.casters:
+            stored = [data.mT if problem.weight_transposed else data for data, _, _ in call.weights]
+            weights = [(locate_rows(each, held), len(each)) for each in stored if launch.kernel.caster_maps.weights]
+            parts.insert(0, caster_maps(launch.kernel, m, x_rows, operands, weights))
         if problem.joint_biases:
             operands += joint_biases(call.weights, held)
         rest = after_matrices(

@@ -132,6 +132,27 @@ def staged_argument(launch: Launch, m: int, operand: OpOperand) -> bytes:
     return product_argument(launch, m, 0, (operand.data, operand.row_stride), 0, MATH_WARPS * STORE_ROWS)
 
 
+@functools.lru_cache(REMEMBERED)
+def _block_map(rows: Rows, shape: tuple[int, int]) -> bytes:
+    return matrix_map(rows[0], 2, shape, rows[1], (BLOCK, BLOCK), PLAIN)
+
+
+def caster_maps(
+    kernel: Kernel, m: int, x: Rows, operands: Sequence[OpOperand], weights: Sequence[tuple[Rows, int]]
+) -> bytes:
+    """Each weight comes with its number of rows, as it is stored."""
+    problem, counts, maps = kernel.problem, kernel.caster_maps, []
+    if counts.tokens:
+        width = problem.prologue_width
+        maps.append(_block_map(x, (m, 2 * width if problem.gated_input else width)))
+        maps += (_block_map((operands[at].data, operands[at].row_stride), (m, width)) for at in problem.held_operands)
+    if counts.weights:
+        width = problem.n if problem.weight_transposed else problem.k
+        maps += (_block_map(rows, (height, width)) for rows, height in weights)
+        maps += [NO_MAP] * (counts.weights - len(weights))
+    return b"".join(maps)
+
+
 def operand_kinds(chain: Chain) -> list[Kind | None]:
     """For each of the ops' operands; None for a number."""
     operands = (each for op, values in chain.steps() for each in zip(op.parameters, values))

@@ -4,7 +4,7 @@ import math
 
 from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.recipe import has_whole_rows
-from .arguments import PASS_COUNTERS, NextKernel, PassPlan, Plan, divisor, raster
+from .arguments import PASS_COUNTERS, CasterPlan, NextKernel, PassPlan, Plan, divisor, raster
 from .config import MATH_WARPS, STRIP_ROWS, TRANSPOSED_STRIP_ROWS, Source, unit_rows
 from .problem import Problem
 from .tiling import Tiling
@@ -15,8 +15,7 @@ PREFETCH_BYTES, PREFETCH_BYTES_WITHOUT_CAST = 16 << 10, 32 << 10
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
 LARGE_WEIGHT = 1 << 24  # elements
 TRANSPOSED_COPY_COST = 1.15  # what it multiplies a strip's time by
-BLOCKS_DOWN = 8  # that are cast both ways one after another, so that the transposed copy is written in long runs
-NO_PASS = PassPlan()
+NO_PASS, NO_CASTERS = PassPlan(), CasterPlan()
 
 
 def make_plan(
@@ -34,20 +33,37 @@ def make_plan(
     stage_bytes = config.tile_n * BLOCK * problem.weight_dtype.itemsize
     prefetch_bytes = PREFETCH_BYTES_WITHOUT_CAST if config.token_source is Source.FP8 else PREFETCH_BYTES
     prefetch_blocks = ceil_div(config.ctas_per_sm * prefetch_bytes, stage_bytes)
+    group_height = group_rows // tiling.cluster_tokens
     weights_read_once = tiling.down <= max(1, problem.experts)
     return Plan(
-        raster(tiling.down, tiling.across, group_rows // tiling.cluster_tokens),
+        raster(tiling.down, tiling.across, group_height),
         divisor(tiling.split // tiling.slices),
         divisor(tiling.slices),
         divisor(tiling.split),
         token_pass,
-        _weight_pass(problem, tiling) if config.weight_source is Source.SHARED_PASS else NO_PASS,
+        _weight_pass(problem, tiling, group_height) if config.weight_source is Source.SHARED_PASS else NO_PASS,
+        _caster_plan(tiling, group_height),
         prefetch_blocks,
         next_may_start,
         weights_read_once,
         problem.k,
         m // problem.experts if problem.masked else 0,
     )
+
+
+def _first_wave(tiling: Tiling) -> int:
+    """In clusters."""
+    return tiling.clusters - tiling.casters.clusters if tiling.casters and tiling.casters.waves else tiling.clusters
+
+
+def _caster_plan(tiling: Tiling, group_height: int) -> CasterPlan:
+    if not tiling.casters:
+        return NO_CASTERS
+    others, waves_per_group = (
+        tiling.clusters - tiling.casters.clusters,
+        group_height * tiling.across / _first_wave(tiling),
+    )
+    return CasterPlan(others, others * tiling.casters.waves, tiling.casters.turns_of_others, waves_per_group)
 
 
 def _strips_in_a_unit(problem: Problem) -> float:
@@ -63,9 +79,10 @@ def _casts_weights_first(problem: Problem, tiling: Tiling) -> bool:
 
 def _group_height(problem: Problem, tiling: Tiling) -> int:
     """In clusters' tiles. A wave that is about square reads the least memory."""
+    if tiling.casters:
+        return tiling.casters.group_height
     square = math.sqrt(tiling.clusters * tiling.cluster_columns * (1 + problem.gated) / tiling.cluster_tokens)
-    casts_tokens_meanwhile = problem.x_dtype != FP8 and not problem.casts_both_ways
-    if _casts_weights_first(problem, tiling) and casts_tokens_meanwhile:
+    if _casts_weights_first(problem, tiling) and problem.x_dtype != FP8:
         square /= 2  # then the first raster group of tokens is ready by the time they are
     if tiling.across <= 1.5 * tiling.clusters / square:
         # Rounded up, or the first wave would reach into the second group, which is cast after the whole of the first.
@@ -86,13 +103,16 @@ def _counter_shift(problem: Problem, groups: int, counters: int) -> int:
 
 def _token_pass(problem: Problem, m: int, tiling: Tiling, copies_transposed: bool) -> tuple[PassPlan, int]:
     """And the rows of a raster group, which the tiles share with it."""
-    config, counters, each = tiling.config, PASS_COUNTERS["tokens"], unit_rows(problem, 1)
+    config, counters = tiling.config, PASS_COUNTERS["tokens"]
+    each = BLOCK if config.casters else unit_rows(problem, 1)
     most_down = ceil_div(m, tiling.cluster_tokens) + problem.experts
     height = max(min(tiling.down, _group_height(problem, tiling)), ceil_div(most_down, counters))
     # Neither a tile nor a unit may straddle two raster groups.
     group_rows = round_up(height * tiling.cluster_tokens, math.lcm(STRIP_ROWS, each, tiling.cluster_tokens))
-    if problem.casts_both_ways:
-        return PassPlan(raster(ceil_div(m, BLOCK), ceil_div(problem.prologue_width, BLOCK), BLOCKS_DOWN)), group_rows
+    shift = _counter_shift(problem, ceil_div(most_down, height), counters)
+    if config.casters:
+        order = raster(ceil_div(m, each), ceil_div(problem.prologue_width, BLOCK), group_rows // each)
+        return PassPlan(order, shift), group_rows
     order = raster(ceil_div(m, each), problem.k_scales, group_rows // each)
     if problem.experts:
         m = tiling.down * tiling.cluster_tokens  # padding takes tickets too
@@ -119,13 +139,23 @@ def _token_pass(problem: Problem, m: int, tiling: Tiling, copies_transposed: boo
     # Larger draws share a fence, but leave a short pass to few warps.
     strips = units * strips_each / tiling.ctas
     batch = 4 if strips > 32 else 2 if strips > 12 else 1
-    shift = _counter_shift(problem, ceil_div(most_down, height), counters)
     return PassPlan(
         order, shift, math.ceil(batch / strips_in_a_unit), math.ceil(first_help), later_help, prefetch
     ), group_rows
 
 
-def _weight_pass(problem: Problem, tiling: Tiling) -> PassPlan:
+def _rows_of_a_wave(problem: Problem, tiling: Tiling, group_height: int) -> int | None:
+    """Of the weights, in whole tiles. None if a tile could then straddle two raster groups."""
+    tile_rows = tiling.cluster_columns * (1 + problem.gated)
+    whole = math.lcm(BLOCK, tile_rows)
+    # See `INTERLEAVES_HALVES` in `traits.cuh`.
+    if problem.out_width % BLOCK if problem.gated else any(height % whole for height in problem.heights[:-1]):
+        return None
+    wanted = ceil_div(_first_wave(tiling), group_height) * tile_rows
+    return round_up(max(wanted, ceil_div(problem.n, PASS_COUNTERS["weights"])), whole)
+
+
+def _weight_pass(problem: Problem, tiling: Tiling, group_height: int) -> PassPlan:
     counters, each = PASS_COUNTERS["weights"], unit_rows(problem, problem.weight_scale_rows)
     # The pass numbers the rows of several weights one after another, each padded to whole blocks.
     rows = sum(round_up(height, BLOCK) for height in problem.joint_heights) or problem.n
@@ -133,6 +163,10 @@ def _weight_pass(problem: Problem, tiling: Tiling) -> PassPlan:
         # A raster group is one expert's weight, or as few as there are counters for.
         group_rows = ceil_div(problem.experts, counters) * round_up(rows, BLOCK)
         groups = ceil_div(problem.experts * round_up(rows, BLOCK), group_rows)
+    elif tiling.casters:
+        everything = round_up(rows, math.lcm(BLOCK, tiling.cluster_columns))
+        group_rows = _rows_of_a_wave(problem, tiling, group_height) or everything
+        groups = ceil_div(rows, group_rows)
     else:
         # A large weight is read fastest along its rows; a small one in a single raster group, so that tiles start
         # while its last columns are cast. A tile must not straddle two groups, as a gated or a joint one could.

@@ -55,14 +55,14 @@ class Problem:
     joint_heights: tuple[int, ...] = ()  # of several weights
     joint_biases: tuple[torch.dtype | None, ...] = ()  # their biases' dtypes
     keeps_sums: bool = False  # it also stores them, as they are before the epilogue
-    copies_transposed: bool = False  # set only where `may_copy_transposed` does not hold without it
+    copies_transposed: bool = False  # x is cast along its tokens too
     shares_tokens: bool = False  # its first GEMM for a few tokens: every chosen expert multiplies them all
     combines: bool = False  # and its second, which ends with each token's weighted sum
 
     @classmethod
     def of(cls, call: LinearCall) -> "Problem":
         problem = cls._of_product(call)
-        if call.training.copies_transposed and not problem.may_copy_transposed:
+        if call.training.copies_transposed:
             problem = replace(problem, copies_transposed=True)
         return replace(problem, keeps_sums=True) if call.training.keeps_sums else problem
 
@@ -155,8 +155,7 @@ class Problem:
     @cached_property
     def stageable_operand(self) -> int | None:
         """The first epilogue operand that lies as the output does."""
-        # Beside a cast both ways, ptxas would take the main loop out of the uniform registers, and spill.
-        if self.gated or self.out_dtype.itemsize != 2 or self.casts_both_ways:
+        if self.gated or self.out_dtype.itemsize != 2:
             return None
         return next(iter(self._narrow_matrices("epilogue")), None)
 

@@ -11,7 +11,7 @@ from .._base.contract import Op
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
 from .arguments import Counters, gemm_arguments
-from .config import Config, Source, layout_of, may_slice_k
+from .config import Config, Source, caster_maps_of, layout_of, may_slice_k
 from .problem import Grouping, Problem
 
 CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
@@ -87,7 +87,7 @@ def _name(problem: Problem, config: Config) -> str:
         parts.append("input_gradient")
     if problem.grouping is Grouping.K:
         parts.append("weight_gradient")
-    flags = "gathered", "casts_both_ways", "keeps_sums", "shares_tokens", "combines"
+    flags = "gathered", "keeps_sums", "shares_tokens", "combines"
     parts += [flag for flag in flags if getattr(problem, flag)]
     sizes = {"m": problem.fixed_m, "n": "_".join(map(str, problem.heights)), "k": problem.k, "e": problem.experts}
     return "_".join([*parts, config.name, *(f"{letter}{size}" for letter, size in sizes.items() if size)])
@@ -95,7 +95,7 @@ def _name(problem: Problem, config: Config) -> str:
 
 def argument_type(problem: Problem, config: Config) -> type[ctypes.Structure]:
     products = len(problem.product_widths) + layout_of(problem, config).stages_operand
-    return gemm_arguments(len(problem.heights), products, problem.operand_count)
+    return gemm_arguments(sum(caster_maps_of(problem, config)), len(problem.heights), products, problem.operand_count)
 
 
 @functools.lru_cache(1024)
@@ -117,7 +117,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         transposed=problem.x_transposed,
         rows=problem.fixed_m,
         scales_by_tma=config.token_source is Source.SHARED_PASS or problem.grouping is Grouping.K,
-        both_ways=problem.casts_both_ways,
+        both_ways=config.casters,
     )
     weights = Operand(
         problem.weight_dtype,
@@ -139,6 +139,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         config=config,
         layout=layout,
         may_slice_k=may_slice_k(problem, config),
+        caster_maps=caster_maps_of(problem, config),
         tokens=tokens,
         weights=weights,
         types=CUDA_TYPES,

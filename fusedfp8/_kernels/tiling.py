@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._base.blocks import ceil_div
 from .arguments import SLICE_COUNTERS
+from .casters import Casters, Tiles, plan_casters
 from .config import MATH_WARPS, MAX_CLUSTER, Config, may_slice_k, tile_columns
 from .problem import Problem
 
@@ -22,7 +23,8 @@ class Tiling(NamedTuple):
     down: int  # clusters' worth of tiles
     across: int
     waves: int
-    clusters: int  # that take tiles
+    clusters: int  # that take tiles, or cast
+    casters: Casters | None
 
     @property
     def ctas(self) -> int:
@@ -51,7 +53,12 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
     waves = ceil_div(shares, resident)
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
     clusters = resident if problem.experts else ceil_div(shares, waves)
-    return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters)
+    casters = None
+    if config.casters:
+        casters = plan_casters(problem, m, Tiles(config, cluster, cluster_tokens, down, across, resident), clusters)
+        if casters.waves:
+            waves, clusters = ceil_div(shares + casters.clusters * casters.waves, resident), resident
+    return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters, casters)
 
 
 def _cluster_for(problem: Problem, config: Config, tiles: int, split: int, sms: int) -> int:

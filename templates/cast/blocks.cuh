@@ -43,6 +43,10 @@ template <class Operand, bool TRANSPOSED = Operand::TRANSPOSED> struct BlockQuar
         }
     }
 
+    DEVICE void load_staged(const StagedBlock& staged, int warp) {
+        UNROLL for (int step = 0; step < STEPS; ++step) rows[step].load_staged((const u8*)&staged, row({}, warp, step));
+    }
+
     DEVICE Magnitude amax() const {
         u32 top = rows[0].largest_word();
         UNROLL for (int step = 1; step < STEPS; ++step) top = larger_in_word<Float>(top, rows[step].largest_word());
@@ -77,6 +81,10 @@ template <class Operand> struct BlockQuarter<Operand, true> {
             patch[i].template load<READ_ONCE>(matrix, Operand::K, top(block, warp, i), left(block, warp, i));
     }
 
+    DEVICE void load_staged(const StagedBlock& staged, int warp) {
+        UNROLL for (int i = 0; i < PATCHES; ++i) patch[i].load_staged(staged, top({}, warp, i), left({}, warp, i));
+    }
+
     DEVICE Magnitude amax() const {
         Magnitude largest = 0;
         if constexpr (!SAME<typename Operand::Stored, E4M3>) {
@@ -94,14 +102,23 @@ template <class Operand> struct BlockQuarter<Operand, true> {
     }
 };
 
-// Of two blocks that share a scale, the first is read twice.
-template <class Operand> DEVICE void cast_block(const Matrix& matrix, Coord block, Warpgroup warpgroup) {
+// A weight that is only transposed keeps the scales that it has.
+template <class Operand> DEVICE void store_block_scale(const Matrix& matrix, Coord block, int warp, Scale scale) {
+    if (SAME<typename Operand::Stored, E4M3> || warp != 0 || lane_index() != 0) return;
+    float* scales = advance(matrix.scales, block.row / BLOCK, matrix.scale_row_stride);
+    scales[Operand::scale_index(block.k_block)] = scale.value;
+}
+
+// Of two blocks that share a scale, the first is read twice. `meanwhile` runs as the first loads are in flight.
+template <class Operand, class Meanwhile>
+DEVICE void cast_block(const Matrix& matrix, Coord block, Warpgroup warpgroup, Meanwhile meanwhile) {
     constexpr int SPAN = Operand::SCALE_SPAN;
     const int warp = warpgroup.warp;
     BlockQuarter<Operand> quarter;
     Magnitude amax = 0;
     NO_UNROLL for (int i = 0; i < SPAN; ++i) {
         quarter.template load<Operand::READ_ONCE && SPAN == 1>(matrix, {block.row, block.k_block + i}, warp);
+        if (i == 0) meanwhile();
         amax = max(amax, quarter.amax());
     }
     const Scale scale = Scale::of<Operand>(warpgroup.largest(amax));
@@ -109,9 +126,5 @@ template <class Operand> DEVICE void cast_block(const Matrix& matrix, Coord bloc
         quarter.store(matrix, {block.row, block.k_block + i}, warp, scale);
         if (i > 0) quarter.template load<Operand::READ_ONCE>(matrix, {block.row, block.k_block + i - 1}, warp);
     }
-    // A weight that is only transposed keeps the scales that it has.
-    if (!SAME<typename Operand::Stored, E4M3> && warp == 0 && lane_index() == 0) {
-        float* scales = advance(matrix.scales, block.row / BLOCK, matrix.scale_row_stride);
-        scales[Operand::scale_index(block.k_block)] = scale.value;
-    }
+    store_block_scale<Operand>(matrix, block, warp, scale);
 }

@@ -1,21 +1,25 @@
-// A prologue whose result a training step needs cast both ways: along its rows for one GEMM, and along its tokens for
-// the weight gradient. The prologue is usually an epilogue's derivative, and too long to run twice. So eight warps
-// hold a 128x128 block of its result, rounded to BF16, and make both casts from their registers.
+// Tokens that a training step needs cast both ways: along their rows for one GEMM, and along their columns for the
+// weight gradient. Their prologue is usually an epilogue's derivative, and too long to run twice. So eight warps hold a
+// 128x128 block of its result, rounded to BF16, and make both casts from their registers.
 //
 //   column              0        64
-//   rows  0 to  31    | warp 0 | warp 1 |    each holds a patch; they meet once, to share their rows' and columns' amax
+//   rows  0 to  31    | warp 0 | warp 1 |    each holds a patch, and each of its lanes 8x8 values
 //   rows 32 to  63    | warp 2 | warp 3 |    and so on
+//
+// The block has 256 scales, and each thread works out one.
 #pragma once
 #include "cast/transposed.cuh"
 #include "ops/operands.cuh"
 
-constexpr int BOTH_WAYS_WARPS = 8, PATCHES_DOWN = BLOCK / PATCH_ROWS, PATCHES_ACROSS = 2;
+constexpr int BOTH_WAYS_WARPS = 8, PATCHES_ACROSS = 2;
+constexpr int EIGHTS = BLOCK / 8;  // lanes that share a row of a block, or a column
 
-// What the patches of one block tell each other, in shared memory.
+// What the lanes of one block tell each other, in shared memory.
 struct BlockExchange {
-    Vector<FP32, 8> row_amax[PATCHES_ACROSS][BLOCK / 8];
-    Vector<BF16, 8> column_amax[PATCHES_DOWN][BLOCK / 8];
-    Vector<FP32, 8> column_sums[PATCHES_DOWN][BLOCK / 8];
+    enum Side { COLUMNS, ROWS };
+    Vector<BF16, 8> amax[2][EIGHTS][EIGHTS + 1];  // by side, and then by lane along it; padded against bank conflicts
+    Vector<FP32, 8> column_sums[EIGHTS][EIGHTS];
+    Vector<FP32, 8> inverses[2][EIGHTS];
 };
 
 // One warp's part of it. `tokens` has the input and, with CASTS_ROWS, takes the cast along the rows.
@@ -40,7 +44,7 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
     Vector<BF16, 8> held[8][1 + Prologue::HELD];  // only their bits; an array cannot be empty
     Result results[RESULTS];
 
-    // The steps are load, share and store. The eight warps must meet before they store, and before they share again.
+    // The steps are load, share, scale and store. The eight warps must meet before they scale, and before they store.
 
     DEVICE const BF16* held_row(int i, int row) const {
         const OpOperand& operand = operands[Prologue::held_slot(i)];
@@ -55,44 +59,45 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
             UNROLL for (int i = 0; i < Prologue::HELD; ++i)
                 held[r][i] = stream_vector<8, WIDTH, HAS_EDGE, true>(held_row(i, first_row(block) + r), column(block));
         }
+        UNROLL for (int r = 0; r < 8; ++r) evaluate(block, r);
     }
 
-    // With one CTA on an SM, nothing would hide those loads. So the next block's inputs can wait in shared memory,
-    // where each thread reads only what it has asked for.
-    static constexpr bool CAN_REQUEST = sizeof(Float) == 2 && INPUTS == 1 && is_aligned(WIDTH);
-    using Requested = Vector<BF16, 8>[8][1 + Prologue::HELD][BOTH_WAYS_WARPS * 32];
-
-    DEVICE void request(Coord block, Requested& to) const {
-        const Column first = !HAS_EDGE || column(block) < WIDTH ? column(block) : Column{0};
-        const int thread = 32 * warp + lane_index();
+    // The same, if TMA has brought the inputs and then the held operands. `staged(i)` points to each.
+    template <class Staged> DEVICE void load_staged(Coord block, Staged staged) {
         UNROLL for (int r = 0; r < 8; ++r) {
-            copy_16_bytes(&to[r][0][thread], first.in(Operand::float_row(tokens, first_row(block) + r)));
-            UNROLL for (int i = 0; i < Prologue::HELD; ++i)
-                copy_16_bytes(&to[r][1 + i][thread], first.in(held_row(i, first_row(block) + r)));
-        }
-    }
-
-    DEVICE void receive(const Requested& from) {
-        const int thread = 32 * warp + lane_index();
-        wait_for_copies();
-        UNROLL for (int r = 0; r < 8; ++r) {
-            inputs[r][0] = reinterpret<Float>(from[r][0][thread]);
-            UNROLL for (int i = 0; i < Prologue::HELD; ++i) held[r][i] = from[r][1 + i][thread];
+            auto eight_of = [&](int i) { return staged(i)->rows[8 * row_group() + r][column_group()]; };
+            UNROLL for (int half = 0; half < INPUTS; ++half) inputs[r][half] = reinterpret<Float>(eight_of(half));
+            UNROLL for (int i = 0; i < Prologue::HELD; ++i) held[r][i] = eight_of(INPUTS + i);
+            evaluate(block, r);
         }
     }
 
     DEVICE void share(Coord block) {
-        UNROLL for (int r = 0; r < 8; ++r) evaluate(block, r);
+        if (block.row + BLOCK > tokens.rows) clear_rows_past_the_end(block);
         UNROLL for (int i = 0; i < RESULTS; ++i) share(results[i], exchange[i]);
     }
 
+    DEVICE void scale(Coord block) const {
+        UNROLL for (int i = 0; i < RESULTS; ++i) scale(exchange[i], in_result(block, i));
+    }
+
     DEVICE void store(Coord block) const {
+        // All at once, since a load from shared memory would queue behind the stores.
+        Vector<FP32, 8> of_columns[RESULTS], of_rows[RESULTS];
         UNROLL for (int i = 0; i < RESULTS; ++i) {
-            const Coord in_result = {block.row, block.k_block + i * BLOCKS_ACROSS};
-            if constexpr (CASTS_ROWS) store_rows(results[i], exchange[i], in_result);
-            if (copy.values) store_columns(results[i], exchange[i], in_result);
+            of_columns[i] = exchange[i].inverses[BlockExchange::COLUMNS][column_group()];
+            if (CASTS_ROWS) of_rows[i] = exchange[i].inverses[BlockExchange::ROWS][row_group()];
+        }
+        // The transposed stores are the slowest, so they drain while the rows are encoded.
+        UNROLL for (int i = 0; i < RESULTS; ++i) {
+            const Coord at = in_result(block, i);
+            auto inverse_of = [&](int column) { return of_columns[i][column]; };
+            if (copy.values) results[i].store(copy, tokens.rows, top(at), left(at), inverse_of);
+            if constexpr (CASTS_ROWS) store_rows(results[i], of_rows[i], at);
         }
     }
+
+    DEVICE static Coord in_result(Coord block, int i) { return {block.row, block.k_block + i * BLOCKS_ACROSS}; }
 
     // The corner of the warp's patch in a block, and of the lane's 8x8 values.
     DEVICE int top(Coord block) const { return block.row + warp / PATCHES_ACROSS * PATCH_ROWS; }
@@ -112,8 +117,12 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
         UNROLL for (int i = 0; i < 8; ++i) x[i] = decoded[i] * scale;
     }
 
-    // One of the lane's rows. Zeros lie past the edges, whatever the prologue makes of them.
+    // One of the lane's rows. Zeros lie past its end, whatever the prologue makes of them.
     DEVICE void evaluate(Coord block, int r) {
+        if constexpr (Prologue::EMPTY && SAME<typename Operand::Stored, BF16> && !HAS_EDGE) {
+            results[0].row[r] = inputs[r][0];
+            return;
+        }
         if constexpr (!HAS_EDGE) __builtin_assume(column(block) < WIDTH);
         const Row row = real_row(first_row(block) + r);
         float x[8], second[8], unused[8];
@@ -128,69 +137,75 @@ template <class Operand, bool CASTS_ROWS> struct BothWays {
         Prologue::apply(operands, row, column(block), x, second, unused, held[r]);
         UNROLL for (int i = 0; i < 8; ++i)
             if (HAS_EDGE && !(column(block) + i < WIDTH)) x[i] = 0;
-        const u32 mask = first_row(block) + r < tokens.rows ? ~0u : 0;
-        UNROLL for (int i = 0; i < RESULTS; ++i) {
-            results[i].row[r] = round_vector<BF16, 8>(i == 0 ? x : second);
-            UNROLL for (int w = 0; w < 4; ++w) results[i].row[r].word[w] &= mask;
-        }
+        UNROLL for (int i = 0; i < RESULTS; ++i) results[i].row[r] = round_vector<BF16, 8>(i == 0 ? x : second);
+    }
+
+    DEVICE void clear_rows_past_the_end(Coord block) {
+        __syncwarp();  // keeps this a branch, which whole blocks skip
+        UNROLL for (int r = 0; r < 8; ++r)
+            UNROLL for (int i = 0; i < RESULTS; ++i)
+                if (first_row(block) + r >= tokens.rows) results[i].row[r] = {};
     }
 
     DEVICE void share(const Result& result, BlockExchange& to) const {
-        if constexpr (CASTS_ROWS) {
-            Vector<FP32, 8> amax;
-            UNROLL for (int r = 0; r < 8; ++r) {
-                u32 largest = result.row[r].word[0];
-                UNROLL for (int w = 1; w < 4; ++w) largest = larger_in_word<BF16>(largest, result.row[r].word[w]);
-                amax.word[r] = largest_among<8>(magnitude_of_word<BF16>(largest));
-            }
-            if (lane_index() % 8 == 0) to.row_amax[warp % PATCHES_ACROSS][row_group()] = amax;
-        }
-
+        if constexpr (CASTS_ROWS) to.amax[to.ROWS][column_group()][row_group()] = row_amax(result);
         Vector<BF16, 8> amax = {};
         result.update_column_amax(amax);
-        Result::share_column_amax(amax);
-        if (lane_index() < 8) to.column_amax[warp / PATCHES_ACROSS][column_group()] = amax;
+        to.amax[to.COLUMNS][row_group()][column_group()] = amax;
         if (sums_columns) {
             float sums[8] = {};
             result.update_column_sums(sums);
-            Result::share_column_sums(sums);
-            if (lane_index() < 8) to.column_sums[warp / PATCHES_ACROSS][column_group()] = round_vector<FP32, 8>(sums);
+            to.column_sums[row_group()][column_group()] = round_vector<FP32, 8>(sums);
         }
     }
 
-    DEVICE void store_rows(const Result& result, const BlockExchange& from, Coord block) const {
-        const Vector<FP32, 8> of_left = from.row_amax[0][row_group()], of_right = from.row_amax[1][row_group()];
+    DEVICE static Vector<BF16, 8> row_amax(const Result& result) {
+        auto of_row = [&](int r) {
+            u32 largest = result.row[r].word[0];
+            UNROLL for (int w = 1; w < 4; ++w) largest = larger_in_word<BF16>(largest, result.row[r].word[w]);
+            return largest;
+        };
+        Vector<BF16, 8> amax;
+        UNROLL for (int r = 0; r < 8; r += 2) {
+            const u32 upper = of_row(r), lower = of_row(r + 1);
+            const u32 even_columns = __byte_perm(upper, lower, 0x5410), odd_columns = __byte_perm(upper, lower, 0x7632);
+            amax.word[r / 2] = larger_in_word<BF16>(even_columns, odd_columns);
+        }
+        return amax;
+    }
+
+    DEVICE void scale(BlockExchange& shared, Coord block) const {
+        const int side = warp / (BLOCK / 32), index = threadIdx.x % BLOCK;
+        if (!CASTS_ROWS && side == shared.ROWS) return;
+        u32 amax[4] = {};  // four chains, as each step waits for the last
+        UNROLL for (int i = 0; i < EIGHTS; ++i)
+            amax[i % 4] = larger_in_word<BF16>(amax[i % 4], ((const u16*)shared.amax[side][i])[index]);
+        UNROLL for (int i = 1; i < 4; ++i) amax[0] = larger_in_word<BF16>(amax[0], amax[i]);
+        const Scale scale = Scale::of<Operand>(magnitude_of_word<BF16>(amax[0]));
+        ((float*)shared.inverses[side])[index] = scale.inverse;
+
+        const int row = block.row + index, column = block.k_block * BLOCK + index, token_block = (u32)block.row / BLOCK;
+        if (side == shared.ROWS) {
+            if (row < tokens.rows) advance(tokens.scales, block.k_block, tokens.scale_block_stride)[row] = scale.value;
+        } else if (copy.values && (!HAS_EDGE || column < ceil_div(WIDTH, 4) * 4)) {  // see `store_for_columns`
+            advance(copy.scales, token_block, copy.scale_block_stride)[column] = scale.value;
+            float* sums = advance(copy.scales, ceil_div(tokens.rows, BLOCK) + token_block, copy.scale_block_stride);
+            if (sums_columns) sums[column] = column_sum(shared, index);
+        }
+    }
+
+    // In the order of `cast_transposed_strip`, so that every kernel gives the same bias gradient.
+    DEVICE static float column_sum(const BlockExchange& shared, int index) {
+        float sums[4] = {};
+        UNROLL for (int i = 0; i < EIGHTS; ++i) sums[i % 4] += ((const float*)shared.column_sums[i])[index];
+        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
+
+    DEVICE void store_rows(const Result& result, const Vector<FP32, 8>& inverses, Coord block) const {
         u8* values = column(block).in(advance(tokens.values, first_row(block), tokens.value_stride));
-        float* scales = advance(tokens.scales, block.k_block, tokens.scale_block_stride) + first_row(block);
         UNROLL for (int r = 0; r < 8; ++r) {
-            const Scale scale = Scale::of<Operand>(max(of_left.word[r], of_right.word[r]));
-            const bool is_real = first_row(block) + r < tokens.rows;
-            const uint2 bytes = encode_eight(result.row[r], scale.inverse);
-            store_if(is_real && (!HAS_EDGE || column(block) < WIDTH), advance(values, r, tokens.value_stride), bytes);
-            store_if(is_real && column_group() == 0, scales + r, scale.value);
-        }
-    }
-
-    DEVICE void store_columns(const Result& result, const BlockExchange& from, Coord block) const {
-        Vector<BF16, 8> amax = from.column_amax[0][column_group()];
-        UNROLL for (int patch = 1; patch < PATCHES_DOWN; ++patch) {
-            const Vector<BF16, 8> of_patch = from.column_amax[patch][column_group()];
-            UNROLL for (int w = 0; w < 4; ++w) amax.word[w] = larger_in_word<BF16>(amax.word[w], of_patch.word[w]);
-        }
-        float scales[8], inverses[8];
-        Result::template scales_of<Operand>(amax, scales, inverses);
-        result.store(copy, tokens.rows, top(block), left(block), [&](int i) { return inverses[i]; });
-
-        if (warp >= PATCHES_ACROSS) return;
-        const int token_block = block.row / BLOCK;
-        Result::store_for_columns(copy, token_block, left(block), scales);
-        if (sums_columns) {
-            float sums[8] = {};
-            UNROLL for (int patch = 0; patch < PATCHES_DOWN; ++patch) {
-                const Vector<FP32, 8> of_patch = from.column_sums[patch][column_group()];
-                UNROLL for (int i = 0; i < 8; ++i) sums[i] += of_patch[i];
-            }
-            Result::store_for_columns(copy, ceil_div(tokens.rows, BLOCK) + token_block, left(block), sums);
+            const bool is_real = first_row(block) + r < tokens.rows && (!HAS_EDGE || column(block) < WIDTH);
+            store_if(is_real, advance(values, r, tokens.value_stride), encode_eight(result.row[r], inverses[r]));
         }
     }
 };

@@ -24,7 +24,8 @@ template <class Operand, bool BESIDE_SORT> DEVICE void quantize(const Matrix& ma
         const int blocks_per_expert = ceil_div(matrix.rows, BLOCK) * SCALES;
         const int block = blockIdx.x % blocks_per_expert;
         const Matrix weight = Operand::of_expert(matrix, blockIdx.x / blocks_per_expert);
-        cast_block<Operand>(weight, {block / SCALES * BLOCK, block % SCALES * SPAN}, {0, warp_index(), warp_amax});
+        const Coord corner = {block / SCALES * BLOCK, block % SCALES * SPAN};
+        cast_block<Operand>(weight, corner, {0, warp_index(), warp_amax}, [] {});
     }
     if (BESIDE_SORT && blockIdx.x == 0) wait_for_previous_kernel();
 }

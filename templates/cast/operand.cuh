@@ -16,6 +16,9 @@ constexpr int STRIP_ROWS = 16, TRANSPOSED_STRIP_ROWS = 64;
 // The corner of a strip or of a weight's block.
 struct Coord { int row, k_block; };
 
+// A block of any 16-bit floats, as TMA lays it in shared memory. Zeros lie past the matrix's edges.
+struct StagedBlock { Vector<BF16, 8> rows[BLOCK][BLOCK / 8]; };
+
 template <class Description> struct OperandTraits : Description {
     using D = Description;
 
@@ -24,11 +27,11 @@ template <class Description> struct OperandTraits : Description {
     // Whether a cast can reach past a row's end.
     static constexpr bool HAS_EDGE = D::WHOLE_ROWS || D::K % (SCALE_SPAN * BLOCK) != 0;
 
-    // What one ticket of a shared pass casts: a weight's block, a whole row, or a strip.
-    static constexpr int UNIT_ROWS = D::SCALE_ROWS > 1 ? BLOCK
-                                     : D::WHOLE_ROWS   ? 1
-                                     : D::TRANSPOSED   ? TRANSPOSED_STRIP_ROWS
-                                                       : STRIP_ROWS;
+    // What one ticket of a shared pass casts: a block, a whole row, or a strip.
+    static constexpr int UNIT_ROWS = D::SCALE_ROWS > 1 || D::BOTH_WAYS ? BLOCK
+                                     : D::WHOLE_ROWS                   ? 1
+                                     : D::TRANSPOSED                   ? TRANSPOSED_STRIP_ROWS
+                                                                       : STRIP_ROWS;
 
     // An operand that is cast in its stage lands there as floats, and is overwritten by its FP8.
     static constexpr int STAGED_ROW_BYTES = BLOCK * (D::SOURCE == Source::IN_STAGE ? sizeof(typename D::Float) : 1);

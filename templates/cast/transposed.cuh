@@ -37,6 +37,10 @@ template <class T, int WIDTH> struct Patch {
         }
     }
 
+    DEVICE void load_staged(const StagedBlock& staged, int top, int left) {
+        UNROLL for (int i = 0; i < 8; ++i) row[i] = reinterpret<T>(staged.rows[lane_top(top) + i][lane_left(left) / 8]);
+    }
+
     DEVICE void update_column_amax(LaneRow& amax) const {
         UNROLL for (int i = 0; i < 8; ++i)
             UNROLL for (int w = 0; w < LaneRow::WORDS; ++w)
@@ -44,8 +48,11 @@ template <class T, int WIDTH> struct Patch {
     }
 
     DEVICE void update_column_sums(float (&sums)[LANE_COLUMNS]) const {
-        UNROLL for (int i = 0; i < 8; ++i)
-            UNROLL for (int column = 0; column < LANE_COLUMNS; ++column) sums[column] += row[i][column];
+        UNROLL for (int column = 0; column < LANE_COLUMNS; ++column) {
+            float sum = row[0][column];
+            UNROLL for (int i = 1; i < 8; ++i) sum += row[i][column];
+            sums[column] += sum;
+        }
     }
 
     // Lanes eight apart hold the same columns.

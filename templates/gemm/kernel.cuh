@@ -8,6 +8,8 @@
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
 //                            gather FP8 tokens for experts                               experts/gather.cuh
 //
+// In a training step, the three roles may first cast together: casters.cuh.
+//
 //   mbarrier           signalled by                            awaited by    meaning
 //   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
 //                      copies; cast warps, if they write it
@@ -16,12 +18,16 @@
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
 //   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
 //   partials_read      the cluster's math warps                math warps    the next tile's may be sent
+//   floats_landed[t]   with casters, the loader and its bytes  math warps    turn t's floats may be read
+//   place_landed       the first loader of a pair              the second    the pair's place is known
+//   stages_returned    both loaders of a pair                  both          neither CTA still casts in its stages
 //
 //   named barrier      who meets                               meaning
 //   0                  the CTA                                 the mbarriers, and then the expert table, are set up
 //   CONSUMER           math warps                              a ticket, amaxes, strips or sums are stored or read
 //   DEPARTURE          producers wait; math warps only arrive  the CTA is done with the shared pass's counters
 //   WARPGROUP, two     one math warpgroup                      a weight block's amax, ticket or stores are complete
+//   TURN, three        math warps, loader and one cast warp    a caster's turn is read, and the one before is stored
 //
 // The cluster's barrier is used once, so that no CTA signals another's mbarriers before they are set up. Counters in
 // global memory tell the loader what the shared pass has cast: shared_pass.cuh.
@@ -29,6 +35,7 @@
 #include "experts/few_tokens.cuh"
 #include "experts/gather.cuh"
 #include "experts/gradient_cast.cuh"
+#include "gemm/casters.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/pass_cast.cuh"
@@ -36,19 +43,20 @@
 #include "gemm/staged_epilogue.cuh"
 
 template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
+    if constexpr (G::HAS_CASTERS) Caster<G>{context}.cast_turns(consumers);
     using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
     Mainloop<G, Consumers> mainloop = {context, consumers};
     Epilogue epilogue = {context, consumers};
     Scheduler<G> scheduler = {context};
 
-    // Only experts can leave a CTA with no tile. Any other departs as it starts its last.
-    if (G::HAS_EXPERTS && !scheduler.has_tile()) {
+    // Only experts and casters can have no tile. Any other CTA departs as it starts its last.
+    if ((G::HAS_EXPERTS || G::DRAWS_PLACES) && !scheduler.has_tile()) {
         context.wait_for_cluster();
         depart(context, warp);
     }
     for (; scheduler.has_tile(); scheduler.advance()) {
         if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context, consumers, scheduler);
-        else help_shared_pass(context, consumers, scheduler);
+        else if constexpr (!G::HAS_CASTERS) help_shared_pass(context, consumers, scheduler);
         if (scheduler.is_first()) context.wait_for_cluster();
         if (scheduler.is_last()) depart(context, warp);
         const Tile<G> tile = scheduler.tile();
@@ -69,14 +77,20 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
 
 template <class G> DEVICE void run_cast_warp(Context<G> context, int warp) {
     const int cast_warp = warp - G::LOADER_WARP - 1;
-    if constexpr (G::HAS_SHARED_PASS && !G::SUMS_BY_EXPERT) run_shared_pass(context);
-    if constexpr (G::GATHERS_TOKENS) gather_tokens(context, cast_warp);
+    if constexpr (G::HAS_CASTERS) Caster<G>{context}.publish_turns(cast_warp);
+    else if constexpr (G::HAS_SHARED_PASS && !G::SUMS_BY_EXPERT) run_shared_pass(context);
     if constexpr (G::CASTS_TOKENS_IN_STAGE) cast_tokens_in_stages(context, cast_warp);
     context.wait_for_cluster();
+    if constexpr (G::GATHERS_TOKENS) gather_tokens(context, cast_warp);
     depart(context, warp);
     if constexpr (G::HAS_EXPERTS && G::HAS_EXPERT_TABLE) {
         if (context.args.expert_rows.clears_unused_rows) clear_unused_rows(context, cast_warp);
     }
+}
+
+template <class G> DEVICE void run_loader(Context<G> context) {
+    if constexpr (G::HAS_CASTERS) Caster<G>{context}.draw_turns();
+    Loader<G>{context}.run();
 }
 
 // All that may overlap the previous kernel, which can still be writing any input. So it only prefetches into L2.
@@ -89,6 +103,7 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {
         Loader<G>::prefetch(context);
+        if constexpr (G::HAS_CASTERS) Caster<G>{context}.prefetch();
     } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
         prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
     }
@@ -113,6 +128,7 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
         find_experts(context, warp);
         if (warp == G::LOADER_WARP) Loader<G>{context}.load_first_weights();
     }
+    if (G::HAS_CASTERS && context.is_clustered()) cluster_wait();
     wait_for_previous_kernel();
     if (context.args.plan.next_may_start == NextKernel::AT_START) let_next_kernel_start();
     if constexpr (G::EXPERTS > 0 && !G::COMBINES) find_experts(context, warp);
@@ -122,7 +138,7 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
         run_math_warp(context, typename G::Consumers{warp}, warp);
     } else {
         if constexpr (G::MATH_REGISTERS > 0) shrink_registers<G::PRODUCER_REGISTERS>();
-        if (warp == G::LOADER_WARP) Loader<G>{context}.run();
+        if (warp == G::LOADER_WARP) run_loader(context);
         else run_cast_warp(context, warp);
     }
 

@@ -39,8 +39,8 @@ template <class G> struct Loader {
 
     // The previous kernel may still be writing the weights, so until it ends they go no further than L2.
     DEVICE static void prefetch(Context<G> context) {
-        // Which experts are live is not known yet.
-        if (Weights::SOURCE == Source::SHARED_PASS || G::EXPERTS > 0) return;
+        // Which experts are live is not known yet, and neither is a place that is drawn.
+        if (Weights::SOURCE == Source::SHARED_PASS || G::EXPERTS > 0 || G::DRAWS_PLACES) return;
         const auto& args = context.args;
         const Tile<G> tile = Scheduler<G>{context}.tile();
         if constexpr (Weights::SOURCE == Source::FP8) {

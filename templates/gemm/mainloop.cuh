@@ -177,7 +177,9 @@ template <class G, class Consumers> struct Mainloop {
 
     DEVICE bool can_skip(const Tile<G>& tile) const {
         constexpr bool HAS_OTHER_WORK = G::SWAP_AB || G::SPLIT_K || G::CASTS_WEIGHTS_IN_STAGE;
-        return !HAS_OTHER_WORK && uniform(consumers.warpgroup() * 64 >= tile.tokens());
+        // There, this branch makes ptxas take the main loop out of the uniform registers, and spill.
+        constexpr bool WOULD_SPILL = G::HAS_CASTERS && G::STAGES_OPERAND;
+        return !HAS_OTHER_WORK && !WOULD_SPILL && uniform(consumers.warpgroup() * 64 >= tile.tokens());
     }
 
     DEVICE void skip(const Tile<G>& tile) {

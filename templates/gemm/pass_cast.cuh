@@ -1,8 +1,8 @@
 // Who casts the units of a shared pass: the cast warps all the time, and the math warps when they would only wait.
+// `casters.cuh` has the other way.
 #pragma once
 #include "cast/rows.cuh"
 #include "experts/pacing.cuh"
-#include "gemm/both_ways_pass.cuh"
 
 // The first strips' input, spread over all warps of the grid.
 template <class G> DEVICE void prefetch_tokens(Context<G> context, int warp) {
@@ -126,7 +126,7 @@ template <class G, class Operand> DEVICE void cast_remaining_rows(SharedPass<G, 
 
 // The cast warps' job. They leave weight blocks alone: one warp takes so long over a block that every tile would wait.
 template <class G> DEVICE void run_shared_pass(Context<G> context) {
-    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS && !G::Tokens::BOTH_WAYS)
+    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS)
         cast_remaining_rows(SharedPass<G, typename G::Tokens>{context});
     if constexpr (G::Weights::SOURCE == Source::SHARED_PASS && G::WHOLE_ROWS)
         cast_remaining_rows(SharedPass<G, typename G::Weights>{context});
@@ -165,26 +165,28 @@ DEVICE void cast_weight_blocks(Context<G> context, Consumers consumers, bool hol
         if (draws) ticket = pass.draw(1);
         warpgroup.sync();
     }
+    // A release waits for the warpgroup's stores to land, so it is put off until the next block's loads wait too.
+    Coord stored = {-1};
+    auto publish = [&] {
+        if (publishes && stored.row >= 0) pass.publish(stored);
+    };
     NO_UNROLL while (ticket < end) {
         const Coord padded = pass.locate(ticket);
         const int next = draws ? pass.draw(1) : 0;
         const WeightUnit unit = weight_unit(context, padded);
-        cast_block<typename G::Weights>(unit.weight, unit.coord, warpgroup);
+        cast_block<typename G::Weights>(unit.weight, unit.coord, warpgroup, publish);
         if (draws) ticket = next;
         warpgroup.sync();  // the warpgroup's stores, before one thread publishes them
-        if (publishes) pass.publish(padded);
+        stored = padded;
     }
+    publish();
 }
 
 // The first tiles need most of a dense weight between them, so all of it is cast before they start.
 template <class G, class Consumers>
 DEVICE void help_shared_pass(Context<G> context, Consumers consumers, const Scheduler<G>& scheduler) {
     const bool is_first_tile = scheduler.is_first();
-    if constexpr (G::Tokens::BOTH_WAYS) {
-        if (is_first_tile) cast_blocks_both_ways(context, consumers);
-    } else if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS) {
-        help_with_tokens(context, consumers, is_first_tile);
-    }
+    if constexpr (G::Tokens::SOURCE == Source::SHARED_PASS) help_with_tokens(context, consumers, is_first_tile);
     if constexpr (G::Weights::SOURCE == Source::SHARED_PASS) {
         const SharedPass<G, typename G::Weights> pass = {context};
         if constexpr (G::WHOLE_ROWS) {

@@ -52,7 +52,20 @@ template <class G> struct Scheduler {
     // The experts' weight gradients follow each other, each with the whole raster.
     static constexpr u32 CLUSTERS_PER_EXPERT = ceil_div(G::Tokens::ROWS, G::CLUSTER_TOKENS) * CLUSTERS_ACROSS;
     const Context<G> context;
-    u32 index = G::MAY_SLICE_K ? cluster_index() / context.args.plan.slices : cluster_index();
+    u32 index = first_index();
+
+    // Casters sit the first waves out.
+    DEVICE u32 first_index() const {
+        const Plan& plan = context.args.plan;
+        const u32 place = context.place();
+        if (G::DRAWS_PLACES && place >= plan.casters.first) return plan.casters.tiles_before + place;
+        return G::MAY_SLICE_K ? place / plan.slices : place;
+    }
+
+    DEVICE u32 next_index() const {
+        const CasterPlan& casters = context.args.plan.casters;
+        return index + (G::DRAWS_PLACES && index < casters.tiles_before ? casters.first : cluster_count());
+    }
 
     DEVICE const Raster& tiles() const {
         if constexpr (G::HAS_EXPERTS) return context.shared.experts.tiles;
@@ -61,8 +74,8 @@ template <class G> struct Scheduler {
 
     DEVICE bool has_tile() const { return index < tiles().count; }
     DEVICE bool is_first() const { return index < cluster_count(); }
-    DEVICE bool is_last() const { return index + cluster_count() >= tiles().count; }
-    DEVICE void advance() { index += cluster_count(); }
+    DEVICE bool is_last() const { return next_index() >= tiles().count; }
+    DEVICE void advance() { index = next_index(); }
 
     DEVICE Raster::Position locate(u32 in_raster) const {
         if constexpr (G::LISTS_EXPERTS) return {in_raster / CLUSTERS_ACROSS, in_raster % CLUSTERS_ACROSS};

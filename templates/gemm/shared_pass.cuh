@@ -11,6 +11,7 @@
 
 template <class G, class Operand> struct SharedPass {
     static constexpr bool OF_TOKENS = SAME<Operand, typename G::Tokens>;
+    static constexpr bool DOUBLES = Operand::Prologue::DOUBLES;
     const Context<G> context;
 
     DEVICE const PassPlan& plan() const {
@@ -28,9 +29,14 @@ template <class G, class Operand> struct SharedPass {
     }
 
     DEVICE int units() const { return order().count; }
-    DEVICE int units_along_k() const { return Operand::scales_in(context.k_blocks()); }
+    // A doubling prologue's unit makes a k-block in each half of K.
+    DEVICE int units_along_k() const { return Operand::scales_in(context.k_blocks()) / (DOUBLES ? 2 : 1); }
+
+    DEVICE int unit_along_k(int k_block) const {
+        return DOUBLES && k_block >= units_along_k() ? k_block - units_along_k() : Operand::scale_index(k_block);
+    }
+
     DEVICE int group_of(u32 row) const {
-        if (Operand::BOTH_WAYS) return 0;
         return min(row / Operand::UNIT_ROWS / order().group_rows, order().last_group);
     }
 
@@ -46,18 +52,15 @@ template <class G, class Operand> struct SharedPass {
 
     DEVICE int counters_per_group() const { return ((units_along_k() - 1) >> plan().counter_shift) + 1; }
 
-    // Blocks that are cast both ways have one counter for all: see `cast_blocks_both_ways`.
     DEVICE u32* counter(int group, int k_block) const {
-        if (Operand::BOTH_WAYS) return counters().progress;
-        const int along_k = Operand::scale_index(k_block) >> plan().counter_shift;
+        const int along_k = unit_along_k(k_block) >> plan().counter_shift;
         return counters().progress + group * counters_per_group() + along_k;
     }
 
     // What that counter holds once all its units are cast.
     DEVICE u32 full_count(int group, int k_block) const {
-        if (Operand::BOTH_WAYS) return units();
         const int shift = plan().counter_shift;
-        const int first_unit = (Operand::scale_index(k_block) >> shift) << shift;
+        const int first_unit = (unit_along_k(k_block) >> shift) << shift;
         const u32 rows = group == order().last_group ? order().last_group_rows.value : order().group_rows.value;
         return rows * min(1 << shift, units_along_k() - first_unit);
     }
@@ -73,7 +76,7 @@ template <class G, class Operand> struct SharedPass {
     DEVICE void zero_counters() const {
         if constexpr (Operand::SOURCE == Source::SHARED_PASS) {
             if (lane_index() == 0) counters().tickets = 0;
-            const int used = Operand::BOTH_WAYS ? 1 : (order().last_group + 1) * counters_per_group();
+            const int used = (order().last_group + 1) * counters_per_group();
             NO_UNROLL for (int i = lane_index(); i < used; i += 32) counters().progress[i] = 0;
         }
     }
@@ -83,6 +86,8 @@ template <class G, class Operand> struct SharedPass {
 template <class G> DEVICE int padded_weight_row(Context<G> context, const Tile<G>& tile) {
     if constexpr (G::HAS_EXPERTS && G::HAS_EXPERT_TABLE)
         return context.shared.experts.live_experts.before(tile.expert) * G::padded_rows_before(1) + tile.column;
+    else if constexpr (G::INTERLEAVES_HALVES)
+        return 2 * tile.column;
     else
         return G::padded_rows_before(tile.product) + tile.column;
 }
@@ -90,6 +95,8 @@ template <class G> DEVICE int padded_weight_row(Context<G> context, const Tile<G
 struct WeightUnit {
     Matrix weight;
     Coord coord;
+    int index = 0;          // among the launch's weights
+    int first_k_block = 0;  // where it starts, if they are stacked along K
 };
 
 // From that numbering back to a weight.
@@ -100,19 +107,26 @@ template <class G> DEVICE WeightUnit weight_unit(Context<G> context, Coord unit)
         const int expert = context.shared.experts.live_experts.owner(unit.row / EXPERT_ROWS);
         return {G::Weights::of_expert(weights[0].matrix, expert), {unit.row % EXPERT_ROWS, unit.k_block}};
     } else if constexpr (G::Weights::TRANSPOSED) {
-        Matrix weight = weights[0].matrix;
+        WeightUnit found = {weights[0].matrix, unit};
         UNROLL for (const StackedWeight& later : context.args.training.stacked) {
             if (later.first_k_block == 0 || unit.k_block < later.first_k_block) continue;
             // Where it would start, if it had the rows of those before it.
-            weight.floats = (typename G::Weights::Stored*)later.stored - (u64)later.first_k_block * BLOCK * later.stride;
-            weight.float_stride = later.stride;
+            const u64 before = (u64)later.first_k_block * BLOCK * later.stride;
+            found.weight.floats = (typename G::Weights::Stored*)later.stored - before;
+            found.weight.float_stride = later.stride;
+            found.first_k_block = later.first_k_block;
+            ++found.index;
         }
-        return {weight, unit};
+        return found;
+    } else if constexpr (G::INTERLEAVES_HALVES) {
+        const int half = (u32)unit.row / BLOCK % 2, row = (u32)unit.row / (2 * BLOCK) * BLOCK;
+        if (G::HALVES_IN_ONE_WEIGHT) return {weights[0].matrix, {row + half * G::width(0), unit.k_block}};
+        return {weights[half].matrix, {row, unit.k_block}, half};
     } else {
         int weight = 0;
         UNROLL for (int i = 1; i < G::WEIGHTS; ++i)
             if (unit.row >= G::padded_rows_before(i)) weight = i;
-        return {weights[weight].matrix, {unit.row - G::padded_rows_before(weight), unit.k_block}};
+        return {weights[weight].matrix, {unit.row - G::padded_rows_before(weight), unit.k_block}, weight};
     }
 }
 
@@ -136,7 +150,7 @@ template <class G, class Operand> struct CastProgress {
             u32 missing;
             do {
                 // Each lane looks at one k-block, so one trip to L2 usually answers for the next 32.
-                const int mine = min(k_block + lane_index(), pass.units_along_k() * Operand::SCALE_SPAN - 1);
+                const int mine = min(k_block + lane_index(), pass.context.k_blocks() - 1);
                 const bool is_missing = load_acquire(pass.counter(group, mine)) != pass.full_count(group, mine);
                 missing = __ballot_sync(ALL_LANES, is_missing);
             } while (missing & 1);
@@ -166,4 +180,5 @@ template <class G> DEVICE void depart(Context<G> context, int warp) {
     SharedPass<G, typename G::Tokens>{context}.zero_counters();
     SharedPass<G, typename G::Weights>{context}.zero_counters();
     if (lane_index() == 0) *departures = 0;
+    if (G::DRAWS_PLACES && lane_index() == 0) context.args.counters->arrivals = 0;
 }

@@ -3,6 +3,17 @@
 #include "experts/chosen.cuh"
 #include "gemm/traits.cuh"
 
+// What a CTA is to cast in one turn: see `casters.cuh`.
+enum class Job { NONE, TOKENS, WEIGHTS, END };
+
+struct Turn {
+    Job job;
+    Coord blocks[2];  // of weights, one for each math warpgroup. The second may be missing: its row is then negative
+    u32 first_slot;   // it counts on past the ring's end
+};
+
+constexpr int CASTER_TURNS_IN_FLIGHT = 3, REMEMBERED_TURNS = 8;
+
 template <class G> struct SharedStorage {
     // TMA writes to 128-byte boundaries.
     static constexpr int TOKEN_SCALES = ceil_div(G::TILE_M + (G::SCALES_START_EARLY ? 4 : 0), 32) * 32;
@@ -10,7 +21,7 @@ template <class G> struct SharedStorage {
     static constexpr int WEIGHT_SCALES = ceil_div(G::WEIGHT_SCALES, WEIGHT_SCALE_ALIGNMENT) * WEIGHT_SCALE_ALIGNMENT;
     static constexpr int UNUSED_ROW_SUMS = G::Weights::SCALES_BY_TMA ? 32 : 4;  // only keeps what follows aligned
     static constexpr int WARPGROUPS = G::MATH_WARPS / WARPGROUP_WARPS;
-    struct NoExperts {};
+    struct Nothing {};
 
     // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
     u8 weights[G::STAGES][G::WEIGHT_STAGE_BYTES];
@@ -23,14 +34,21 @@ template <class G> struct SharedStorage {
     Magnitude warp_amax[G::MATH_WARPS];
 
     // `gemm/kernel.cuh` says who signals and who awaits each.
-    Barrier full[G::STAGES], empty[G::STAGES], floats_landed[G::STAGES];
+    Barrier full[G::STAGES], empty[G::STAGES];
+    Barrier floats_landed[G::HAS_CASTERS ? CASTER_TURNS_IN_FLIGHT : G::STAGES];
     Barrier weights_cast[G::CASTS_WEIGHTS_IN_STAGE ? G::STAGES : 1];
     Barrier partials_sent, partials_read;
     Barrier for_racecheck[WARPGROUPS];
 
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
     float discarded;                              // the target of copies that are made only to fill L1
-    using WithoutTable = Conditional<G::LISTS_EXPERTS, ChosenExperts<G::EXPERTS>, NoExperts>;
+    struct ForCasters {
+        Barrier place_landed, stages_returned;
+        Turn turns[REMEMBERED_TURNS];
+        u32 place;  // of this cluster
+    };
+    Conditional<G::HAS_CASTERS, ForCasters, Nothing> casters;
+    using WithoutTable = Conditional<G::LISTS_EXPERTS, ChosenExperts<G::EXPERTS>, Nothing>;
     Conditional<G::HAS_EXPERT_TABLE, ExpertTable<G::EXPERTS, G::MASKED>, WithoutTable> experts;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
@@ -45,6 +63,11 @@ template <class G> struct SharedStorage {
             empty[stage].init(G::PAIRED ? 2 * MATH_ARRIVALS : MATH_ARRIVALS);
             if (G::CASTS_TOKENS_IN_STAGE) floats_landed[stage].init(1);
             if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
+        }
+        if constexpr (G::HAS_CASTERS) {
+            if (warp >= G::WARPS - CASTER_TURNS_IN_FLIGHT) floats_landed[G::WARPS - 1 - warp].init(1);
+            if (G::PAIRED && warp == G::LOADER_WARP) casters.place_landed.init(1);
+            if (G::PAIRED && warp == G::LOADER_WARP - 1) casters.stages_returned.init(2 * ARRIVALS_PER_WARP);
         }
         if (G::SPLIT_K && warp == G::WARPS - 1) {
             partials_sent.init(1);
@@ -68,9 +91,16 @@ template <class G> struct Context {
 
     DEVICE bool is_clustered() const { return G::PAIRED || (G::SPLIT_K && args.plan.split.value > 1); }
 
-    // For the other CTAs' mbarriers to be set up. Every warp calls it once, as late as it can.
+    // For the other CTAs' mbarriers to be set up. Every warp calls it once, as late as it can. A kernel with casters
+    // signals them almost at once, so it has waited at its start.
     DEVICE void wait_for_cluster() const {
-        if (is_clustered()) cluster_wait();
+        if (!G::HAS_CASTERS && is_clustered()) cluster_wait();
+    }
+
+    // This cluster's number, by which it gets its tiles.
+    DEVICE u32 place() const {
+        if constexpr (G::DRAWS_PLACES) return uniform(shared.casters.place);
+        else return cluster_index();
     }
 
     DEVICE bool copies_transposed() const { return G::MAY_COPY_TRANSPOSED && args.training.transposed_copy.values; }

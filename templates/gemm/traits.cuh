@@ -10,7 +10,7 @@ enum class Grouping {
 };
 
 // Named barrier 0 is `__syncthreads`.
-enum NamedBarrier { CONSUMER_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3 };
+enum NamedBarrier { CONSUMER_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3, FIRST_TURN_BARRIER = 5 };
 
 // Math warps that work on one tile together. Each holds 16 rows of every wgmma.
 template <int FIRST_WARP, int WARP_COUNT, int BARRIER> struct ConsumerGroup {
@@ -30,7 +30,7 @@ template <class Description> struct GemmTraits : Description {
     using Prologue = typename Tokens::Prologue;
     using Epilogue = typename D::Epilogue;
     static constexpr int PRODUCT_MAPS = D::PRODUCTS + (D::STAGES_OPERAND ? 1 : 0);
-    using Arguments = GemmArguments<D::WEIGHTS, PRODUCT_MAPS, D::OPERANDS ? D::OPERANDS : 1>;
+    using Arguments = GemmArguments<D::CASTER_MAPS, D::WEIGHTS, PRODUCT_MAPS, D::OPERANDS ? D::OPERANDS : 1>;
 
     // ---- Roles: the math warps, then the loader, then the cast warps
 
@@ -44,6 +44,8 @@ template <class Description> struct GemmTraits : Description {
     static constexpr bool GATHERS_TOKENS = Tokens::GATHERED;
     static constexpr bool HAS_SHARED_PASS =
         Tokens::SOURCE == Source::SHARED_PASS || Weights::SOURCE == Source::SHARED_PASS;
+    // Any cluster can be a caster. With a split K there are too few tiles to share out, so all are.
+    static constexpr bool HAS_CASTERS = Tokens::BOTH_WAYS, DRAWS_PLACES = HAS_CASTERS && !D::SPLIT_K;
     static constexpr bool CASTS_TOKENS_IN_STAGE = Tokens::SOURCE == Source::IN_STAGE;
     static constexpr bool CASTS_WEIGHTS_IN_STAGE = Weights::SOURCE == Source::IN_STAGE;
 
@@ -87,6 +89,9 @@ template <class Description> struct GemmTraits : Description {
             if (i < weight) rows += ceil_div(D::height(i), BLOCK) * BLOCK;
         return rows;
     }
+
+    // For casters it takes a gate's blocks and its up blocks by turns instead, as a tile needs them.
+    static constexpr bool INTERLEAVES_HALVES = HAS_CASTERS && Epilogue::GATED && width(0) % BLOCK == 0;
 
     DEVICE static constexpr bool products_are_aligned() {
         bool aligned = true;

@@ -53,8 +53,8 @@ DEVICE u32 load_acquire(const u32* counter) {
     return value;
 }
 
-DEVICE void increment_release(u32* counter, u32 by = 1) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(by) : "memory");
+DEVICE void increment_release(u32* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 DEVICE u32 increment_acquire_release(u32* counter) {

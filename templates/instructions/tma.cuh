@@ -60,19 +60,19 @@ DEVICE void store_in_cta_if(bool condition, float* to, int rank, float value, Ba
                    "f"(value) : "memory");
 }
 
+DEVICE void store_in_cta(u32* to, int rank, u32 value, Barrier& landed) {
+    store_in_cta_if(true, (float*)to, rank, __uint_as_float(value), landed);
+}
+
 DEVICE void copy_float(float* to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 // It reads `bytes` of them, and the rest become zeros. A miss also brings the next k-block's line into L2.
+// It names no eviction policy: for SM90, ptxas can turn that form into an illegal instruction.
 DEVICE void copy_16_bytes_if(bool condition, u8* to, const u8* from, int bytes) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::256B [%1], [%2], 16, %3;}"
                  ::"r"((int)condition), "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
-}
-
-// It names no eviction policy: for SM90, ptxas can turn that form into an illegal instruction.
-DEVICE void copy_16_bytes(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
