@@ -50,7 +50,7 @@ RULES = {
     "the stages that casters borrowed, before the GEMM's TMA": ("both ways", r"st\.shared\.v4", r"wgmma\.mma", SHARED),
     "a caster's slots, before TMA refills them": (
         "both ways",
-        r"expect_tx\S* (bar\.\S+ )*barrier",
+        r"expect_tx\S* (cvt\S* )*barrier",
         r"cp\.async",
         SHARED,
     ),

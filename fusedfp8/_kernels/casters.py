@@ -90,7 +90,7 @@ def plan_casters(problem: Problem, m: int, tiles: Tiles, clusters: int) -> Caste
     config, count = tiles.config, tiles.down * tiles.across
     work = _Work.of(problem, m, config)
     everyone = Casters(clusters, 0, 0, _group_height(tiles, clusters), START + work.time_on(clusters * tiles.cluster))
-    if config.split_k:
+    if config.split_k or count <= tiles.resident:
         return everyone
     tile_time = (problem.k_blocks * MULTIPLY + FINISH) * config.tile_m * config.tile_n / BLOCK**2
     options = [everyone, *(_with_head_start(work, tiles, tile_time, *each) for each in _splits(work, tiles, tile_time))]

@@ -99,7 +99,8 @@ def cheapest(problem: Problem, tokens: int, sms: int, batch_invariant: bool) -> 
     time, index = min((predict(problem, m, option), index) for index, option in enumerate(options))
     best = options[index]
     for option in tilings(problem, m, casters if best.split == 1 else [], sms):
-        if (its_time := predict(problem, m, option)) < time + predict_transposed_copy(problem, m, best):
+        its_time = predict(problem, m, option)
+        if option.waves > 1 and its_time < time + predict_transposed_copy(problem, m, best):
             return option, its_time
     return best, time
 

@@ -230,7 +230,7 @@ def legal_configs(problem: Problem) -> tuple[Config, ...]:
     if problem.casts_both_ways:
         configs = [config._replace(casters=True) for config in configs]
     elif problem.copies_transposed and problem.x_dtype == torch.bfloat16:  # which a cast both ways rounds to
-        # They pay only for many waves of the largest tiles.
+        # They pay only over several waves of the largest tiles.
         largest = [each for each in configs if each.tile_m * each.tile_n == 2 * BLOCK**2 and each.multicast]
         configs += [each._replace(casters=True) for each in largest]
     return tuple(config for config in configs if _fits(problem, config))

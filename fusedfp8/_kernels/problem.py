@@ -72,9 +72,9 @@ class Problem:
         dtypes = call.x.dtype, call.weight.dtype, call.out_dtype
         dense = cls(sum(heights), k, *dtypes, typed_ops(call.chain), call.accumulates, recipe=call.recipe)
         if call.training.gradient == Gradient.INPUT:
-            dense = replace(
-                dense, weight_transposed=call.transposes_weights, copies_transposed=not call.transposes_weights
-            )
+            # Its prologue is cast both ways even with no copy to make, so that the bits do not depend on one.
+            as_if_copied = call.casts_both_ways and not call.transposes_weights
+            dense = replace(dense, weight_transposed=call.transposes_weights, copies_transposed=as_if_copied)
         if call.training.gradient == Gradient.WEIGHT:
             bias_dtype, x_transposed = call.training.bias_dtype, call.x_scale is None
             return replace(dense, x_transposed=x_transposed, fixed_m=call.rows, bias_gradient_dtype=bias_dtype)
@@ -102,7 +102,7 @@ class Problem:
 
     @cached_property
     def may_copy_transposed(self) -> bool:
-        """Whether it does is decided at launch, so a plain layer's training and inference share kernels."""
+        """Whether it does is decided at launch, so a plain layer's training can use its inference kernels."""
         if self.copies_transposed:
             return True
         if self.weight_transposed:
