@@ -125,7 +125,7 @@ if __name__ == "__main__":
     fusedfp8.set_batch_invariant(True)
     BOTH = ["0.weight", "2.weight"]
     check_bits(new_model(), BOTH, mp_policy=MIXED)
-    if DEVICE == "cpu":
+    if DEVICE == "cpu" or RANKS > 1:
         check_bits(new_model(), BOTH, reshard_after_forward=False)
         check_bits(new_model(), BOTH, compile_layers, mp_policy=MIXED)
         check_bits(new_model(), BOTH, lambda model: lambda x: checkpoint(model, x, use_reentrant=True))
