@@ -13,7 +13,13 @@ from torch.export.passes import move_to_device_pass
 import fusedfp8
 
 RELEASES = sorted(file.parent for file in (Path(__file__).parent / "released").glob("*/outputs.pt"))
-PROGRAMS = ["built_in_ops", "user_op", "casts", "experts", "frozen_layers", "trainable_layers", "decomposed_layers"]
+PROGRAMS = [file for folder in RELEASES for file in sorted(folder.glob("*.pt2")) if file.stem != "control"]
+CHECKPOINTS = [file.parent for folder in RELEASES for file in sorted(folder.glob("*/config.json"))]
+WITH_FUSED_MODELS = [folder for folder in RELEASES if (folder / "fused_models.pt").exists()]
+CHECKPOINT_RECIPES = {"deepseek_ue8m0_conv1d": "power_of_two", "fp8_dynamic": "token", "sharded_256": "256"}
+# Only a backward pass or torch.compile calls these.
+NEVER_EXPORTED = {"cast_columns", "combine", "contiguous_copy", "expert_weight_gradient", "fusable", "quantize_columns"}
+NEVER_EXPORTED |= {"refuse_gradient", "sum_by_expert", "swiglu_gradient"}
 # The kernels sum in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.
 TOLERANCE = {"cpu": 0.005, "cuda": 0.04}
 # A model's BF16 layers round differently on each processor. In FP32 these models are up to 4% from their own outputs.
@@ -30,6 +36,10 @@ def outputs(folder):
     return torch.load(folder / "outputs.pt")
 
 
+def name_of(path):
+    return f"{path.parent.name}-{path.stem}"
+
+
 def unpickle(file):
     return torch.load(file, weights_only=False)
 
@@ -44,7 +54,7 @@ def test_state_dicts(folder, outputs, kind, device):
     for name, state in torch.load(folder / f"{kind}_states.pt").items():
         form, recipe = name.split()
         module = build_module(kind, recipe)
-        if form == "frozen":
+        if form != "float":
             module.freeze()
         module.load_state_dict(state)
         assert_same_bits(module.state_dict(), state)
@@ -56,7 +66,7 @@ def test_pickled_modules(folder, outputs, kind, device):
     states = torch.load(folder / f"{kind}_states.pt")
     for name, module in unpickle(folder / f"{kind}_modules.pt").items():
         form, recipe = name.split()
-        assert (type(module), module.frozen, module.recipe) == (MODULES[kind][0], form == "frozen", RECIPES[recipe])
+        assert (type(module), module.frozen, module.recipe) == (MODULES[kind][0], form != "float", RECIPES[recipe])
         assert_same_bits(module.state_dict(), states[name])
         assert_near(call_module(module, device), outputs["modules"][kind][name], TOLERANCE[device])
         # A pickle skips the constructor, so it lacks any attribute that is newer.
@@ -80,18 +90,42 @@ def assert_logits(model, expected, device):
         assert_near(model.to(device)(TOKENS.to(device)).logits, expected, MODEL_TOLERANCE)
 
 
+def with_stored_layers(model, stored):
+    """transformers' own pickled layers run only on the version that wrote them, so ours move to a new model."""
+    model.load_state_dict(stored.state_dict())
+    ours = {name: layer for name, layer in stored.named_modules() if hasattr(layer, "freeze")}
+    assert ours.keys() == {name for name, layer in model.named_modules() if hasattr(layer, "freeze")}
+    for name, layer in ours.items():
+        new = model.get_submodule(name)
+        assert isinstance(layer, type(new)) and f"frozen={new.frozen}" in repr(layer)
+        model.set_submodule(name, layer)
+    return model
+
+
 @pytest.mark.parametrize("form", ["float", "frozen"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_pickled_models(folder, outputs, kind, form, device):
     stored, model = unpickle(folder / f"{kind}_{form}_model.pt"), build_model(kind, freeze=form == "frozen")
-    model.load_state_dict(stored.state_dict())
-    # transformers' own pickled layers run only on the version that wrote them, so ours move to a new model.
-    ours = {name: layer for name, layer in stored.named_modules() if hasattr(layer, "freeze")}
-    assert ours.keys() == {name for name, layer in model.named_modules() if hasattr(layer, "freeze")}
-    for name, layer in ours.items():
-        assert isinstance(layer, type(model.get_submodule(name))) and f"frozen={form == 'frozen'}" in repr(layer)
-        model.set_submodule(name, layer)
-    assert_logits(model, outputs["models"][f"{kind}_{form}"], device)
+    assert_logits(with_stored_layers(model, stored), outputs["models"][f"{kind}_{form}"], device)
+
+
+@pytest.mark.parametrize("folder", WITH_FUSED_MODELS, ids=lambda folder: folder.name)
+def test_pickled_transparent_and_fused_models(folder, outputs, device):
+    for name, stored in unpickle(folder / "fused_models.pt").items():
+        model = build_model("llama" if name == "loaded" else name, transparent=True)
+        assert_logits(with_stored_layers(model, stored), outputs["fused"][name], device)
+        assert {each.dtype for each in stored.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("folder", WITH_FUSED_MODELS, ids=lambda folder: folder.name)
+def test_a_pickled_mlp_with_its_weight_report_and_config(folder, outputs, device):
+    values, expected = unpickle(folder / "fused_values.pt"), outputs["fused"]
+    assert torch.equal(values["parameter"], expected["parameter"]) and values["parameter"] is values["mlp"][0].weight
+    assert torch.equal(values["view"], expected["parameter"].T[3:])
+    assert values["report"].converted == ["0", "2"] and str(values["report"]).startswith("Layers converted: 2.")
+    assert values["config"] == fusedfp8.FusedFP8Config(RECIPES["token"], ["down_proj"], min_features=8, fuse=True)
+    with torch.no_grad():  # the writer kept FP32 between the layers
+        assert_near(call_module(values["mlp"], device), expected["mlp"], TOLERANCE["cuda"])
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -102,41 +136,43 @@ def test_a_models_state_dict(folder, outputs, kind, device):
     assert_logits(model, outputs["models"][f"{kind}_frozen"], device)
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe"),
-    [("deepseek", "default"), ("deepseek_ue8m0_conv1d", "power_of_two"), ("fp8_dynamic", "token"), ("own", "default")],
-)
-def test_checkpoints(folder, outputs, name, recipe, device, tmp_path):
-    model = fusedfp8.load_pretrained(folder / name, device=device)
-    assert {module.recipe for module in model.modules() if getattr(module, "frozen", False)} == {RECIPES[recipe]}
-    assert_logits(model, outputs["checkpoints"][name], device)
-    stored = load_file(folder / name / "model.safetensors")
-    if name == "own":  # it holds the state dict, which stock transformers misreads, so no save writes it now
-        assert_same_bits(model.state_dict(), stored)
+def tensors_in(checkpoint):
+    return {key: each for file in checkpoint.glob("*.safetensors") for key, each in load_file(file).items()}
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS, ids=name_of)
+def test_checkpoints(checkpoint, device, tmp_path):
+    name, model = checkpoint.name, fusedfp8.load_pretrained(checkpoint, device=device)
+    recipes = {module.recipe for module in model.modules() if getattr(module, "frozen", False)}
+    assert recipes == {RECIPES[CHECKPOINT_RECIPES.get(name, "default")]}
+    assert_logits(model, torch.load(checkpoint.parent / "outputs.pt")["checkpoints"][name], device)
+    if checkpoint.parts[-2:] == ("0.1.0", "own"):  # it holds the state dict, which stock transformers misreads
+        assert_same_bits(model.state_dict(), tensors_in(checkpoint))
     else:
-        fusedfp8.save_pretrained(model, tmp_path, portable=False)
-        assert_same_bits(load_file(tmp_path / "model.safetensors"), stored)
+        fusedfp8.save_pretrained(model, tmp_path, portable=not name.startswith(("deepseek", "fp8_dynamic")))
+        assert_same_bits(tensors_in(tmp_path), tensors_in(checkpoint))
 
 
-def load_program(folder, outputs, name):
-    if torch.__version__ < outputs["versions"]["torch"]:
+def load_program(file):
+    if torch.__version__ < torch.load(file.parent / "outputs.pt")["versions"]["torch"]:
         try:
-            torch.export.load(folder / "control.pt2")
+            torch.export.load(file.parent / "control.pt2")
         except Exception as error:
             pytest.skip(f"torch cannot read a newer torch's program, even one with none of our ops: {error}")
-    return torch.export.load(folder / f"{name}.pt2")
+    return torch.export.load(file)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_exported_programs(folder, outputs, name, device):
-    program = load_program(folder, outputs, name)
+@pytest.mark.parametrize("file", PROGRAMS, ids=name_of)
+def test_exported_programs(file, device):
+    program, outputs = load_program(file), torch.load(file.parent / "outputs.pt")["programs"][file.stem]
     if device != "cpu":
         program = move_to_device_pass(program, device)
-    for actual, expected in zip(programs.run(program, device), outputs["programs"][name], strict=True):
+    for actual, expected in zip(programs.run(program, device), outputs, strict=True):
         assert_near(actual, expected, TOLERANCE[device])
 
 
-def test_the_programs_hold_every_torch_op_of_a_forward_pass(folder, outputs):
-    graphs = [str(load_program(folder, outputs, name).graph) for name in PROGRAMS]
-    ops = "linear linear_into moe quantize quantize_weight differentiable_linear differentiable_moe"
-    assert not [op for op in ops.split() if not any(f"fusedfp8.{op}.default" in graph for graph in graphs)]
+def test_the_programs_hold_every_torch_op_of_a_forward_pass():
+    targets = {node.target for file in PROGRAMS for node in load_program(file).graph.nodes}
+    held = {each.name() for each in targets if isinstance(each, torch._ops.OpOverload) and each.namespace == "fusedfp8"}
+    defined = {each.name for each in torch._C._jit_get_all_schemas() if each.name.startswith("fusedfp8::")}
+    assert {name.removeprefix("fusedfp8::") for name in defined - held} <= NEVER_EXPORTED

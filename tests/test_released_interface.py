@@ -71,7 +71,7 @@ def test_torch_ops_take_the_same_calls(released):
 
 
 def test_the_command_takes_the_same_flags(released):
-    current = interface.flags()
+    current = json.loads(json.dumps(interface.flags()))
     for flag, old in released["flags"].items():
         new = current[flag]
         assert (new["nargs"], new["default"]) == (old["nargs"], old["default"]), flag

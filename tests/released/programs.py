@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedfp8
-from fusedfp8 import PerColumn, Recipe, Scalar, epilogues, linear, prologues
+from fusedfp8 import PerColumn, PerRow, Recipe, Scalar, epilogues, linear, prologues
 
 M, N, K = 4, 32, 32
 
@@ -13,6 +13,48 @@ M, N, K = 4, 32, 32
 def stored_affine(x: Tensor, scale: PerColumn, shift: Scalar = 0.5) -> Tensor:
     """A user's op. A stored program finds it by this definition, so do not edit it."""
     return x * scale + shift
+
+
+# Their CUDA is derived, and is part of their keys. Do not edit these either.
+@fusedfp8.epilogue()
+def stored_gate(gate: Tensor, up: Tensor, limit: Scalar = 7.0) -> Tensor:
+    return gate * torch.sigmoid(gate) * up.clamp(-limit, limit)
+
+
+@fusedfp8.prologue()
+def stored_norm(x: Tensor, weight: PerColumn) -> tuple[Tensor, Tensor]:
+    return x * (1 + weight), torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+@fusedfp8.epilogue()
+def stored_blend(x: Tensor, other: PerColumn, share: PerRow) -> Tensor:
+    return torch.lerp(x, other, share.sigmoid()) + other // 0.5
+
+
+@fusedfp8.epilogue()
+def stored_rounding(x: Tensor) -> Tensor:
+    rounded = x.bfloat16().nan_to_num()
+    return torch.where(rounded > 0.1, rounded.float(), x)
+
+
+@fusedfp8.epilogue()
+def stored_spelling(x: Tensor) -> Tensor:
+    return x * x.exp() / (1 + x.exp())
+
+
+def derived_ops(x, weight, columns, rows):
+    after = [stored_gate(0.5), stored_blend(columns, rows), stored_rounding(), stored_spelling()]
+    return linear(x, weight, prologue=stored_norm(columns)), *(linear(x, weight, epilogue=op) for op in after)
+
+
+def several_weights(x, first, second, columns, out):
+    frozen = [fusedfp8.quantize_weight(each) for each in (first, second)]
+    return (
+        *linear(x, [first, second[:8]], [columns, None], prologue=prologues.rms_norm(columns)),
+        linear(x, frozen, epilogue=epilogues.swiglu(), out_dtype=torch.float8_e4m3fn),
+        linear(x, frozen, epilogue=stored_gate()),
+        *linear(x, [first, second], out=list(out.clone().unbind())),
+    )
 
 
 def built_in_ops(x, wide, weight, columns, rows, tensor):
@@ -73,6 +115,15 @@ class Layers(nn.Module):
         return self.linear(self.mlp(x)), self.experts(x, ids, weights)
 
 
+class JoinedLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Parameter(torch.randn(N, K) / 4), nn.Parameter(torch.randn(N, K) / 4)
+
+    def forward(self, x):
+        return linear(x, [self.gate, self.up], epilogue=stored_gate())
+
+
 def export_all():
     def export(function, *inputs):
         return torch.export.export(Function(function), inputs)
@@ -85,7 +136,9 @@ def export_all():
     routing = torch.tensor([[0, 1], [1, 0]] * 2), torch.rand(M, 2)
     stacks = torch.randn(2, 32, K) / 4, torch.randn(2, K, 16) / 4
     frozen = Layers().requires_grad_(False)
-    fusedfp8.convert(frozen, freeze=True, min_features=0)
+    fusedfp8.convert(frozen, freeze=True, transparent=False, min_features=0)
+    transparent = Layers().requires_grad_(False)
+    fusedfp8.convert(transparent, freeze=True, transparent=True, fuse=True, min_features=0)
     return {
         "control": export(lambda values: values.float(), x.to(torch.float8_e4m3fn)),
         "built_in_ops": export(
@@ -94,6 +147,10 @@ def export_all():
         "user_op": export(user_op, x, weight, columns),
         "casts": export(casts, x, weight, torch.randn(M, N)),
         "experts": export(experts, x, *stacks, *routing, torch.tensor([1, 3]), torch.ones(2, M, 32)),
+        "derived_ops": export(derived_ops, x, weight, columns, torch.randn(M)),
+        "several_weights": export(several_weights, x, weight, weight.flip(0), columns, torch.zeros(2, M, N)),
+        "trainable_weights": torch.export.export(JoinedLayers(), (x,)),
+        "transparent_layers": export_layers(transparent),
         "frozen_layers": export_layers(frozen),
         "trainable_layers": export_layers(Layers()),
         "decomposed_layers": export_layers(Layers()).run_decompositions(),

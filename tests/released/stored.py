@@ -29,6 +29,20 @@ MODELS = {
         moe_intermediate_size=16,
     ),
 }
+DENSE = dict(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
+# Each has a kind of checkpoint of its own.
+OTHER_MODELS = {
+    "llama": dict(DENSE, hidden_size=64, intermediate_size=192, head_dim=64),  # its blocks are stored as 64x64
+    "gpt_oss": dict(
+        DENSE,
+        hidden_size=48,
+        intermediate_size=16,
+        head_dim=48,
+        num_local_experts=2,
+        num_experts_per_tok=2,
+        layer_types=["full_attention"],
+    ),
+}
 TOKENS = torch.arange(3, 9).view(1, 6)
 
 
@@ -44,12 +58,17 @@ def call_module(module, device="cpu"):
     return module.to(device)(*(each.to(device) for each in inputs))
 
 
-def build_model(kind, recipe="default", freeze=True):
+def build_mlp():
+    layers = torch.nn.Linear(WIDTH, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)
+    return torch.nn.Sequential(*layers).bfloat16()
+
+
+def build_model(kind, recipe="default", freeze=True, transparent=False, fuse=False):
     import transformers
 
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=16, bos_token_id=1, eos_token_id=2, initializer_range=0.1, **MODELS[kind]
+        kind, vocab_size=16, bos_token_id=1, eos_token_id=2, initializer_range=0.1, **(MODELS | OTHER_MODELS)[kind]
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    fusedfp8.convert(model, freeze=freeze, recipe=RECIPES[recipe], min_features=0)
+    fusedfp8.convert(model, freeze=freeze, transparent=transparent, fuse=fuse, recipe=RECIPES[recipe], min_features=0)
     return model
