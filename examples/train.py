@@ -95,7 +95,7 @@ def train(form: str, text: Tensor, held_out: Tensor, options: argparse.Namespace
     model: nn.Module = nn.Sequential(nn.Embedding(256, width), blocks, nn.RMSNorm(width), nn.Linear(width, 256))
     model.to(text.device)
     if in_fp8:
-        fusedfp8.convert(blocks, min_features=0, fuse=fuses)  # it leaves the routers alone
+        fusedfp8.convert(blocks, min_features=0)  # it leaves the routers alone
     if fuses:
         for block in blocks:
             block.compile()  # they share one graph

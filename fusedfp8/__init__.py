@@ -25,7 +25,7 @@ from ._torch.op_check import check_op
 if TYPE_CHECKING:
     from ._models.quantizer import FusedFP8Config as FusedFP8Config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CompileError",

@@ -45,7 +45,7 @@ def launches_of(run, *args, **kwargs):
 
 def converted(model, **options):
     model = copy.deepcopy(model)
-    fusedfp8.convert(model, **{"freeze": True, "min_features": 0, "fuse": True} | options)
+    fusedfp8.convert(model, **{"freeze": True, "min_features": 0} | options)
     return model
 
 

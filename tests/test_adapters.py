@@ -155,33 +155,11 @@ READERS = {
 
 @pytest.mark.parametrize("kind", READERS)
 @torch.no_grad()
-def test_a_model_that_reads_weights_stays_close(freeze, kind):
+def test_a_model_that_reads_weights_stays_close(kind):
     name, sizes = READERS[kind]
     model = getattr(transformers, name)(transformers.AutoConfig.for_model(kind, **sizes)).eval().bfloat16()
     positions = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
     inputs = (torch.rand(1, 36, 48), positions) if kind == "gemma4_vision" else (TOKENS,)
     expected = copy.deepcopy(model)(*inputs)[0]
-    assert 0 < distance(freeze(model)(*inputs)[0], expected) < NEAR
-
-
-class Reads(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.plain, self.placed, self.cast = (nn.Linear(128, 128) for _ in range(3))
-        self.inner = nn.ModuleDict({"deep": nn.Linear(128, 128)})
-
-    def helper(self, x):
-        return x @ self.inner.deep.weight.T
-
-    @torch.no_grad()
-    def forward(self, x):
-        x = self.placed(self.plain(x).to(self.placed.weight.device))
-        return self.helper(self.cast(x.to(self.cast.weight.dtype)))
-
-
-def test_only_the_weights_that_a_model_reads_stop_being_raw():
-    model, x = Reads(), torch.randn(4, 128)
-    expected = copy.deepcopy(model)(x)
     fusedfp8.convert(model, freeze=True, min_features=0)
-    raw = [name for name, each in model.named_parameters() if each.dtype == torch.float8_e4m3fn]
-    assert raw == ["plain.weight", "placed.weight"] and distance(model(x), expected) < NEAR
+    assert 0 < distance(model(*inputs)[0], expected) < NEAR

@@ -30,7 +30,7 @@ def change(expected, found):
 )
 def test_it_measures_what_convert_does(kind, sizes, recipe, device):
     model = build(kind, **sizes).to(device)
-    result, expected = compare(model, TOKENS.to(device), recipe=recipe), logits(model)
+    result, expected = compare(model, TOKENS.to(device), recipe=recipe, min_features=0), logits(model)
     report = convert(model, freeze=True, recipe=recipe, min_features=0)
     assert (result.kl, result.top1) == change(expected, logits(model)) and result.skip == []
     assert sorted(result.errors) == sorted(report.converted)
@@ -41,7 +41,7 @@ def test_it_measures_what_convert_does(kind, sizes, recipe, device):
 def test_a_layer_s_error_is_its_own_on_the_real_input():
     model, x = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Linear(128, 128)), torch.randn(9, 128)
     model[1].weight[0, 0], model[0].weight[0], model[0].bias[0] = 1e5, 0, 0  # an outlier that the input never meets
-    result = compare(model, x)
+    result = compare(model, x, min_features=0)
     assert next(iter(result.errors)) == "1" and "1" in str(result).splitlines()[2]
     for index, layer in enumerate(model):
         given = model[:index](x)
@@ -55,7 +55,7 @@ def test_the_skip_list_meets_the_budget(share):
     model = build("llama", torch.float32)
     expected, budget = logits(model), share * compare(model, TOKENS).kl
     result = compare(model, input_ids=TOKENS, budget=budget)
-    report = convert(model, freeze=True, skip=result.skip, min_features=0)
+    report = convert(model, freeze=True, skip=result.skip)
     assert result.with_skip == change(expected, logits(model)) and result.with_skip.kl <= budget
     assert (bool(result.skip), bool(report.converted)) == (share < 1, share > 0)
     assert f"skip={result.skip}" in str(result)
@@ -80,10 +80,10 @@ def test_the_model_and_its_inputs_are_unchanged():
 @torch.no_grad()
 def test_a_model_that_has_run_compiled_is_measured(fresh_compiler):
     model, x = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 128)).eval(), torch.randn(4, 128)
-    expected = compare(model, x)
+    expected = compare(model, x, min_features=0)
     model.compile(backend="eager")
     model(x)
-    assert compare(model, x) == expected and expected.kl > 0
+    assert compare(model, x, min_features=0) == expected and expected.kl > 0
 
 
 def test_padding_does_not_count():

@@ -145,3 +145,26 @@ def test_a_bad_argument_is_named(arguments):
 def test_a_plain_model_needs_no_transformers():
     program = "import sys, torch, fusedfp8; fusedfp8.convert(torch.nn.Linear(1024, 1024), freeze=True)"
     subprocess.run([sys.executable, "-c", f"{program}; assert 'transformers' not in sys.modules"], check=True)
+
+
+class Attention(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.q, self.k, self.gate = nn.Linear(hidden, hidden), nn.Linear(hidden, 64), nn.Linear(64, hidden)
+        self.chain = nn.Sequential(nn.Linear(hidden, hidden), nn.Linear(hidden, 8))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "options", "converted"),
+    [
+        (256, {"freeze": True}, ["q", "k", "chain.0"]),
+        (255, {"freeze": True}, []),
+        (256, {}, []),
+        (1024, {}, ["q", "k", "chain.0"]),
+        (256, {"freeze": True, "min_features": 256}, ["q", "chain.0"]),
+        (256, {"freeze": True, "skip": "q"}, ["chain.0"]),
+    ],
+)
+def test_the_layers_that_gain_are_taken_with_those_that_share_their_input(hidden, options, converted):
+    with torch.device("meta"):
+        assert convert(Attention(hidden), **options).converted == converted

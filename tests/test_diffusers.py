@@ -72,3 +72,14 @@ def test_transparent_weights_are_offloaded_and_joined():
     assert torch.equal(denoise(model), expected)
     model.fuse_qkv_projections()
     assert distance(denoise(model), expected) < NEAR
+
+
+def test_frozen_weights_are_offloaded_to_disk(tmp_path, freeze):
+    expected = denoise(model := freeze(build()))
+    model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
+    assert all(torch.equal(denoise(model), expected) for _ in range(2))
+
+
+def test_a_controlnet_does_not_start_from_unscaled_values(freeze):
+    with pytest.raises(RuntimeError, match="unfreeze"):
+        diffusers.FluxControlNetModel.from_transformer(freeze(build()), 1, 1, 64, 2)

@@ -166,3 +166,19 @@ def gated(gate, up): ...
 def test_an_op_that_breaks_the_contract_is_refused_where_it_is_defined(meaning, bodies, message):
     with pytest.raises(TypeError, match=f"^{message}"):
         fusedfp8.prologue(**{"cuda": "return x;", **bodies})(meaning)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fusedfp8.FusedFP8Linear(2**24 + 1, 1), "in_features may be at most"),
+        (lambda: fusedfp8.FusedFP8Linear(1, 2**24 + 1), "out_features may be at most"),
+        (lambda: fusedfp8.FusedFP8MLP(8, 2**24 + 1), "intermediate may be at most"),
+        (lambda: fusedfp8.FusedFP8Experts(1025, 8, 8), "experts may be at most 1024"),
+        (lambda: fusedfp8.FusedFP8Experts(1024, 8, 2**20), "rows in all"),
+        (lambda: fusedfp8.linear(torch.empty(1, 1), torch.empty(2**24 + 1, 1)), "an output of at most"),
+    ],
+)
+def test_a_module_or_an_output_past_a_limit_is_refused_when_it_is_made(make, message):
+    with torch.device("meta"), pytest.raises(ValueError, match=message):
+        make()

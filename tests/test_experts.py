@@ -247,3 +247,14 @@ X, W, BOUNDS = torch.zeros(4, 2, 8), torch.zeros(4, 6, 8), integers([0] * 4, "cp
 def test_a_wrong_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("n", [N, 200])
+def test_rows_past_a_count_are_zeros_whatever_the_allocator_left(device, n, out_dtype):
+    w, x, counts = oracle.stack(4, n, K, device), oracle.tokens(4 * 65, K, device).view(4, 65, K), [65, 0, 3, 64]
+    for _ in range(2):
+        [x.new_full((4, 65, n), torch.nan).to(out_dtype) for _ in range(8)]
+        out = masked_linear(x, w, integers(counts, device), out_dtype=out_dtype)
+        out = out.dequantize() if isinstance(out, FP8Tensor) else out
+        assert all(rows[:count].any(1).all() and not rows[count:].any() for rows, count in zip(out, counts))

@@ -99,7 +99,7 @@ def test_compiled_generate_runs_fused_decoding_steps():
     config._compile_all_devices = True
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     out, launches = launches_of(model.generate, prompt, cache_implementation="static", compile_config=config, **options)
-    assert launches == ["1"] * 4 + ["2 swiglu fp8", "1"] + 2 * (ATTENTION + MLP)
+    assert launches == ["1"] * 7 + 2 * (ATTENTION + MLP)
     assert error(torch.stack(out.logits, 1), model(out.sequences).logits[:, 4:-1]) < 0.1
 
 
@@ -146,7 +146,7 @@ def test_precompile_lists_what_a_fused_model_launches(listed):
         fused(TOKENS)
         through_the_pass(fused)(TOKENS[:1, :1])
         through_the_pass(fused, dynamic=True)(TOKENS, use_cache=False)
-    assert len(launches.calls) == 7 + 6 + 6
+    assert len(launches.calls) == 8 + 6 + 6
     assert programs_of(launches.calls) <= listed
 
 
@@ -159,12 +159,20 @@ class TwoInputs(torch.nn.Module):
         return self.layer(self.norm(x)) + rest
 
 
+@torch.no_grad()
+def test_precompile_leaves_a_cache_as_it_was(listed):
+    model, cache = converted(build("llama", num_hidden_layers=1)), transformers.DynamicCache()
+    model(TOKENS, past_key_values=cache)
+    fusedfp8.precompile(model, example_inputs={"input_ids": TOKENS, "past_key_values": cache}, progress=False)
+    assert cache.get_seq_length() == TOKENS.shape[1]
+
+
 def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
     model, x = converted(TwoInputs()), torch.randn(4, 128)
-    with pytest.raises(ValueError, match="pass example_inputs"):
+    with pytest.warns(match="pass example_inputs"):
         fusedfp8.precompile(model, progress=False)
-    with pytest.raises(ValueError, match="meta device"):
-        fusedfp8.precompile(converted(TwoInputs()).to("meta"), out_dtype=torch.bfloat16)
+    with pytest.warns(match="meta device"):
+        fusedfp8.precompile(converted(TwoInputs()).to("meta"), out_dtype=torch.bfloat16, progress=False)
     fusedfp8.precompile(model, example_inputs={"x": x, "rest": x}, training=True, progress=False)
     assert model.norm.num_batches_tracked == 0 and all(each.grad is None for each in model.parameters())
     with Launches() as launches:
@@ -236,16 +244,12 @@ def test_smollm2_keeps_its_loss():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:3000], return_tensors="pt").input_ids
-    fused = converted(model)
-    runs = {
-        "float": model,
-        "unfused": converted(model, fuse=False),
-        "fused": fused,
-        "compiled": through_the_pass(fused),
-    }
+    fused = converted(model, min_features=None)
+    assert sum(getattr(each, "frozen", False) for each in fused.modules()) == 7 * 30
+    runs = {"float": model, "converted": fused, "compiled": through_the_pass(fused)}
     losses = {kind: float(run(text, labels=text, use_cache=False).loss) for kind, run in runs.items()}
     print(text.shape, losses)
-    assert len(set(losses.values())) == 4 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
+    assert len(set(losses.values())) == 3 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
@@ -255,12 +259,10 @@ def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, kind):
     model = build(kind, **changes)
     model.save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path)
-    config = fusedfp8.FusedFP8Config(min_features=0, fuse=True)
+    config = fusedfp8.FusedFP8Config(min_features=0)
     loaded = type(model).from_pretrained(tmp_path, quantization_config=config)
-    transparent = converted(model, transparent=True)
-    report = fusedfp8.convert(model, freeze=True, min_features=0, fuse=True)
-    assert loaded.hf_quantizer.report.fused == report.fused
-    assert ("model.layers.*.mlp (2): fused" in str(report)) == (kind == "qwen3")
+    transparent = converted(model)
+    fusedfp8.convert(model, freeze=True, transparent=False, min_features=0)
 
     def run(model):
         return model(TOKENS).logits

@@ -325,5 +325,5 @@ def test_the_report_names_layers_and_reasons():
             "  e: FP8 input, residual",
             "Outside any compiled graph: biased, narrow.",
         ]
-    with pytest.raises(ValueError, match="fuse=True"):
+    with pytest.raises(ValueError, match="fuse=False"):
         explain_fusion(models(block)[1], x)

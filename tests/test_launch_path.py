@@ -267,13 +267,9 @@ def test_a_warm_layer_is_not_examined_again_for_new_rows(fake):
                 assert fake.launches[-1].arguments.products[0].matrix.rows == out.numel() // N
 
 
-@pytest.mark.parametrize("is_mlp", [False, True])
 @torch.no_grad()
-def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake, is_mlp):
-    layers = torch.nn.Linear(K, N), torch.nn.ReLU(), torch.nn.Linear(N, K)
-    model = torch.nn.Sequential(*layers[: 3 if is_mlp else 1])
-    fusedfp8.convert(model, freeze=True, fuse=is_mlp, min_features=0)
-    assert hasattr(model, "_unfused_class") == is_mlp
+def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake):
+    model = fusedfp8.FusedFP8Linear(K, N).freeze()
     whole, allocate = torch.empty(8, 2 * K), functools.cache(driver.empty)
     first, moved = whole[0].view(2, 1, K), whole[1].view(2, 1, K)
     others = whole[:2, None, :K], whole.view(-1)[1 : 1 + 2 * K].view(2, 1, K)  # strided, and misaligned
@@ -292,7 +288,7 @@ def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake, is_mlp):
         assert fake.launches[0].arguments.tokens.matrix.float_stride == 2 * K
         with mock.patch.object(plain_layer.FixedOperands, "run", side_effect=AssertionError):
             calls = launches(moved, 0), launches(first, 3)
-    assert calls[0] != expected == calls[1] and len(expected) == 1 + is_mlp
+    assert calls[0] != expected == calls[1] and len(expected) == 1
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from tiny_models import (
     frozen,
     logits,
     own_save,
-    transparent,
+    raw,
 )
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -78,7 +78,7 @@ def test_experts_load_and_save_in_each_layout(tmp_path, kind, layout, size, sche
         save_pretrained(loaded, tmp_path / "again", portable=portable)
         again = load_pretrained(tmp_path / "again")
         assert torch.equal(logits(again), logits(loaded))
-        assert all(again.get_parameter(key).dtype == FP8 for key in stacks)
+        assert all(again.state_dict()[key].dtype == FP8 for key in stacks)
     stored = load_file(tmp_path / "again" / "model.safetensors")
     assert FP8 in {each.dtype for key, each in stored.items() if ".experts." in key}
 
@@ -345,7 +345,7 @@ def test_a_layer_that_no_reader_would_build_is_not_saved(tmp_path, save):
 
 
 def test_the_model_s_own_save_takes_its_usual_arguments(tmp_path):
-    model, other = transparent("mixtral"), frozen("mixtral", initializer_range=0.05)
+    model, other = frozen("mixtral"), raw("mixtral", initializer_range=0.05)
     model.save_pretrained(tmp_path, True, other.state_dict(), variant="ema", max_shard_size="1MB")
     assert_same_bits(load_pretrained(tmp_path, variant="ema").state_dict(), other.state_dict())
 

@@ -1,5 +1,6 @@
 """Ops written only in PyTorch, and `check_op`."""
 
+import functools
 import inspect
 import math
 
@@ -42,6 +43,7 @@ FUNCTIONS = {
     "straight through": lambda x, y: x + (x.round() - x).detach(),
     "rounding": lambda x, y: (x * y).bfloat16().float(),
     "dropout off": lambda x, y: F.dropout(x, 0.5, training=False) * 2,
+    "lerp": lambda x, y: torch.lerp(x, y, y.sigmoid()),
     "epsilon": lambda x, y: (x.sigmoid() + 1e-8).log(),
 }
 SPECIAL = torch.tensor([math.nan, 0, 1, -1, 0.5, -0.5, 2.5, -2.5, 0.01, 0.9, 3, -7, 25, -25, 80, -80, 1e4, -1e4])
@@ -59,6 +61,38 @@ def test_a_formula_means_what_pytorch_does(name):
     assert from_text(to_text(formula)) is formula
     actual = evaluate(formula, {"x": x, "y": y}, x)
     torch.testing.assert_close(actual, FUNCTIONS[name](x, y), rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+EXACT = {
+    "lerp's ends": lambda x, y: torch.lerp(x * 1e6, y, 1.0) + torch.lerp(y, x * 1e6, 0.0),
+    "lerp's ends, by a tensor": lambda x, y: torch.lerp(x * 1e6, y, (x > 0).float()),
+    "floor by infinity": lambda x, y: x // (y * math.inf),
+    "floor by a fraction": lambda x, y: x // 0.1,
+    "BF16's largest": lambda x, y: (x / 0).bfloat16().nan_to_num().float(),
+    "BF16 equals a number": lambda x, y: (x.bfloat16() == 0.9).float() + (x.bfloat16() >= 0.01).float(),
+    "BF16's remainder": lambda x, y: F.hardshrink(x.bfloat16(), 0.9).float() + x.bfloat16().fmod(0.01).float(),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_formula_is_exact_where_a_rounding_would_show(name):
+    x, y = torch.meshgrid(SPECIAL, SPECIAL, indexing="ij")
+    actual = evaluate(formula_of(EXACT[name]), {"x": x, "y": y}, x)
+    torch.testing.assert_close(actual, EXACT[name](x, y), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x * torch.sigmoid(x) + torch.exp(-((20 * x - 27) ** 2)),
+        lambda x, y: x * torch.sigmoid(x + 1e6 - 1e6),
+        lambda x, y: x * torch.sigmoid(1.00001 * x),
+        lambda x, y: x * 0.5 * (1 + torch.erf(x * 0.707)),
+    ],
+)
+def test_what_only_resembles_an_activation_keeps_its_terms(function):
+    x = torch.linspace(-4, 4, 1001)
+    torch.testing.assert_close(evaluate(formula_of(function), {"x": x}, x), function(x, x), rtol=1e-6, atol=3e-7)
 
 
 def test_every_derived_body_computes_its_function():
@@ -126,7 +160,11 @@ OUTSIDE = torch.ones(5)
         (lambda x: x.softmax(-1), "softmax"),
         (lambda x: x.cumsum(-1), "aten.cumsum"),
         (lambda x: torch.special.i0(x), "aten.i0"),
-        (lambda x: x[:, :1] * x, "aten.slice"),
+        (lambda x: x[:, :1] * x, "a slice"),
+        (lambda x: x[..., :64] * x, "a slice"),
+        (lambda x: x.clone().narrow(-1, 0, 5), "aten.slice"),
+        (lambda x: x.double().exp().log1p().float(), "float64"),
+        (lambda x: functools.reduce(lambda each, _: each.sin(), range(1001), x), "more than 1000 steps"),
         (lambda x: x + torch.rand_like(x), "aten.rand_like"),
         (lambda x: x.int().float(), "int32"),
         (lambda x: x.half().float(), "float16"),
@@ -141,6 +179,52 @@ OUTSIDE = torch.ones(5)
 def test_what_cannot_be_lowered_is_refused_by_name(function, named):
     with pytest.raises(TypeError, match=f"needs a `cuda` body.*{named}"):
         epilogue()(function)
+
+
+def test_a_long_op_is_derived():
+    op = epilogue()(lambda x: functools.reduce(lambda each, _: each.sin(), range(1000), x))
+    assert op.body.text.count("sinf") == 1000
+
+
+def test_an_operand_cannot_take_the_name_of_a_row_s_sum_or_width():
+    def by_width(x, width: Scalar = 0.5):
+        return x, torch.rsqrt(x.square().mean(-1, keepdim=True) + width)
+
+    def by_sum(x, sum: Scalar = 0.5):
+        return x, torch.rsqrt(x.square().mean(-1, keepdim=True) + sum)
+
+    for function in (by_width, by_sum):
+        with pytest.raises(TypeError, match="no operand of it can be named"):
+            prologue()(function)
+
+
+@epilogue()
+def unless(x, flag: Scalar, slope: Scalar, limit: Scalar):
+    return F.leaky_relu(x, slope).clamp(-limit, limit.abs()) * ~(flag > 0)
+
+
+@pytest.mark.parametrize("flag", [0.0, 1.0])
+def test_a_number_acts_as_a_tensor(device, flag):
+    x, w = oracle.tokens(9, 128, device).requires_grad_(), oracle.cast_weights(oracle.weights(128, 128, device))
+    numbers, scale = (flag, 0.25, 2.0), torch.ones(128, device=device, requires_grad=True)  # PyTorch differentiates it
+    ops = unless(*numbers), unless(*torch.tensor(numbers, device=device))
+    outputs = [linear(x, w, epilogue=[epilogues.column_scale(scale), op]) for op in ops]
+    assert torch.equal(*outputs) and outputs[0].any() != flag
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), [x, scale]) for each in outputs))
+
+
+def test_a_derived_op_keeps_the_numbers_that_it_read(device):
+    x, w = oracle.tokens(9, 128, device).requires_grad_(), oracle.cast_weights(oracle.weights(128, 128, device))
+    ops = [epilogue()(lambda x: x * factor) for factor in (2, 4)]  # noqa: B023
+    outputs = [linear(x, w, epilogue=op()) for op in ops]
+    first, second = (torch.autograd.grad(each.sum(), x)[0] for each in outputs)
+    assert torch.equal(2 * outputs[0], outputs[1]) and torch.equal(2 * first, second)
+
+    settings = {"factor": 2}
+    op = epilogue()(lambda x: x * settings["factor"])
+    settings["factor"] = 4
+    with pytest.raises(RuntimeError, match="has changed since it was defined"):
+        linear(x, w, epilogue=op()).sum().backward()
 
 
 def test_a_scalar_cannot_steer_python():

@@ -85,7 +85,7 @@ def test_freezing_keeps_only_fp8_and_its_scales(device):
     cast, bias = oracle.cast_weights(layer.weight.detach()), layer.bias
     assert layer.freeze().freeze() is layer
     assert_state(layer, {"weight": cast.data, "weight_scale_inv": cast.scale, "bias": bias})
-    assert layer.weight.untyped_storage().nbytes() == N * K
+    assert layer.state_dict()["weight"].untyped_storage().nbytes() == N * K
     assert layer.bias.requires_grad and not layer.weight.requires_grad
 
 

@@ -26,10 +26,10 @@ from fusedfp8 import (
     load_pretrained,
     quantize_weight,
 )
-from fusedfp8._base.blocks import FP8
+from fusedfp8._base.blocks import FP8, has_padded_rows
 from fusedfp8._base.recipe import key_of
+from fusedfp8._base.stored_values import stored_values
 from fusedfp8._kernels.addressing import addressable, row_stride
-from fusedfp8._modules.copies import MirroredCopy, mirrored_copy
 
 N, K, STRIDE = 256, 200, 208
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
@@ -149,32 +149,19 @@ def layer(request, on_kernels):
     return layer
 
 
-def test_only_a_padded_weight_is_a_copy_in_the_state_dict(layer):
-    state = layer.state_dict()
-    assert type(state["weight"]) is MirroredCopy and state["weight"].is_contiguous()
-    assert type(state["weight_scale_inv"]) is type(state["bias"]) is torch.Tensor
-    aligned = FusedFP8Linear(STRIDE, N, device=layer.bias.device).freeze(layer._transparent)
-    entry = aligned.state_dict()["weight"]
-    assert type(entry) is torch.Tensor and entry.data_ptr() == stored(aligned).data_ptr()
+def test_the_state_dict_has_the_padded_weight_itself(layer):
+    entry = layer.state_dict()["weight"]
+    assert entry.data_ptr() == stored(layer).data_ptr() and entry.stride() == (STRIDE, 1)
 
 
 def test_no_module_is_padded_within_a_process_group(layer):
     with mock.patch("torch.distributed.is_initialized", lambda: True):
         other = FusedFP8Linear(K, N, device=layer.bias.device).freeze(layer._transparent)
-        assert stored(other).is_contiguous() and type(other.state_dict()["weight"]) is torch.Tensor
+        assert stored(other).is_contiguous()
         for state in layer.state_dict(), {"weight": torch.randn(N, K, device=layer.bias.device)}:
             other.load_state_dict(state, strict=False, assign=True)
             assert stored(other).is_contiguous()
     assert stored(layer).stride() == (STRIDE, 1)
-
-
-def test_views_stay_mirrored_and_other_results_are_plain(layer):
-    entry = layer.state_dict()["weight"]
-    for view in entry.detach(), entry.data, entry[3:], entry.T, entry.view(-1), *entry.chunk(2), copy.copy(entry):
-        assert type(view) is MirroredCopy
-    for result in entry.clone(), entry.float(), entry.T.contiguous(), entry.view(torch.uint8)[[1, 2]]:
-        assert type(result) is torch.Tensor
-    assert entry.contiguous() is entry and entry.copy_(entry.clone()) is entry
 
 
 def test_a_read_sees_the_layer_s_current_values_and_writes_nothing(layer):
@@ -192,7 +179,7 @@ def write_in_slices(entry, new):
 
 
 def write_through_earlier_views(entry, new):
-    for view, part in zip(entry.view(torch.uint8).view(-1).chunk(3), new.view(torch.uint8).view(-1).chunk(3)):
+    for view, part in zip(entry.view(torch.uint8).chunk(3), new.view(torch.uint8).chunk(3)):
         view.zero_().add_(part)
 
 
@@ -287,8 +274,9 @@ def saved_by_pickle(state):
 SAVES = {
     "torch": saved_by_torch,
     "pickle": saved_by_pickle,
-    "deepcopy": copy.deepcopy,
-    "safetensors": lambda state: safetensors.torch.load(safetensors.torch.save(state)),
+    "safetensors": lambda state: safetensors.torch.load(
+        safetensors.torch.save({"weight": state["weight"].contiguous()})
+    ),
 }
 
 
@@ -298,12 +286,12 @@ def test_the_state_dict_is_saved_with_current_values_as_a_plain_tensor(layer, sa
     stored(layer).copy_(new)
     saved = SAVES[save](state)["weight"]
     state["weight"].view(torch.uint8).zero_()
-    assert type(saved) is torch.Tensor and not vars(saved) and saved.is_contiguous() and has_bytes(saved, new)
+    assert type(saved) is torch.Tensor and not vars(saved) and has_bytes(saved, new)
 
 
 def test_another_process_would_get_the_weight_itself():
     weight = random_values("cpu")
-    sent = ForkingPickler.loads(ForkingPickler.dumps(mirrored_copy(weight)))
+    sent = ForkingPickler.loads(ForkingPickler.dumps(stored_values(weight)))
     sent.view(torch.uint8).zero_()
     assert type(sent) is torch.Tensor and not weight.view(torch.uint8).any()
 
@@ -317,7 +305,7 @@ def test_the_state_dict_loads_and_leaves_no_copy_in_a_module(layer, assign, infe
     for module in other, layer:
         with torch.inference_mode(inference):
             module.load_state_dict(state, assign=assign)
-        assert not isinstance(module.weight, MirroredCopy) and type(stored(module)) is torch.Tensor
+        assert type(stored(module)) is torch.Tensor
         assert stored(module).stride() == (STRIDE, 1) and has_bytes(stored(module), new)
     assert (stored(other).data_ptr() == stored(layer).data_ptr()) == assign
 
@@ -329,17 +317,20 @@ def test_a_parameter_made_of_the_entry_is_the_padded_weight(layer):
     layer.weight = kind(entry, requires_grad=False)
     assert type(layer.weight) is kind and type(stored(layer)) is torch.Tensor and stored(layer).data_ptr() == address
     parameter = torch.nn.Parameter(entry, requires_grad=False)
-    assert type(parameter) is torch.nn.Parameter and parameter.data_ptr() == address and type(entry) is MirroredCopy
+    assert type(parameter) is torch.nn.Parameter and parameter.data_ptr() == address
 
 
-@pytest.mark.parametrize("build", [tiny_models.frozen, tiny_models.transparent])
+@pytest.mark.parametrize("build", [tiny_models.raw, tiny_models.frozen])
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", RAGGED), ("gpt2", {"n_inner": K})])
 def test_a_padded_model_is_saved(tmp_path, kind, sizes, build):
     model = build(kind, **sizes)
     expected = logits(model)
     with mock.patch.object(torch.Tensor, "is_cuda", True):
         model = copy.deepcopy(model)  # which pads its rows, as on a GPU
-    assert any(type(each) is MirroredCopy for each in model.state_dict().values())
+    assert any(
+        each.dtype == FP8 and has_padded_rows(each.mT if kind == "gpt2" else each)
+        for each in model.state_dict().values()
+    )
     assert torch.equal(logits(model), expected)
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load_pretrained(tmp_path)), expected)

@@ -160,7 +160,8 @@ def test_recipes_and_training_by_shape_are_covered(stub_compiler):
 def test_a_model_on_meta_needs_the_same_kernels(stub_compiler):
     kernels = precompile(FusedFP8Linear(K, N, device="meta", dtype=BF16).freeze()).kernels
     assert precompile(FusedFP8Linear(K, N, dtype=BF16).freeze()) == (kernels, 0)
-    assert precompile([(N, K)], bias=True) == (kernels, 0)
+    fusedfp8.convert(unfused := FusedFP8Linear(K, N, dtype=BF16), freeze=True, fuse=False, min_features=0)
+    assert precompile([(N, K)], bias=True) == (precompile(unfused).kernels, 0)
 
 
 def test_shapes_with_ops_are_covered(stub_compiler):

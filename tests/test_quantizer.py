@@ -199,7 +199,7 @@ def test_an_option_that_contradicts_an_fp8_checkpoint_is_refused(tmp_path, optio
 
 
 def test_converting_nothing_gives_a_warning(tmp_path):
-    build("llama").save_pretrained(tmp_path)
+    build("llama", hidden_size=128).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match=r"(?s)converted nothing.*min_features=0"):
         model = load(tmp_path, config=FusedFP8Config())
     model.save_pretrained(tmp_path / "again")

@@ -19,7 +19,7 @@ WITH_FUSED_MODELS = [folder for folder in RELEASES if (folder / "fused_models.pt
 CHECKPOINT_RECIPES = {"deepseek_ue8m0_conv1d": "power_of_two", "fp8_dynamic": "token", "sharded_256": "256"}
 # Only a backward pass or torch.compile calls these.
 NEVER_EXPORTED = {"cast_columns", "combine", "contiguous_copy", "expert_weight_gradient", "fusable", "quantize_columns"}
-NEVER_EXPORTED |= {"refuse_gradient", "sum_by_expert", "swiglu_gradient"}
+NEVER_EXPORTED |= {"refuse_gradient", "side_by_side", "sum_by_expert", "swiglu_gradient"}
 # The kernels sum in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.
 TOLERANCE = {"cpu": 0.005, "cuda": 0.04}
 # A model's BF16 layers round differently on each processor. In FP32 these models are up to 4% from their own outputs.

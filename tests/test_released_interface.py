@@ -9,6 +9,11 @@ import torch
 
 RECORDS = sorted((Path(__file__).parent / "released").glob("*/interface.json"))
 
+# The breaks that CHANGELOG.md gives an upgrade step for.
+NEW_DEFAULTS = {"transparent", "fuse", "min_features"}
+NEW_FLAG_DEFAULTS = {"fusedfp8 compare --min-features", "fusedfp8 precompile --fuse"}
+GONE = {"convert's result": {"fused", "unfused"}}
+
 
 @pytest.fixture(params=RECORDS, ids=lambda file: file.parent.name)
 def released(request):
@@ -22,9 +27,11 @@ def accepts_every_call(new, old):
         if name not in positions:
             return False
         _, new_kind, *new_default = new[positions[name]]
-        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (default and new_default != default):
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (
+            default and new_default != default and name not in NEW_DEFAULTS
+        ):
             return False
-        if kind != "KEYWORD_ONLY" and positions[name] != index:
+        if kind not in ("KEYWORD_ONLY", "VAR_KEYWORD") and positions[name] != index:
             return False
     old_names = {parameter[0] for parameter in old}
     return all(name in old_names or default or kind.startswith("VAR_") for name, kind, *default in new)
@@ -60,7 +67,7 @@ def test_functions_methods_and_ops_take_the_same_calls(released):
 def test_no_name_is_gone(released):
     current = interface.attributes()
     for owner, names in released["attributes"].items():
-        assert set(names) <= set(current[owner]), owner
+        assert set(names) - GONE.get(owner, set()) <= set(current[owner]), owner
 
 
 def test_torch_ops_take_the_same_calls(released):
@@ -74,7 +81,7 @@ def test_the_command_takes_the_same_flags(released):
     current = json.loads(json.dumps(interface.flags()))
     for flag, old in released["flags"].items():
         new = current[flag]
-        assert (new["nargs"], new["default"]) == (old["nargs"], old["default"]), flag
+        assert new["nargs"] == old["nargs"] and (new["default"] == old["default"] or flag in NEW_FLAG_DEFAULTS), flag
         assert new["choices"] is None or (old["choices"] and set(old["choices"]) <= set(new["choices"])), flag
     commands = {flag.rsplit(" ", 1)[0] for flag in released["flags"]}
     for flag, new in current.items():

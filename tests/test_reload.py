@@ -9,13 +9,13 @@ import pytest
 import torch
 from publishing import apart
 from safetensors.torch import load_file
-from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, on_devices, transparent
+from tiny_models import HALF_BLOCKS, RAGGED, assert_same_bits, build, frozen, logits, on_devices, raw
 from transformers.trainer_utils import load_sharded_checkpoint
 
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, convert, save_pretrained
 
 NEWER = {"initializer_range": 0.05}
-FORMS = pytest.mark.parametrize("new", [frozen, transparent])
+FORMS = pytest.mark.parametrize("new", [raw, frozen])
 
 
 def addresses(model):
@@ -112,16 +112,16 @@ def test_a_half_reloaded_model_is_not_saved(tmp_path):
 
 def test_transparent_parameters_load_into_any_layer():
     source, x = FusedFP8Linear(256, 200).freeze(transparent=True), torch.randn(3, 256)
-    for layer in (FusedFP8Linear(256, 200).freeze(), FusedFP8Linear(256, 200).freeze(True), FusedFP8Linear(256, 200)):
+    for layer in (FusedFP8Linear(256, 200).freeze(False), FusedFP8Linear(256, 200).freeze(), FusedFP8Linear(256, 200)):
         layer.load_state_dict(dict(source.named_parameters()))
         torch.testing.assert_close(layer(x), source(x))
 
 
-@pytest.mark.parametrize("new", [build, frozen, transparent])
+@pytest.mark.parametrize("new", [build, raw, frozen])
 def test_a_transparent_model_s_parameters_and_buffers_come_apart(new):
     model = new("qwen3_moe")
     for scale in (0.05, 0.03, 0.03):
-        source = transparent("qwen3_moe", initializer_range=scale)
+        source = frozen("qwen3_moe", initializer_range=scale)
         (expected := new("qwen3_moe")).load_state_dict(dict(source.named_parameters()), strict=False)
         for tensors in (source.named_parameters(), source.named_buffers()):
             model.load_state_dict(dict(tensors), strict=False)
@@ -187,3 +187,14 @@ def test_an_interrupt_at_any_line_gives_no_wrong_number(step, transparent):
         assert torch.equal((steps[step](module), module(x))[1], right[step == "load"]), lines
         assert (module.down.dtype == torch.bfloat16) == (transparent or step == "unfreeze"), lines
     assert lines > 10 and torch._C._is_torch_function_enabled()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_reload_counts_at_once_and_compiles_nothing(freeze, fresh_compiler):
+    layer, newer, x = FusedFP8Linear(128, 128), FusedFP8Linear(128, 128), torch.randn(3, 128)
+    compiled = torch.compile(layer.freeze() if freeze else layer, backend="aot_eager", fullgraph=True)
+    compiled(x)
+    layer.load_state_dict(newer.state_dict())
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert torch.equal(compiled(x), newer(x))

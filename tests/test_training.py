@@ -82,7 +82,7 @@ def test_a_frozen_weight_gives_the_gradient_of_the_float_one(device, m, n, k):
 def test_a_frozen_layer_beside_a_skip_connection(device):
     layer, x = FusedFP8Linear(K, K, device=device).freeze(), torch.randn(7, K, device=device, requires_grad=True)
     (layer(x) + x).sum().backward()
-    weight = fusedfp8.FP8Tensor(layer.weight.T, layer.weight_scale_inv.T)
+    weight = fusedfp8.FP8Tensor(layer.state_dict()["weight"].T, layer.weight_scale_inv.T)
     oracle.assert_product(x.grad, torch.ones_like(x), weight, torch.ones(K, device=device))
     assert torch.equal(layer.bias.grad, torch.full_like(layer.bias, 7))
 

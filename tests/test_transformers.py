@@ -120,7 +120,7 @@ def test_a_wrapped_model_keeps_its_head():
 
 
 def test_a_frozen_conv1d_lies_as_the_kernel_reads_it():
-    assert frozen("gpt2").transformer.h[0].mlp.c_fc.weight.T.is_contiguous()
+    assert frozen("gpt2").transformer.h[0].mlp.c_fc.state_dict()["weight"].T.is_contiguous()
 
 
 def test_a_frozen_model_compiles_whole():

@@ -5,9 +5,10 @@ import copy
 import accelerate
 import oracle
 import pytest
+import tiny_models
 import torch
 from oracle import FP8, assert_same_bits, pickled
-from tiny_models import RAGGED, TOKENS, build, distance, frozen, logits, on_devices, transparent
+from tiny_models import RAGGED, TOKENS, build, distance, frozen, logits, on_devices
 from tiny_models import assert_same_bits as assert_same_state
 from torch import nn
 from torch.nn import functional
@@ -15,8 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe
-from fusedfp8._base.blocks import has_padded_rows
-from fusedfp8._modules.copies import MirroredCopy
 
 N, K = 320, 384
 BF16 = torch.bfloat16
@@ -46,11 +45,8 @@ def x(device):
 
 @pytest.mark.parametrize(("kind", "sizes"), MODELS)
 def test_it_looks_like_the_float_model_and_stores_the_raw_one(kind, sizes, device):
-    model, raw = transparent(kind, **sizes).to(device), frozen(kind, **sizes).to(device)
+    model, raw = frozen(kind, **sizes).to(device), tiny_models.raw(kind, **sizes).to(device)
     assert_same_state(model.state_dict(), raw.state_dict())
-    kinds = {key: type(each) for key, each in model.state_dict().items()}
-    padded = {key for key, each in raw.named_parameters() if each.dtype == FP8 and has_padded_rows(each)}
-    assert kinds == {key: MirroredCopy if key in padded else torch.Tensor for key in kinds}
     assert torch.equal(logits(model), logits(raw))
     assert all(isinstance(each, nn.Parameter) and each.dtype == BF16 for each in model.parameters())
     assert model.get_memory_footprint() <= raw.get_memory_footprint()
@@ -113,19 +109,12 @@ def set_data(w, other):
     w.data = other
 
 
-def set_rows(w, other):
-    w[100:200] = other[100:200]
-
-
 WRITES = {
     "copy": lambda w, other: w.copy_(other),
     "add": lambda w, other: w.add_(other, alpha=2),
     "itself": lambda w, other: w.add_(w.data),
     "data": add_to_data,
     "assign": set_data,
-    "rows": set_rows,
-    "view": lambda w, other: w.T[5].zero_(),
-    "flat": lambda w, other: w.data.view(-1)[K:].mul_(3),
     "out": lambda w, other: torch.mul(other, 2, out=w.data),
     "foreach": lambda w, other: torch._foreach_add_([w], [other]),
     "init": lambda w, other: nn.init.constant_(w, 0.25),
@@ -144,6 +133,18 @@ def test_a_write_is_cast_again(layer, device, x, write):
     assert_same_state(layer.state_dict(), expected.state_dict())
     if write != "assign":  # which gives a float weight new memory too
         assert_same_state(places, expected.state_dict())
+
+
+def set_rows(w):
+    w[100:200] = w[:100] * 3
+
+
+@pytest.mark.parametrize("write", [set_rows, lambda w: w.T[5].zero_(), lambda w: w.data.view(-1)[K:].mul_(3)])
+def test_a_write_through_a_view_reaches_the_fp8(layer, write):
+    floats = floats_of(layer)
+    write(layer.weight), write(floats)
+    assert torch.equal(layer.weight, floats)
+    assert ((floats_of(layer) - floats).norm(dim=1) <= 0.05 * floats.norm(dim=1)).all()
 
 
 def test_data_that_was_set_aside_keeps_its_values(layer, x):
@@ -211,7 +212,7 @@ def test_a_write_before_the_backward_pass_is_noticed(layer, x):
 
 
 def test_one_expert_is_read_and_written_alone():
-    experts = transparent("qwen3_moe", **RAGGED).model.layers[1].mlp.experts
+    experts = frozen("qwen3_moe", **RAGGED).model.layers[1].mlp.experts
     for weight in (experts.gate_up_proj, experts.down_proj):
         expected = weight.clone()
         weight[2].mul_(2)
@@ -228,7 +229,7 @@ def test_floats_that_take_its_place_count(layer, device, x):
 
 def test_floats_in_a_raw_weight_s_place_are_refused():
     layer = new_layer(transparent=False)
-    with pytest.raises(TypeError, match="transparent=True"):
+    with pytest.raises(TypeError, match="must be BF16"):
         layer(torch.ones(K).to(layer.weight.dtype))
     layer.weight.data = layer.weight.data.bfloat16()
     with pytest.raises(TypeError, match="transparent=True"):
@@ -244,7 +245,7 @@ def test_assigned_scales_count(layer, x):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 @pytest.mark.parametrize(("kind", "sizes"), MODELS)
 def test_a_copy_is_equal_and_independent(kind, sizes, duplicate):
-    model = transparent(kind, **sizes)
+    model = frozen(kind, **sizes)
     expected, twin = logits(model), duplicate(model)
     with torch.no_grad():
         for each in model.parameters():
@@ -270,7 +271,7 @@ def test_casts_and_moves_leave_the_stored_bytes(device, x):
 @pytest.mark.parametrize("offload_buffers", [False, True])
 @pytest.mark.parametrize(("kind", "sizes"), MODELS)
 def test_accelerate_offloads_it(kind, sizes, offload_buffers, device):
-    model = transparent(kind, **sizes)
+    model = frozen(kind, **sizes)
     expected = logits(copy.deepcopy(model).to(device))
     accelerate.cpu_offload(model, torch.device(device), offload_buffers)
     with torch.no_grad():
@@ -322,7 +323,7 @@ def test_the_op_gets_plain_fp8_tensors(layer, x):
 @pytest.mark.parametrize(("kind", "sizes"), MODELS[1:])
 @torch.no_grad()
 def test_a_model_compiles_whole(kind, sizes, fresh_compiler):
-    model = transparent(kind, **sizes)
+    model = frozen(kind, **sizes)
     assert distance(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS).logits, logits(model)) < 0.02
 
 

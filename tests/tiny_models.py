@@ -100,9 +100,9 @@ def frozen(kind, **changes):
     return model
 
 
-def transparent(kind, **changes):
+def raw(kind, **changes):
     model = build(kind, **changes)
-    fusedfp8.convert(model, freeze=True, transparent=True, min_features=0)
+    fusedfp8.convert(model, freeze=True, transparent=False, min_features=0)
     return model
 
 
@@ -128,5 +128,6 @@ def assert_same_bits(actual, expected):
 
 def assert_all_but_the_head_is_fp8(model):
     """Routers and embeddings are the only other matrices."""
-    floats = {name for name, p in model.named_parameters() if p.ndim > 1 and p.dtype != torch.float8_e4m3fn}
+    state = model.state_dict()
+    floats = {name for name, p in model.named_parameters() if p.ndim > 1 and state[name].dtype != torch.float8_e4m3fn}
     assert {name.split(".")[-2] for name in floats} <= {"embed_tokens", "wte", "wpe", "lm_head", "gate"}

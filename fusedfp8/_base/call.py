@@ -90,6 +90,11 @@ class LinearCall(NamedTuple):
         return math.prod(self.row_shape)
 
     @property
+    def has_unwritten_rows(self) -> bool:
+        """In a new product. They must not show what the allocator left there."""
+        return self.groups is not None and self.groups.masked and not self.targets
+
+    @property
     def stacks_weights(self) -> bool:
         return len(self.weights) > 1 and self.training.gradient == Gradient.INPUT
 

@@ -15,8 +15,9 @@ from typing import Annotated, Any, NoReturn
 import torch
 
 from .._lowering.formula import CannotLower, Formula, parts_of, substitute, to_cuda, variable, variables_of
-from .._lowering.tracing import COLUMNS, ROW_SUM, ROWS, trace
-from .fingerprint import Fingerprint, fingerprint
+from .._lowering.tracing import COLUMNS, ROW_SUM, ROWS, outside_all_modes, trace
+from . import format_2_ops
+from .fingerprint import Fingerprint, fingerprint, with_present_values
 
 
 class Kind(enum.Enum):
@@ -67,6 +68,7 @@ class Op:
     meaning: Meaning = field(compare=False, repr=False)
     key: str = ""  # see `_register`
     second: Cuda | None = None  # see `doubling_prologue`
+    is_derived: bool = field(default=False, compare=False, repr=False)
 
     def __call__(self, *values: float | torch.Tensor, **named: float | torch.Tensor) -> "BoundOp":
         # `inspect.Signature.bind` would do, but torch.compile cannot trace it.
@@ -165,20 +167,39 @@ def _define(stage: str, meaning: Meaning, body: Cuda | None, term: Cuda | None, 
     if not gated and names[:1] != ["x"]:
         raise TypeError(f"{name} must take `x`, or `gate, up`, first")
     operands = tuple(_parameter(name, parameter) for parameter in parameters[1 + gated :])
+    is_derived = body is None
     if body is None:
         try:
-            body, term, factor = _derive(stage, meaning, names[: 1 + gated], operands)
+            body, term, factor = _derive(stage, meaning, gated, operands, trace)
         except CannotLower as obstacle:
             raise TypeError(f"{name} needs a `cuda` body, as none can be derived for {obstacle}") from None
     if gated and term:
         raise TypeError(f"{name} cannot both be gated and sum along a row")
-    return _register(Op(name, stage, gated, operands, body, term, factor, meaning))
+    if term and (taken := [each for each in names if each in ("sum", "width")]):
+        raise TypeError(
+            f"{name} sums along a row, so no operand of it can be named {taken[0]}: its factor has that name"
+        )
+    meaning = with_present_values(meaning) if is_derived else meaning
+    return _register(Op(name, stage, gated, operands, body, term, factor, meaning, is_derived=is_derived))
+
+
+def check_unchanged(op: Op) -> None:
+    """Before a derived op's function is run. An object that it reads may have changed since its CUDA was derived."""
+    if not (op.is_derived and _fingerprints[op.key].may_change):
+        return
+    if outside_all_modes(_derive, op.stage, op.meaning, op.gated, op.parameters, trace) != (
+        op.body,
+        op.term,
+        op.factor,
+    ):
+        raise RuntimeError(f"{op.name} reads a value that has changed since it was defined: pass that as a Scalar")
 
 
 def _derive(
-    stage: str, meaning: Meaning, inputs: list[str], operands: tuple[Parameter, ...]
+    stage: str, meaning: Meaning, gated: bool, operands: tuple[Parameter, ...], trace: Callable[..., list[Formula]]
 ) -> tuple[Cuda, Cuda | None, Cuda | None]:
     """The body, the term and the factor."""
+    inputs = ["gate", "up"] if gated else ["x"]
     kinds = dict.fromkeys(inputs, Kind.PerElement) | {each.name: each.kind for each in operands}
     values, *factors = trace(meaning, {name: TRACED_SHAPES[kind] for name, kind in kinds.items()})
     if len(factors) > 1 or (factors and stage == "epilogue"):
@@ -210,6 +231,8 @@ def _parameter(op_name: str, parameter: inspect.Parameter) -> Parameter:
         raise TypeError(f"{what} must be a plain parameter annotated Scalar, PerRow, PerColumn or PerElement")
     if not parameter.name.isascii():
         raise TypeError(f"{what} must have an ASCII name, as it also names a CUDA variable")
+    if re.fullmatch(r"value_\d+_", parameter.name):
+        raise TypeError(f"{what} must have another name, as derived CUDA has variables of that form")
     if parameter.default is parameter.empty:
         return Parameter(parameter.name, kind, None)
     if kind is not Kind.Scalar or not isinstance(parameter.default, (int, float)):
@@ -256,6 +279,9 @@ def find_op(key: str) -> Op:
     if "." not in key:
         return _find_hashed(key)
     stage, name = key.split(".")[:2]
+    for op in list(OPS.values()):
+        if op.is_derived and op.key.startswith(f"{stage}.{name}.") and key == f"{stage}.{name}.{_format_2_digest(op)}":
+            return OPS.setdefault(key, op)
     if "~" in key:
         advice = "was one of two that differed only in state of their own: define it once, and export the program again"
     elif any(each.startswith(f"{stage}.{name}.") for each in list(OPS)):
@@ -266,6 +292,11 @@ def find_op(key: str) -> Op:
     else:
         advice = "is not defined in this process: import the module that defines it first"
     raise LookupError(f"the program's {stage} {name} ({key}) {advice}")
+
+
+def _format_2_digest(op: Op) -> str:
+    body, term, factor = _derive(op.stage, op.meaning, op.gated, op.parameters, format_2_ops.trace)
+    return fingerprint(op.meaning, _declaration(replace(op, body=body, term=term, factor=factor))).digest
 
 
 def _find_hashed(key: str) -> Op:

@@ -1,6 +1,5 @@
 """A chain's derivative as one more op, which a gradient GEMM can run. It comes from autograd, on the ops' meaning."""
 
-import concurrent.futures
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._lowering.formula import CannotLower, Formula, variable, variables_of
-from .._lowering.tracing import trace
+from .._lowering.tracing import outside_all_modes, trace
 from .chain import Step
-from .contract import TRACED_SHAPES, Kind, find_op
+from .contract import TRACED_SHAPES, Kind, check_unchanged, find_op
 from .formula_ops import doubling_prologue, op_of_formulas, operand_name
 
 
@@ -60,13 +59,13 @@ def derivative_of(steps: Sequence[Step]) -> Derivative | None:
 
 @functools.cache
 def _derivative_of(keys: tuple[str, ...]) -> Derivative | None:
-    # A new thread has none of the caller's modes and hooks, such as a compiler's or checkpointing's.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_derive, keys).result()
+    return outside_all_modes(_derive, keys)
 
 
 def _derive(keys: tuple[str, ...]) -> Derivative | None:
     ops = [find_op(key) for key in keys]
+    for op in ops:
+        check_unchanged(op)
     if any(op.term for op in ops):
         return None
     gate = next((position for position, op in enumerate(ops) if op.gated), -1)
@@ -95,7 +94,7 @@ def _derive(keys: tuple[str, ...]) -> Derivative | None:
     shapes = {"x": TRACED_SHAPES[Kind.PerElement]} | {name: TRACED_SHAPES[piece.kind] for name, piece in names.items()}
     try:
         formulas = trace(gradients, shapes)
-    except (CannotLower, RuntimeError, TypeError):  # the last two, if a meaning takes only a number for a Scalar
+    except (CannotLower, RuntimeError, TypeError):  # the last two, if autograd cannot follow a meaning
         return None
     read = {name for formula in formulas for name in variables_of(formula)}
     return Derivative(formulas, [piece for name, piece in names.items() if name in read])

@@ -4,12 +4,13 @@ File names, line numbers, addresses and the names of the user's modules are left
 the same digest in another process, and on another machine.
 """
 
+import builtins
 import dis
 import hashlib
 import re
 import sys
 import uuid
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR", "KW_NAMES": "LOAD_CONST", "LOAD_SMALL_IN
 class Fingerprint(NamedTuple):
     digest: str
     mutable: tuple[object, ...]  # what the function reads that may change later
+    may_change: bool  # it reads such an object, or a module or a function of the user's
 
     def stays_equal_to(self, other: "Fingerprint") -> bool:
         return self.digest == other.digest and list(map(id, self.mutable)) == list(map(id, other.mutable))
@@ -38,7 +40,27 @@ def fingerprint(function: Any, declaration: str) -> Fingerprint:
         text = reader.describe(function)
     except Exception:  # `__reduce_ex__` may raise anything
         text = uuid.uuid4().hex  # what cannot be read must never be taken for something else
-    return Fingerprint(hashlib.sha256((declaration + text).encode()).hexdigest()[:12], tuple(reader.mutable))
+    may_change = bool(reader.mutable) or len(reader.seen) > 1 or reader.reads_a_module
+    return Fingerprint(
+        hashlib.sha256((declaration + text).encode()).hexdigest()[:12], tuple(reader.mutable), may_change
+    )
+
+
+def with_present_values(function: Any) -> Any:
+    """The same function, for which no global and no variable of its closure can be assigned again."""
+    if not isinstance(function, FunctionType):
+        return function
+    cells = []
+    for cell in function.__closure__ or ():
+        try:
+            cells.append(CellType(cell.cell_contents))
+        except ValueError:  # it is assigned further down
+            cells.append(cell)
+    known = function.__globals__
+    names = {name: known[name] for name in (*_global_names(function.__code__), "__name__") if name in known}
+    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return twin
 
 
 def _is_from_a_library(value: Any) -> bool:
@@ -49,6 +71,7 @@ def _is_from_a_library(value: Any) -> bool:
 class _Reader:
     def __init__(self) -> None:
         self.mutable: list[object] = []
+        self.reads_a_module = False
         self.seen: dict[int, tuple[int, object]] = {}  # holding a value keeps its id from being used again
 
     def describe(self, value: Any) -> str:
@@ -57,6 +80,7 @@ class _Reader:
         if isinstance(value, (torch.dtype, torch.device, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
             return str(value)
         if isinstance(value, ModuleType):
+            self.reads_a_module |= value.__name__.partition(".")[0] not in LIBRARIES
             return value.__name__
         if isinstance(value, (BuiltinFunctionType, MethodDescriptorType)):
             owner = getattr(value, "__self__", None)
@@ -113,7 +137,7 @@ class _Reader:
         for name in _global_names(code):
             if name in function.__globals__:
                 outside.append((name, function.__globals__[name]))
-            elif name not in function.__builtins__:
+            elif name not in vars(builtins):
                 self.mutable.append(function.__globals__)
         defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
         return self.describe((code, defaults, *outside))

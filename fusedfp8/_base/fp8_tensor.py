@@ -18,6 +18,7 @@ from .recipe import (
     weight_scale_shape,
 )
 from .regions import Region, current_region
+from .stored_values import unguarded
 
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu)
 
@@ -49,6 +50,8 @@ class FP8Tensor:
                 raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
         check_recipe(recipe)
         recipe = recipe or DEFAULT
+        if data.dtype != FP8 and hasattr(data, "stored_values"):  # a frozen layer's weight
+            data = data.stored_values()
         check_dtypes(data, scale)
         if scale.device != data.device:
             raise ValueError(f"scale must be on data's device, {data.device}, not on {scale.device}")
@@ -65,7 +68,7 @@ class FP8Tensor:
                 f"scale for data {list(data.shape)} must be {wanted} blocks, not {list(scale.shape)}; "
                 "other blocks need their recipe"
             )
-        self.data = data
+        self.data: torch.Tensor = unguarded(data)
         self.scale = scale.float()
         self.recipe = recipe
 

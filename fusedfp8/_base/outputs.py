@@ -41,12 +41,15 @@ class DeclaredOutputs(NamedTuple):
         return cls(call.product_widths, call.out_dtype == FP8, copies_transposed, has_bias_gradient, keeps_sums)
 
     def allocate(self, call: LinearCall, row_shape: Sequence[int]) -> Outputs:
-        """Empty tensors, but for the caller's own targets."""
+        """New tensors, but for the caller's own targets."""
         x = call.x
         products = call.targets or [x.new_empty((*row_shape, width), dtype=call.out_dtype) for width in self.widths]
         scale = transposed_values = transposed_scale = bias_gradient = kept_sums = None
         if self.has_scale:
             scale = empty_scales_for(products[0], call.recipe)
+        if call.has_unwritten_rows:
+            for each in (*products, *([] if scale is None else [scale])):
+                each.zero_()
         if self.has_transposed_copy:
             with_sums = call.training.bias_dtype is not None
             transposed_values, transposed_scale = empty_transposed_copy(x, math.prod(row_shape), call.k, with_sums)

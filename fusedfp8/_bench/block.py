@@ -36,9 +36,10 @@ def _float_blocks(shape: Shape) -> list[DecoderBlock]:
 
 
 def compiled(block: DecoderBlock, form: str) -> Step:
-    if form != "BF16":
-        block = copy.deepcopy(block)
-        convert(block, freeze=True, fuse=form == "fused", min_features=0)
+    if form == "fused":
+        convert(block := copy.deepcopy(block), freeze=True)
+    elif form == "unfused":
+        convert(block := copy.deepcopy(block), freeze=True, fuse=False)
     # Only a dimension that is marked becomes dynamic, and not the widths when a second shape arrives.
     return torch.compile(block, fullgraph=True, dynamic=False)
 

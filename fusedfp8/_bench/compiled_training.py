@@ -118,7 +118,7 @@ def block_step(form: str, tokens: int, hidden: int, intermediate: int, length: i
         config = Float8LinearConfig.from_recipe_name("tensorwise")
         convert_to_float8_training(block, module_filter_fn=lambda _, name: name not in left, config=config)
     elif not form.startswith("BF16"):
-        convert(block, fuse=form == "fused", min_features=0)
+        convert(block, fuse=form == "fused")
     return _step(form, Block.forward, block, (tokens // length, length, hidden), *llama.angles(length))
 
 

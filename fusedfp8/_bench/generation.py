@@ -45,10 +45,9 @@ def _random_model(kind: str, **sizes: int) -> Any:
 
 
 def _against_bf16(plain: Any, batch: int, shape: tuple[int, ...], method: Method) -> Row:
-    models = {"BF16": plain, "unfused": copy.deepcopy(plain), "fused": copy.deepcopy(plain)}
-    for name in ("unfused", "fused"):
-        convert(models[name], freeze=True, fuse=name == "fused")
-        precompile(models[name], progress=False)  # on all cores, where the first call would use one
+    models = {"BF16": plain, "FP8": copy.deepcopy(plain)}
+    convert(models["FP8"], freeze=True)
+    precompile(models["FP8"], progress=False)  # on all cores, where the first call would use one
     prompt = torch.randint(plain.config.vocab_size, (batch, PROMPT_TOKENS), device=plain.device)
     settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": NEW_TOKENS, "do_sample": False}
     runs = {name: functools.partial(model.generate, prompt, **settings) for name, model in models.items()}
@@ -56,5 +55,4 @@ def _against_bf16(plain: Any, batch: int, shape: tuple[int, ...], method: Method
         run()
     # `generate` waits for the GPU at every step, so its host time is its whole time.
     times = {name: time / NEW_TOKENS for name, time in host_microseconds(runs, method.rounds, calls=1).items()}
-    ratios = {"vs BF16": times["BF16"] / times["fused"], "unfused vs BF16": times["BF16"] / times["unfused"]}
-    return Row(batch, shape, times, ratios)
+    return Row(batch, shape, times, {"vs BF16": times["BF16"] / times["FP8"]})

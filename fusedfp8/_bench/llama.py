@@ -87,7 +87,7 @@ def prefill_block(tokens: int, hidden: int, intermediate: int, method: Method) -
     """One fused block on one sequence, attention included."""
     torch.compiler.reset()
     blocks = {"BF16": (plain := on_gpu(lambda: Block(hidden, intermediate))), "FP8": copy.deepcopy(plain)}
-    convert(blocks["FP8"], freeze=True, fuse=True, min_features=0)
+    convert(blocks["FP8"], freeze=True)
     compiled = {name: torch.compile(block, fullgraph=True, dynamic=False) for name, block in blocks.items()}
     if importlib.util.find_spec("torchao"):
         compiled["torchao"] = _with_torchao(copy.deepcopy(plain))
@@ -115,7 +115,7 @@ def whole_model(tokens: int, hidden: int, intermediate: int, method: Method) -> 
         nn.init.normal_(each.weight)
     plain = nn.ModuleList(on_gpu(lambda: Block(hidden, intermediate)) for _ in range(LAYERS))
     models = {"BF16": plain, "FP8": copy.deepcopy(plain)}
-    convert(models["FP8"], freeze=True, min_features=0)
+    convert(models["FP8"], freeze=True)
 
     shape = (batch, hidden // QUERIES_PER_KEY // HEAD_WIDTH, context, HEAD_WIDTH)
     caches = [tuple(torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2)) for _ in plain]

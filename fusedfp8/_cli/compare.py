@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=count, default=512, help="use at most this many of its tokens (default: 512)")
     parser.add_argument("--budget", type=float, help="also find the layers to skip for at most this KL divergence")
     parser.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="layers to leave in floats")
-    parser.add_argument("--min-features", type=int, default=0, help="leave smaller layers (default: 0)")
+    parser.add_argument("--min-features", type=int, help="leave smaller layers (default: those that do not gain)")
     add_recipe(parser, "block")
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="of the model (default: its checkpoint's)")
     parser.add_argument(

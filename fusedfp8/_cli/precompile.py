@@ -38,10 +38,9 @@ def converted_models(
         print(f"{source} loads in {stored}, but these kernels are for {dtype}: see --dtype", file=sys.stderr)
     recipe = recipe or (blueprint.scheme and blueprint.scheme.recipe)
     models: dict[tuple[str, ...], nn.Module] = {}
-    limits: list[dict[str, Any]] = [{"min_features": 0}, {}] if fuse else [{"min_features": 0}]
-    for limit in limits:
+    for min_features in (0, None) if fuse else (0,):
         model = blueprint.on_meta(dtype).requires_grad_(False).eval()
-        report = convert(model, freeze=freeze, recipe=recipe, fuse=fuse, **limit)
+        report = convert(model, freeze=freeze, recipe=recipe, fuse=fuse, min_features=min_features)
         models[tuple(report.converted)] = model if freeze else model.requires_grad_()
     return list(models.values())
 
@@ -59,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--experts", nargs="+", type=stack, default=[], metavar="ExHxI", help="FusedFP8Experts")
     parser.add_argument("--bias", action="store_true", help="the NxK layers have a bias")
-    parser.add_argument("--fuse", action="store_true", help="the models are converted with fuse=True")
+    parser.add_argument(
+        "--fuse", action=argparse.BooleanOptionalAction, help="cover what torch.compile fuses in the models (default)"
+    )
     add_dtypes(parser)
     add_recipe(parser, "a checkpoint's own, or block")
     parser.add_argument("--autocast", choices=("bf16", "fp16"), help="the layers run under autocast to this dtype")
@@ -115,6 +116,6 @@ def for_modules(options: argparse.Namespace) -> Precompiled:
     experts = [FusedFP8Experts(*sizes, **settings) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
     for source in sources:
-        model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, options.fuse))
+        model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, options.fuse is not False))
     autocast = DTYPES.get(options.autocast)
     return precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)

@@ -1,6 +1,5 @@
 """Takes the pointwise ops after a GEMM, or after a gate and an up projection, into its epilogue."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from .._lowering.formula import CannotLower, Formula, parts_of, variable, variab
 from . import nodes
 from .launch import Launch
 from .nodes import Builder, real_constant, same, uniform_value, value, width
-from .ops import GATE, MAX_OPERANDS, UP, X, built_in_epilogue, epilogue_for
+from .ops import GATE, MAX_OPERANDS, UP, X, built_in_epilogue, check_needs_no_rounding, epilogue_for
 
 MAX_PARTS = 48  # the tensor cores idle while an epilogue runs
 
@@ -71,11 +70,9 @@ class Growth:
             return False
         try:
             formula = lower(node.target, node.args, node.kwargs, value(node).dtype, lambda each: self._read(each, node))
-            parts = parts_of(formula)
-            if len(parts) > MAX_PARTS or len(self.operands) > MAX_OPERANDS:
+            if len(parts_of(formula)) > MAX_PARTS or len(self.operands) > MAX_OPERANDS:
                 raise CannotLower(f"more than {MAX_PARTS} steps or {MAX_OPERANDS} operands")
-            if any(math.isinf(part.number or 0) for part in parts):
-                raise CannotLower("a test for overflow, which depends on the rounding before it")
+            check_needs_no_rounding(formula)
         except CannotLower as obstacle:
             if nodes.is_pointwise(node):
                 self.obstacle = f"an epilogue cannot hold {obstacle}"

@@ -1,5 +1,6 @@
 """Picks the op for a formula: a built-in one if there is one, as those are tuned and may be compiled already."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from .. import epilogues, prologues
 from .._base.contract import Op
 from .._base.formula_ops import op_of_formulas
 from .._lowering.activations import with_fast_activations
-from .._lowering.formula import Formula, apply, substitute, variable
+from .._lowering.formula import ZERO, CannotLower, Formula, apply, parts_of, substitute, variable
 from .._lowering.tracing import WIDTH
 from ..epilogues.geglu import geglu_exact, geglu_tanh
 from ..epilogues.gelu import gelu_exact, gelu_tanh
@@ -39,6 +40,16 @@ _EPILOGUES = {
     **dict.fromkeys(_either_way("mul", apply("gelu", GATE), UP), geglu_exact),
     **dict.fromkeys(_either_way("mul", apply("gelu_tanh", GATE), UP), geglu_tanh),
 }
+
+
+def check_needs_no_rounding(*formulas: Formula) -> None:
+    """Fused ops run in FP32 with no rounding between them, where a value that was exact in BF16 may never come up."""
+    for part in (part for formula in formulas for part in parts_of(formula)):
+        if math.isinf(part.number or 0):
+            raise CannotLower("a test for overflow, which depends on the rounding before it")
+        is_rounded = all(each.function in ("bfloat16", "lt", "le", "eq", "ne") for each in part.arguments)
+        if part.function in ("eq", "ne") and not (is_rounded or ZERO in part.arguments or len({*part.arguments}) == 1):
+            raise CannotLower("a test for equality, which depends on the rounding before it")
 
 
 def built_in_epilogue(formula: Formula) -> Op | None:

@@ -1,6 +1,5 @@
 """Takes the pointwise ops before a training GEMM into its prologue, where that leaves Inductor one kernel fewer."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from .epilogue import MAX_PARTS
 from .gemm import Gemm, adding_like, dtype_of, hand_over, region_of, rewrite, with_op
 from .limits import Limits
 from .nodes import real_constant, same, source, uniform_value, value, width
-from .ops import MAX_OPERANDS, X
+from .ops import MAX_OPERANDS, X, check_needs_no_rounding
 from .side_by_side import SIDE_BY_SIDE
 
 
@@ -55,8 +54,7 @@ def find_prologue(gemm: Gemm, limits: Limits, is_backward: Callable[[fx.Node], b
     formulas = [with_fast_activations(substitute(each, names | {variable(first): X})) for each in formulas]
     if len(leaves) > MAX_OPERANDS or any(len(parts_of(each)) > MAX_PARTS for each in formulas):
         raise CannotLower(f"more than {MAX_PARTS} steps or {MAX_OPERANDS} operands")
-    if any(math.isinf(part.number or 0) for each in formulas for part in parts_of(each)):
-        raise CannotLower("a test for overflow, which depends on the rounding before it")
+    check_needs_no_rounding(*formulas)
     op = doubling_prologue(*formulas) if halves else op_of_formulas("prologue", *formulas)
     return Prologue(op, x, list(leaves.values()))
 

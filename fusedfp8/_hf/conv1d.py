@@ -19,7 +19,7 @@ class FusedFP8Conv1D(Freezable, Conv1D):  # type: ignore[misc]
     """
 
     _weight_names = ("weight",)
-    _fuses = False
+    _fuses = True
     bias: torch.Tensor
 
     @property

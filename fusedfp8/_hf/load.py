@@ -117,6 +117,7 @@ class Loader:
         parameter = nn.Parameter(sharded_like(empty, weight, whole_shape=True), requires_grad=False)
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
         layer._parameters[leaf], layer._buffers[leaf + SCALE_SUFFIX], layer._transparent = parameter, scale, True
+        layer._link_scales()
         return {name: data.contiguous(), name + SCALE_SUFFIX: scale.contiguous()} if is_on_disk else {}
 
     def finish(self) -> None:
@@ -129,7 +130,7 @@ class Loader:
         for layer in sorted(self.layers.values(), key=lambda each: not each.frozen):
             owner = owners.setdefault(id(layer._parameters[layer._weight_names[0]]), layer)
             if owner is layer:
-                layer.freeze(transparent=True)
+                layer.freeze()
             else:
                 layer._share_frozen_weights(owner)
 

@@ -25,7 +25,7 @@ from .experts import ConvertedExperts
 from .export import Export
 from .files import read_index
 from .other_experts import OtherExperts
-from .scheme import forget, frozen_layers, frozen_recipes
+from .scheme import forget, frozen_layers, frozen_recipes, stated
 
 STOCK_SAVE = PreTrainedModel.save_pretrained
 # Only these stand for a layer that a reader builds from the config.
@@ -36,15 +36,16 @@ def take_over_save_pretrained() -> None:
     """transformers' own would write values and scales where no reader pairs them, and `Trainer` calls it.
 
     A quantizer's hook for this sees neither the folder nor the caller's `state_dict`, and a converted model has no
-    quantizer. A model that has none of our layers is saved as before.
+    quantizer. Any other model is saved as before.
     """
 
     @functools.wraps(STOCK_SAVE)
     def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
         saves_an_adapter = getattr(self, "_hf_peft_config_loaded", False)
-        if saves_an_adapter or not any(isinstance(module, Freezable) for module in self.modules()):
-            return STOCK_SAVE(self, save_directory, *arguments, **options)
         options |= dict(zip(list(inspect.signature(STOCK_SAVE).parameters)[2:], arguments))
+        is_ours = any(isinstance(module, Freezable) for module in self.modules())
+        if saves_an_adapter or not (is_ours or _has_a_frozen_model_s_config(self, options.get("state_dict"))):
+            return STOCK_SAVE(self, save_directory, **options)
         if frozen_layers(self):
             return save(self, Path(save_directory), **options)
         return STOCK_SAVE(_unquantized_twin(self), save_directory, **options)
@@ -85,6 +86,15 @@ def save(
         raise
     _replace_checkpoint(folder, draft, options.get("variant"))
     draft.rmdir()
+
+
+def _has_a_frozen_model_s_config(model: Any, state_dict: dict[str, torch.Tensor] | None) -> bool:
+    """It was built from that config, in floats."""
+    method = stated(model.config).get("quant_method") if isinstance(stated(model.config), dict) else None
+    if method not in ("fp8", "compressed-tensors") or getattr(model, "hf_quantizer", None) is not None:
+        return False
+    tensors = model.parameters() if state_dict is None else state_dict.values()
+    return hasattr(model.config, "_is_quantized") and all(each.itemsize > 1 for each in tensors)
 
 
 def _check_layers(model: Any) -> None:

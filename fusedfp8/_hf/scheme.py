@@ -1,10 +1,11 @@
 """A checkpoint's `quantization_config`: the ones we read, and the one we write."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .._base.blocks import BLOCK
@@ -155,6 +156,15 @@ def anchored(name: str, in_fp8: Collection[str]) -> str:
     """transformers also skips a layer whose name only starts or ends with a listed one, as `mlp.gate_proj` starts
     with `mlp.gate`. Other readers want plain names, so only such a one becomes a regular expression."""
     return name + "$" if any(other.startswith(name) or other.endswith(name) for other in in_fp8) else name
+
+
+def give_own_config(model: Any) -> None:
+    """Other models may have been built from the same object."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        configs = {name: each for name, each in vars(module).items() if isinstance(each, PreTrainedConfig)}
+        vars(module).update({name: copies.get(id(each), each) for name, each in configs.items()})
 
 
 def record(model: Any) -> None:

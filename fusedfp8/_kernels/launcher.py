@@ -115,7 +115,8 @@ class Launcher(Planner):
         scale_address = 0 if outputs.scale is None else outputs.scale.data_ptr()
         detours = []
         for index, product in enumerate(outputs.products):
-            rows = locate_rows(product, held) if call.targets else _locate_new_rows(product, held)
+            has_values = call.targets or call.has_unwritten_rows
+            rows = locate_rows(product, held) if has_values else _locate_new_rows(product, held)
             if rows[0] != product.data_ptr():
                 detours.append((product, held[-1]))
             parts.append(product_argument(launch, m, index, rows, scale_address))

@@ -22,7 +22,7 @@ from .operands import (
     weight_argument,
 )
 from .parameters import after_matrices, one_struct
-from .steady import Placement, SteadyGemm, steady_gemm
+from .steady import SteadyGemm, steady_gemm
 
 
 class FixedOperands:
@@ -58,10 +58,10 @@ class FixedOperands:
         rest = after_matrices(launch.plan, zeroed, slice_sums, self.biases)
         driver.launch(kernel.handle, launch.grid, stream, one_struct(tokens, weights, product, rest))
 
-    def steady(self, launch: Launch, m: int, x: Placement, out: Placement) -> SteadyGemm:
+    def steady(self, launch: Launch, m: int, k: int, n: int) -> SteadyGemm:
         """For a launch that needs no workspace."""
         weights = self.weight_arguments.get(launch.kernel) or self._weight_arguments(launch.kernel, 0)
-        return steady_gemm(self.device, launch, m, x, out, weights, after_matrices(launch.plan, 0, 0, self.biases))
+        return steady_gemm(self.device, launch, m, k, n, weights, after_matrices(launch.plan, 0, 0, self.biases))
 
     def _weight_arguments(self, kernel: Kernel, room: int) -> bytes:
         room = room if kernel.weight_workspace.size else 0
@@ -97,7 +97,7 @@ class PlainLayer:
         out = driver.empty(device, shape, strides, self.out_dtype)
         self.operands.run(launch, m, locate_rows(x, held), None, (out.data_ptr(), self.n), 0, room)
         if not (room or held):
-            self.steady = x.shape, shape, strides, self.operands.steady(launch, m, Placement(k), Placement(self.n))
+            self.steady = x.shape, shape, strides, self.operands.steady(launch, m, k, self.n)
         return out
 
 

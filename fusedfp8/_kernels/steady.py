@@ -6,22 +6,13 @@ layers of a shape share it: for one layer, the addresses seldom recur.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
-from .._base.blocks import scale_block_stride
 from .._jit import driver
 from .launch import Launch
 from .operands import product_argument, tokens_argument
 
 MOST_ADDRESSES, MOST_SHAPES = 2048, 64
 SteadyGemm = Callable[[int, int], None]  # takes the addresses of the tokens and of the product
-
-
-class Placement(NamedTuple):
-    """How a matrix lies, from its address on."""
-
-    row_stride: int
-    scale_offset: int = 0  # if it is FP8
 
 
 class _ByAddress(dict[int, bytes]):
@@ -36,22 +27,18 @@ class _ByAddress(dict[int, bytes]):
 
 @functools.lru_cache(MOST_SHAPES)
 def _shared_parts(
-    device: int, launch: Launch, m: int, x: Placement, out: Placement
+    device: int, launch: Launch, m: int, k: int, n: int
 ) -> tuple[_ByAddress, _ByAddress, Callable[[bytes], None]]:
     def tokens(address: int) -> bytes:
-        scales = (address + x.scale_offset, 1, scale_block_stride(m)) if x.scale_offset else None
-        return tokens_argument.__wrapped__(launch, m, (address, x.row_stride), scales, 0, 0)
+        return tokens_argument.__wrapped__(launch, m, (address, k), None, 0, 0)
 
     def product(address: int) -> bytes:
-        scales = address + out.scale_offset if out.scale_offset else 0
-        return product_argument.__wrapped__(launch, m, 0, (address, out.row_stride), scales)
+        return product_argument.__wrapped__(launch, m, 0, (address, n), 0)
 
     return _ByAddress(tokens), _ByAddress(product), driver.prepare(launch.kernel.handle, launch.grid, device)
 
 
-def steady_gemm(
-    device: int, launch: Launch, m: int, x: Placement, out: Placement, weights: bytes, rest: bytes
-) -> SteadyGemm:
-    """For a launch that needs no workspace. `rest` is what follows the matrices in its struct."""
-    tokens, products, start = _shared_parts(device, launch, m, x, out)
+def steady_gemm(device: int, launch: Launch, m: int, k: int, n: int, weights: bytes, rest: bytes) -> SteadyGemm:
+    """For contiguous floats, and a launch that needs no workspace. `rest` follows the matrices in its struct."""
+    tokens, products, start = _shared_parts(device, launch, m, k, n)
     return lambda x_address, out_address: start(b"".join((tokens[x_address], weights, products[out_address], rest)))

@@ -1,82 +1,134 @@
 """Finds the activations that have fast functions, however they were written out.
 
-Models and PyTorch's decompositions spell each in many ways, so they are known by their values. That is sound for
-formulas made of smooth functions alone: those have no corner that could hide between the probes, or beyond them.
+A formula is multiplied out into a polynomial, whose variables are its input and smooth functions of
+other such polynomials. Two that come out alike are the same function. Nothing is cancelled on the way, as rounding
+would not cancel it.
 """
 
 import functools
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
-from .formula import Formula, apply, parts_of, substitute
+from .formula import ONE, Formula, apply, parts_of, substitute, variable
 
-PROBES = (-300.0, -20.0, -6.0, -3.1, -2.0, -1.3, -0.6, -0.1, 0.0, 0.02, 0.4, 1.0, 1.7, 2.6, 4.2, 9.0, 70.0, 1e4)
-TOLERANCE = 2e-7  # constants such as sqrt(2 / pi) are often written to FP32's precision
 MAX_PARTS = 100  # the search takes the cube of this
+MAX_TERMS = 4
+TOLERANCE = 2e-7  # constants such as sqrt(2 / pi) are often written to FP32's precision
+ROOT_HALF, ROOT_2_OVER_PI, CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
+COEFFICIENTS = (0.5, 1.0, ROOT_HALF, 2 * ROOT_2_OVER_PI, 2 * ROOT_2_OVER_PI * CUBIC)  # that the activations have
+SMOOTH = ("add", "sub", "mul", "div", "neg", "exp", "erf", "tanh", "sigmoid")
+
+# A coefficient for each product of variables, which is the set of those with their powers.
+Polynomial = dict[frozenset[tuple[Hashable, int]], float]
+CONSTANT: frozenset[tuple[Hashable, int]] = frozenset()
 
 
-def _exp(x: float) -> float:
-    return math.exp(min(x, 700))
+class _Unknown(Exception):
+    """It is no polynomial that an activation could have."""
 
 
-def _sigmoid(x: float) -> float:
-    return 1 / (1 + _exp(-x))
-
-
-ACTIVATIONS: dict[str, Callable[[float], float]] = {
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-}
-SMOOTH: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": lambda a, b: a / b if b else math.nan,
-    "neg": operator.neg,
-    "exp": _exp,
-    "erf": math.erf,
-    "tanh": math.tanh,
-    "sigmoid": _sigmoid,
-}
+def _activation_between(inner: Formula, outer: Formula) -> str | None:
+    try:
+        return _ACTIVATIONS.get(_as_key(_expand(outer, inner)))
+    except _Unknown:
+        return None
 
 
 @functools.cache
-def with_fast_activations(formula: Formula) -> Formula:
+def with_fast_activations(
+    formula: Formula, between: Callable[[Formula, Formula], str | None] = _activation_between
+) -> Formula:
+    """`between(inner, outer)` names the activation that gives the one from the other."""
     if len(parts_of(formula)) > MAX_PARTS:
         return formula
     # Outermost first, or the sigmoid inside a SiLU would be taken alone.
     for outer in reversed(parts_of(formula)):
         if outer.function in SMOOTH:
             for inner in parts_of(outer)[:-1]:
-                name = _activation_between(inner, outer)
+                name = between(inner, outer) if inner.number is None else None
                 # `1 - sigmoid(x)` is a sigmoid too, but a derivative has the first one already.
                 if name and apply(name, inner) is not outer and (name, outer.function) != ("sigmoid", "sub"):
-                    return with_fast_activations(substitute(formula, {outer: apply(name, inner)}))
+                    return with_fast_activations(substitute(formula, {outer: apply(name, inner)}), between)
     return formula
 
 
-def _activation_between(inner: Formula, outer: Formula) -> str | None:
-    if inner.number is not None:
-        return None
-    names = list(ACTIVATIONS)
-    for probe in PROBES:
-        value = _value_of(outer, {inner: probe})
-        # Far to the left each is nearly zero, which gives away an added epsilon.
-        tolerance = 1e-40 if probe == PROBES[0] else TOLERANCE * max(1, probe)
-        names = [name for name in names if abs(value - ACTIVATIONS[name](probe)) <= tolerance]
-        if not names:
-            return None
-    return names[0]
+@functools.lru_cache(4096)
+def _expand(formula: Formula, inner: Formula) -> Polynomial:
+    if formula is inner:
+        return _power_of("input")
+    if formula.number is not None:
+        return _scaled({CONSTANT: 1.0}, formula.number)
+    if formula.function not in SMOOTH:
+        raise _Unknown
+    first, *rest = (_expand(each, inner) for each in formula.arguments)
+    match formula.function:
+        case "add" | "sub":
+            return _sum(first, _scaled(rest[0], 1 if formula.function == "add" else -1))
+        case "mul":
+            return _product(first, rest[0])
+        case "div":
+            return _product(first, _reciprocal(rest[0]))
+        case "neg":
+            return _scaled(first, -1)
+        case "exp":  # only `1 + exp(-x)` is of use, so it keeps the sigmoid's argument
+            return _power_of(("exp", _as_key(_scaled(first, -1))))
+        case "tanh":  # doubled, its argument has the coefficients of the same activation's sigmoid
+            return _power_of(("tanh", _as_key(_scaled(first, 2))))
+    return _power_of((formula.function, _as_key(first)))
 
 
-def _value_of(formula: Formula, known: dict[Formula, float]) -> float:
-    """NaN unless it is a smooth function of what is known."""
-    if formula not in known:
-        if formula.function in SMOOTH:
-            known[formula] = SMOOTH[formula.function](*(_value_of(each, known) for each in formula.arguments))
-        else:
-            known[formula] = math.nan if formula.number is None else formula.number
-    return known[formula]
+def _power_of(variable: Hashable) -> Polynomial:
+    return {frozenset([(variable, 1)]): 1.0}
+
+
+def _scaled(polynomial: Polynomial, factor: float) -> Polynomial:
+    if not all(1e-4 < abs(factor * each) < 1e4 for each in polynomial.values()):  # FP32 might overflow on the way
+        raise _Unknown
+    return {term: factor * each for term, each in polynomial.items()}
+
+
+def _sum(first: Polynomial, second: Polynomial) -> Polynomial:
+    if first.keys() & second.keys() or len(first) + len(second) > MAX_TERMS:
+        raise _Unknown
+    return first | second
+
+
+def _product(first: Polynomial, second: Polynomial) -> Polynomial:
+    total: Polynomial = {}
+    for term, coefficient in first.items():
+        for other, factor in _scaled(second, coefficient).items():
+            powers = dict(term) | {name: power + dict(term).get(name, 0) for name, power in other}
+            total = _sum(total, {frozenset(powers.items()): factor})
+    return total
+
+
+def _reciprocal(polynomial: Polynomial) -> Polynomial:
+    match [(list(term), coefficient) for term, coefficient in polynomial.items() if term]:
+        case []:
+            return {CONSTANT: 1 / polynomial[CONSTANT]}
+        case [([(("exp", argument), 1)], 1.0)] if polynomial.get(CONSTANT) == 1:
+            return _power_of(("sigmoid", argument))
+    raise _Unknown
+
+
+def _as_key(polynomial: Polynomial) -> Hashable:
+    def snapped(value: float) -> float:
+        near = (each for each in COEFFICIENTS if math.isclose(abs(value), each, rel_tol=TOLERANCE))
+        return math.copysign(next(near, value), value)
+
+    return frozenset((term, snapped(coefficient)) for term, coefficient in polynomial.items())
+
+
+def _spellings(x: Formula) -> list[tuple[str, Formula]]:
+    cubic = (x + x * x * x * CUBIC) * ROOT_2_OVER_PI
+    sigmoids = apply("sigmoid", x), (ONE + apply("tanh", x * 0.5)) * 0.5
+    return [
+        *(("sigmoid", each) for each in sigmoids),
+        *(("silu", x * each) for each in sigmoids),
+        ("gelu", x * 0.5 * (ONE + apply("erf", x * ROOT_HALF))),
+        ("gelu_tanh", x * 0.5 * (ONE + apply("tanh", cubic))),
+        ("gelu_tanh", x * apply("sigmoid", cubic * 2)),
+    ]
+
+
+_ACTIVATIONS = {_as_key(_expand(formula, variable("x"))): name for name, formula in _spellings(variable("x"))}

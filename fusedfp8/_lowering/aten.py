@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from .formula import ONE, ZERO, CannotLower, Formula, Value, apply, constant
 from .functions import FUNCTIONS
@@ -27,7 +28,8 @@ def _clamp(x: Formula, min: Value | None = None, max: Value | None = None) -> Fo
 
 def _divide(a: Formula, b: Formula, rounding_mode: str | None = None) -> Formula:
     if rounding_mode == "floor":
-        return where(b, apply("round", (a - _remainder(a, b)) / b), a / b)
+        rest = apply("fmod", a, b)
+        return where(b, apply("round", (a - rest) / b - _lies_below(rest, b)), a / b)
     if rounding_mode == "trunc":
         return apply("trunc", a / b)
     is_exact = b.number is not None and abs(math.frexp(b.number)[0]) == 0.5 and 2**-100 < abs(b.number) < 2**100
@@ -36,7 +38,20 @@ def _divide(a: Formula, b: Formula, rounding_mode: str | None = None) -> Formula
 
 def _remainder(a: Formula, b: Formula) -> Formula:
     rest = apply("fmod", a, b)
-    return where(_truth(rest) * apply("ne", less(rest, 0), less(b, 0)), rest + b, rest)
+    return where(_lies_below(rest, b), rest + b, rest)
+
+
+def _lies_below(rest: Formula, divisor: Formula) -> Formula:
+    """Whether a quotient's floor lies below its whole part, given `fmod`'s rest."""
+    return _truth(rest) * apply("ne", less(rest, 0), less(divisor, 0))
+
+
+def _lerp(a: Formula, b: Formula, weight: Formula) -> Formula:
+    """From the nearer end, so that it gives each end exactly."""
+    from_a, from_b = a + (b - a) * weight, b - (b - a) * (ONE - weight)
+    if weight.number is not None:
+        return from_a if abs(weight.number) < 0.5 else from_b
+    return where(less(apply("abs", weight), 0.5), from_a, from_b)
 
 
 def _power(x: Formula, exponent: Formula) -> Formula:
@@ -59,9 +74,13 @@ def _logit(x: Formula, eps: Formula | None = None) -> Formula:
 
 
 def _nan_to_num(
-    x: Formula, nan: Formula | None = None, posinf: Formula | None = None, neginf: Formula | None = None
+    x: Formula,
+    nan: Formula | None = None,
+    posinf: Formula | None = None,
+    neginf: Formula | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Formula:
-    largest = torch.finfo(torch.float32).max
+    largest = torch.finfo(dtype).max
     bounded = where(
         apply("eq", x, math.inf), posinf or largest, where(apply("eq", x, -math.inf), neginf or -largest, x)
     )
@@ -113,7 +132,7 @@ ARITHMETIC: dict[str, Rule] = {
     "fma": lambda a, b, c: a * b + c,
     "addcmul": lambda x, a, b, value=ONE: x + a * value * b,
     "addcdiv": lambda x, a, b, value=ONE: x + a * value / b,
-    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "lerp": _lerp,
     "frac": lambda x: x - apply("trunc", x),
     **dict.fromkeys(("sign", "sgn"), lambda x: less(0, x) - less(x, 0)),
     "clamp": _clamp,
@@ -140,6 +159,11 @@ ARITHMETIC: dict[str, Rule] = {
 }
 
 
+# Their results jump, so it matters that PyTorch first rounds both arguments to the dtype that it computes in.
+JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "trunc", "frac", "fmod", "remainder"}
+JUMPS |= {"floor_divide", "hardshrink"}
+
+
 def name_of(op: object) -> str:
     """Without its overload, or the mark of an op that works in place. It is empty unless the op is PyTorch's own."""
     if isinstance(op, torch._ops.OpOverload) and op.namespace in ("aten", "prims"):
@@ -151,13 +175,35 @@ def lower(
     op: object, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype, read: Callable[[Any], Formula]
 ) -> Formula:
     """`dtype` is the result's. `read` gives the formula of an argument that is a tensor or a number."""
+    name, rule = name_of(op), rule_for(op, kwargs, dtype)
+    if name == "nan_to_num":
+        return apply_rule(rule, args, {**kwargs, "dtype": dtype}, read)
+    if name in JUMPS or kwargs.get("rounding_mode"):
+        values: list[Any] = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in args[:2]]
+        formulas = [read(each) for each in args[:2]]
+        inner = torch.result_type(*values) if dtype == torch.bool else dtype
+        if inner.is_floating_point and inner.itemsize < 4 and not (dtype == torch.bool and ZERO in formulas):
+            if inner != torch.bfloat16 or name in ("floor_divide", "div"):  # a quotient's steps round by the device
+                raise CannotLower(f"{name} in {inner}")
+            return apply_rule(rule, args, kwargs, lambda each: _as_bfloat16(read(each)))
+    return apply_rule(rule, args, kwargs, read)
+
+
+def _as_bfloat16(formula: Formula) -> Formula:
+    return formula if formula.function == "bfloat16" else apply("bfloat16", formula)
+
+
+def rule_for(op: object, kwargs: Mapping[str, Any], dtype: torch.dtype) -> Rule:
     name = name_of(op)
     rule = (LOGIC if dtype == torch.bool else ARITHMETIC).get(name)
     if rule is None or (name == "round" and kwargs) or "out" in kwargs:
         raise CannotLower(str(getattr(op, "overloadpacket", getattr(op, "__name__", op))))
-    if dtype not in (torch.bool, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+    if dtype not in (torch.bool, torch.bfloat16, torch.float16, torch.float32):
         raise CannotLower(f"{op} with a result in {dtype}")
+    return rule
 
+
+def apply_rule(rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], read: Callable[[Any], Formula]) -> Formula:
     def convert(value: Any) -> Any:
         is_option = isinstance(value, (str, list, tuple, torch.dtype, torch.device, torch.layout, torch.memory_format))
         return value if value is None or is_option else read(value)

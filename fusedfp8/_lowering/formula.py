@@ -72,14 +72,12 @@ ZERO, ONE = constant(0), constant(1)
 def parts_of(formula: Formula) -> list[Formula]:
     """Each once, after its arguments."""
     found: dict[Formula, None] = {}
-
-    def visit(part: Formula) -> None:
-        if part not in found:
-            for argument in part.arguments:
-                visit(argument)
-            found[part] = None
-
-    visit(formula)
+    pending = [formula]
+    while pending:
+        if (argument := next((each for each in pending[-1].arguments if each not in found), None)) is None:
+            found[pending.pop()] = None
+        else:
+            pending.append(argument)
     return list(found)
 
 

@@ -1,7 +1,8 @@
 """Learns a PyTorch function's formula by running it on a few numbers."""
 
+import concurrent.futures
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
@@ -13,25 +14,39 @@ from .aten import lower, name_of
 from .formula import CannotLower, Formula, apply, constant, variable
 
 ROWS, COLUMNS = 3, 5
+MAX_STEPS = 1000
 ROW_SUM = "row_sum"  # not among the functions: a caller takes it out, or refuses it
 WIDTH = variable("width")
 
 # What Python does with these answers would be fixed at what the trace saw.
 VALUE_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
-SHAPE_READS = {"shape", "size", "numel", "__len__", "ndim", "dim", "stride"}
+SHAPE_READS = {"shape", "size", "numel", "__len__", "ndim", "dim", "stride", "nelement", "nbytes"}
+Result = TypeVar("Result")
+Lower = Callable[..., Formula]
+
+
+def outside_all_modes(function: Callable[..., Result], *arguments: Any) -> Result:
+    """A new thread has none of the caller's modes and hooks, such as a compiler's or checkpointing's."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def trace(function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]]) -> list[Formula]:
     """A formula for each result, in the variables that `shapes` names."""
-    first, second = (_trace(function, shapes, mark) for mark in (0.318309886, 0.367879441))
+    return [with_fast_activations(each) for each in trace_as_written(function, shapes, lower)]
+
+
+def trace_as_written(
+    function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]], lower: Lower
+) -> list[Formula]:
+    first, second = (_trace(function, shapes, _Tracer(mark, lower)) for mark in (0.318309886, 0.367879441))
     if first != second:
         raise CannotLower("a result that changes from one call to the next")
-    return [with_fast_activations(each) for each in first]
+    return first
 
 
-def _trace(function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]], mark: float) -> list[Formula]:
+def _trace(function: Callable[..., Any], shapes: Mapping[str, tuple[int, ...]], tracer: "_Tracer") -> list[Formula]:
     with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-        tracer = _Tracer(mark)
         inputs = [tracer.note(torch.ones(shape, dtype=torch.float32), variable(name)) for name, shape in shapes.items()]
         with _NoReads(), tracer:
             result = function(*inputs)
@@ -49,12 +64,21 @@ class _NoReads(TorchFunctionMode):
             raise CannotLower(f"a tensor's value in Python ({name}); for a branch, use torch.where")
         if name in SHAPE_READS:
             raise CannotLower(f"a tensor's {name.strip('_')}; pass it as a Scalar")
+        # On the trace's few columns, PyTorch would take `x[..., :64]` for all of them.
+        if name in ("__getitem__", "__setitem__") and not _takes_everything(args[1]):
+            raise CannotLower("a slice or an index")
         return function(*args, **(kwargs or {}))
 
 
+def _takes_everything(index: object) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(each is ... or (isinstance(each, slice) and each == slice(None)) for each in parts)
+
+
 class _Tracer(TorchDispatchMode):
-    def __init__(self, mark: float) -> None:
+    def __init__(self, mark: float, lower: Lower) -> None:
         super().__init__()
+        self.lower, self.steps = lower, 0
         # By storage, so that an op in place reaches the aliases too.
         self.formulas: dict[torch.UntypedStorage, Formula] = {}
         # Some ops take only a number, and so read a Scalar's value. They get a mark, by which it is known again.
@@ -84,6 +108,9 @@ class _Tracer(TorchDispatchMode):
         if decompose or name == "to":
             with self:
                 return (decompose or op.decompose)(*args, **kwargs)
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise CannotLower(f"more than {MAX_STEPS} steps")
         result = op(*args, **kwargs)
         if op is torch.ops.aten.promote_types.default:
             return result
@@ -92,8 +119,8 @@ class _Tracer(TorchDispatchMode):
             total = apply(ROW_SUM, self.read(args[0]))
             formula = total if name == "sum" else total / WIDTH
         else:
-            formula = lower(op, args, kwargs, getattr(out, "dtype", torch.bool), self.read)
-        if out.dtype == torch.float16:
+            formula = self.lower(op, args, kwargs, getattr(out, "dtype", torch.bool), self.read)
+        if out.dtype not in (torch.bool, torch.bfloat16, torch.float32):
             raise CannotLower(f"{op} with a result in {out.dtype}")
         self.note(out, apply("bfloat16", formula) if out.dtype == torch.bfloat16 else formula)
         return result

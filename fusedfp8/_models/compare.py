@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._base.recipe import DEFAULT, Recipe
 from .._modules.freezable import Freezable
+from .._modules.inputs import copy_of
 from .selection import checked_options, select
 
 LAYERS_SHOWN = 10
@@ -64,7 +65,7 @@ def compare(
     budget: float | None = None,
     skip: str | Iterable[str] = (),
     recipe: Recipe | None = None,
-    min_features: int = 0,
+    min_features: int | None = None,
     **kwargs: Any,
 ) -> Comparison:
     """Run `model(*args, **kwargs)` as it is, and as `convert(model, freeze=True)` would make it. It is not changed.
@@ -72,7 +73,7 @@ def compare(
     Args:
         model: a float one. Its output's `logits` are compared, or else its first float tensor.
         budget: the largest KL divergence to accept. The result's `skip` then meets it.
-        skip, recipe, min_features: as for `convert`, but by default small layers count too.
+        skip, recipe, min_features: as for `convert`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -103,7 +104,9 @@ def compare(
 class _Trial:
     """Runs the model with hooks that compute each layer in FP8 beside it, so no layer is touched."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: dict[str, Any], recipe: Recipe, min_features: int) -> None:
+    def __init__(
+        self, model: nn.Module, args: Any, kwargs: dict[str, Any], recipe: Recipe, min_features: int | None
+    ) -> None:
         self.model, self.inputs, self.recipe, self.min_features = model, (args, kwargs), recipe, min_features
 
     def layer_errors(self, skip: list[str]) -> dict[str, float]:
@@ -148,9 +151,7 @@ class _Trial:
         """`[positions, classes]`, without the padding."""
         layers = select(self.model, True, skip, self.min_features)
         self.classes = {each.module: each.verdict for each in layers if isinstance(each.verdict, type)}
-        # A call may change its arguments, such as a KV cache.
-        with _CopyingWithoutHistory():
-            args, kwargs = copy.deepcopy(self.inputs)
+        args, kwargs = copy_of(self.inputs)
         with contextlib.ExitStack() as stack:
             gpus = {each.device for each in self.model.parameters() if each.is_cuda}
             stack.enter_context(torch.random.fork_rng(gpus))  # every run draws the same numbers
@@ -165,13 +166,6 @@ class _Trial:
         if isinstance(mask, torch.Tensor) and mask.shape == logits.shape[:-1] and not _is_seq2seq(self.model):
             return logits[mask.to(logits.device).bool()]
         return logits.reshape(-1, logits.shape[-1])
-
-
-class _CopyingWithoutHistory(torch.overrides.TorchFunctionMode):
-    """`deepcopy` refuses a tensor that autograd made."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach().clone() if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 def _is_seq2seq(model: nn.Module) -> bool:

@@ -11,10 +11,10 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
 from .._base.recipe import Recipe
+from .._modules.adapters import BASE_LAYER
 from .._modules.adopt import adopt
 from .._modules.freezable import ON_JOINING_A_MODEL, Freezable, check_flags
-from .._modules.fuse import fuse_model
-from .readers import layers_whose_weight_is_read
+from .._modules.fuse import set_fusion
 from .report import Report, report_on
 from .selection import checked_options, is_prequantized, select, transformers_models
 
@@ -23,27 +23,27 @@ def convert(
     model: nn.Module,
     *,
     freeze: bool = False,
-    transparent: bool = False,
+    transparent: bool = True,
     skip: str | Iterable[str] = (),
     recipe: Recipe | None = None,
-    min_features: int = 1024,
-    fuse: bool = False,
+    min_features: int | None = None,
+    fuse: bool = True,
 ) -> Report:
     """Make a model's `nn.Linear`, `Conv1D` and transformers expert modules run in FP8, in place.
 
     Args:
         model: its modules, parameters, ties and hooks stay the same objects.
         freeze: keep only FP8 weights. Each float weight is released before the next is cast.
-        transparent: make frozen weights look like the float ones to other code.
+        transparent: frozen weights act as the float ones to other code. Otherwise they are the raw FP8 values.
         skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
         recipe: for the layers that are not frozen yet. By default fusedfp8's own keep theirs.
-        min_features: a layer with fewer inputs or outputs is left.
-        fuse: under torch.compile, join layers and take in the ops around them. Without it, fuse MLPs.
+        min_features: a layer with fewer inputs or outputs is left. By default, every layer that gains is taken.
+        fuse: under torch.compile, join layers and take in the ops around them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     patterns = checked_options(skip, recipe, min_features)
-    check_flags(transparent=transparent, fuse=fuse)
+    check_flags(freeze=freeze, transparent=transparent, fuse=fuse)
 
     take_over_saving()
     converted: list[str] = []
@@ -59,17 +59,19 @@ def convert(
                 layer.recipe = recipe
             taken.append(layer)
             converted.extend(names)
-    note_read_weights(model)
+    set_fusion(taken, fuse)
     frozen = [layer for layer in taken if freeze or layer.frozen]
+    adapted = {module._modules.get(BASE_LAYER) for module in model.modules()}
     for first, *others in sharers(frozen):
-        first.freeze(transparent or any(other._weight_is_read for other in others))
+        first.freeze(transparent or not adapted.isdisjoint([first, *others]))
         for other in others:
             other._share_frozen_weights(first)
-    for each in transformers_models(model).values():
-        from .._hf.scheme import record
+    for each in transformers_models(model).values() if frozen else ():
+        from .._hf.scheme import give_own_config, record
 
+        give_own_config(each)
         record(each)
-    return report_on(model, converted, left, fuse_model(model, taken) if fuse else None)
+    return report_on(model, converted, left)
 
 
 def _take(module: nn.Module, cls: type[Freezable], dtype: torch.dtype) -> Freezable:
@@ -78,12 +80,6 @@ def _take(module: nn.Module, cls: type[Freezable], dtype: torch.dtype) -> Freeza
 
         return take(module, cls, dtype)
     return module if isinstance(module, Freezable) else adopt(module, cls)
-
-
-def note_read_weights(model: nn.Module) -> None:
-    for layer in layers_whose_weight_is_read(model):
-        if isinstance(layer, Freezable):
-            layer._weight_is_read = True
 
 
 def sharers(layers: list[Freezable]) -> list[list[Freezable]]:

@@ -22,7 +22,8 @@ def load_pretrained(
     *,
     device: torch.device | str = "cpu",
     dtype: torch.dtype | None = None,
-    transparent: bool = False,
+    transparent: bool = True,
+    fuse: bool = True,
     **options: Any,
 ) -> Any:
     """A transformers model from an FP8 checkpoint, with the stored values and scales in frozen layers.
@@ -32,11 +33,12 @@ def load_pretrained(
             FP8_DYNAMIC.
         device: where the whole model goes, unless `options` spread it over several.
         dtype: of the tensors that are not FP8; by default the config's.
-        transparent: make the frozen weights look like float ones to other code.
+        transparent: the frozen weights act as float ones to other code. Otherwise they are the raw FP8 values.
+        fuse: as for `convert`. A `quantization_config` can turn it off too.
         options: for transformers' `from_pretrained`. With a `FusedFP8Config`, a float checkpoint is taken too.
     """
     _check_path("name_or_folder", name_or_folder)
-    check_flags(transparent=transparent)
+    check_flags(transparent=transparent, fuse=fuse)
     if dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"dtype must be BF16, FP16 or FP32, not {dtype!r}")
     try:
@@ -59,6 +61,7 @@ def load_pretrained(
     read_index(Path(source, options.get("subfolder") or ""))  # transformers would open whatever it names
     quantization = copy.copy(given or FusedFP8Config())
     quantization._scheme, quantization._device = blueprint.scheme, device
+    quantization.fuse = quantization.fuse and fuse
 
     # Given a config, transformers no longer takes settings for it as keywords.
     config = options.pop("config", blueprint.config)
@@ -67,8 +70,7 @@ def load_pretrained(
     options = {"use_safetensors": True, "dtype": dtype or config.dtype or torch.bfloat16} | options
     result = blueprint.model_class.from_pretrained(source, config=config, quantization_config=quantization, **options)
     model = result[0] if options.get("output_loading_info") else result
-    model.is_quantized = False  # or transformers would refuse `half()` and `float()`, which leave FP8 alone
-    if not transparent and given is None:
+    if not transparent:
         _make_raw(model)
     if not is_spread:
         model.to(device)
@@ -92,7 +94,7 @@ def _make_raw(model: nn.Module) -> None:
     layers = [module for module in model.modules() if isinstance(module, Freezable) and module.frozen]
     for first, *others in sharers(layers):
         is_sharded = any(hasattr(each, "device_mesh") for each in first.parameters())
-        if not is_sharded and not any(layer._weight_is_read for layer in (first, *others)):
+        if not is_sharded:
             first._set_transparent(False)
             for other in others:
                 other._share_frozen_weights(first)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 import warnings
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -21,8 +23,8 @@ from .._hf.scheme import Scheme, forget, frozen_layers, read_scheme, record
 from .._hf.stored import Contents
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable, check_flags
-from .._modules.fuse import fuse_model
-from .convert import note_read_weights, sharers
+from .._modules.fuse import set_fusion
+from .convert import sharers
 from .report import Report, report_on
 from .selection import Layer, checked_options, matches, replacement, select
 
@@ -41,7 +43,11 @@ class FusedFP8Config(QuantizationConfigMixin):  # type: ignore[misc]
     _device: torch.device | None = None
 
     def __init__(
-        self, recipe: Recipe | None = None, skip: str | Iterable[str] = (), min_features: int = 1024, fuse: bool = False
+        self,
+        recipe: Recipe | None = None,
+        skip: str | Iterable[str] = (),
+        min_features: int | None = None,
+        fuse: bool = True,
     ) -> None:
         self.quant_method = METHOD
         self.skip = checked_options(skip, recipe, min_features)
@@ -86,8 +92,9 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     quantization_config: FusedFP8Config
     report: Report
-    # Gradients pass through frozen layers, to adapters and to whatever stays float.
-    is_trainable = is_qat_trainable = is_compileable = True
+    # Gradients pass through frozen layers to adapters. Without any, `Trainer` refuses the model.
+    is_trainable = is_compileable = True
+    is_qat_trainable = False
 
     def __init__(self, quantization_config: FusedFP8Config, **options: Any) -> None:
         # Whatever the checkpoint: transformers then reads a tensor only when its turn comes, and ours never.
@@ -206,11 +213,10 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         modules = dict(model.named_modules(remove_duplicate=False))  # a pipeline stage has only some
         loader.layers = {path: layer for path, layer in loader.layers.items() if modules.get(path) is layer}
         loader.finish()
-        note_read_weights(model)
         forget(model.config)
         record(model)
-        fusion = fuse_model(model, loader.layers.values()) if self.quantization_config.fuse else None
-        self.report = report_on(model, list(loader.layers), self.left, fusion)
+        set_fusion(loader.layers.values(), self.quantization_config.fuse)
+        self.report = report_on(model, list(loader.layers), self.left)
         if not loader.layers:
             warnings.warn(f"FusedFP8Config converted nothing. {self.report}", stacklevel=2)
         return model
@@ -233,6 +239,22 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
                 continue
             if name in tied or name in loader.weights or (self.scheme and name.startswith(base)):
                 raise ValueError(f"the checkpoint lacks {name}")
+
+
+def _allow_cast(name: str) -> None:
+    """transformers refuses `half()` and `float()` on any quantized model. Ours leave their FP8 alone."""
+    stock = getattr(PreTrainedModel, name)
+
+    @functools.wraps(stock)
+    def cast(self: Any, *arguments: Any) -> Any:
+        is_ours = isinstance(getattr(self, "hf_quantizer", None), FusedFP8Quantizer)
+        return (getattr(nn.Module, name) if is_ours else stock)(self, *arguments)
+
+    setattr(PreTrainedModel, name, cast)
+
+
+_allow_cast("half")
+_allow_cast("float")
 
 
 def _saved_by_this_class(model: nn.Module) -> bool:

@@ -16,8 +16,6 @@ NAMES_SHOWN = 8  # for each reason, once the layers of a stack count as one
 class Report:
     converted: list[str]  # the layers that now run in FP8
     left: dict[str, str]  # the others, each with its reason
-    fused: list[str] = field(default_factory=list)  # the MLPs that are fused without torch.compile
-    unfused: dict[str, str] = field(default_factory=dict)  # modules like them that are not, each with its reason
     other: dict[str, str] = field(default_factory=dict)  # the parameters of two or more dimensions that are no layer's
     sizes: dict[str, int] = field(default_factory=dict)  # the parameters under each of those names; shared ones once
     total: int = 0  # the model's parameters
@@ -42,10 +40,6 @@ class Report:
             lines.append(f"{rest:6.1%}  norms and other vectors")
         if not self.converted and any("min_features" in reason for reason in groups):
             lines.append("Pass min_features=0 to convert small layers too.")
-        if self.fused or self.unfused:
-            lines.append(f"Modules fused without torch.compile: {len(self.fused)}. Left: {len(self.unfused)}.")
-            groups = _by_reason(dict.fromkeys(self.fused, "fused") | self.unfused)
-            lines += [_line("", names, reason) for reason, names in groups.items()]
         return "\n".join(lines)
 
 
@@ -70,10 +64,7 @@ def abbreviate(names: list[str]) -> str:
     return ", ".join(words[:NAMES_SHOWN]) + (f" and {unshown} more" if unshown else "")
 
 
-def report_on(
-    model: nn.Module, converted: list[str], left: dict[str, str], fusion: tuple[list[str], dict[str, str]] | None = None
-) -> Report:
-    """`fusion` is what `fuse_model` gave."""
+def report_on(model: nn.Module, converted: list[str], left: dict[str, str]) -> Report:
     sizes, other, layers = dict.fromkeys([*converted, *left], 0), {}, {*converted, *left}
     total = 0
     for name, parameter in model.named_parameters():
@@ -89,5 +80,4 @@ def report_on(
         elif parameter.ndim > 1:
             is_embedding = isinstance(module, nn.Embedding)
             sizes[name], other[name] = size, "an embedding" if is_embedding else f"part of a {type(module).__name__}"
-    fused, unfused = fusion or ([], {})
-    return Report(converted, left, fused, unfused, other, sizes, total)
+    return Report(converted, left, other, sizes, total)

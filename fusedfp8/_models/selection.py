@@ -1,5 +1,6 @@
 """Which layers `convert` takes, and why it leaves the others."""
 
+import math
 import sys
 import warnings
 from collections import defaultdict
@@ -11,16 +12,20 @@ from torch import nn
 
 from .._base.blocks import FLOAT_DTYPES
 from .._base.recipe import Recipe, check_recipe
-from .._modules.adapters import TRAINED_COPIES
+from .._modules.adapters import BASE_LAYER, TRAINED_COPIES
 from .._modules.adopt import has_accelerate_hook, is_own_forward
 from .._modules.freezable import Freezable
 from .._modules.linear import FusedFP8Linear
+from .._torch.checks import MAX_WIDTH
 
 HEADS = ("lm_head", "embed_out")
 TOP_LEVEL_HEADS = ("output", "head", "classifier", "score")
 ROUTERS = ("gate", "shared_expert_gate")  # beside experts; elsewhere `gate` is an MLP's
 # They read their children's weights, and may never call them.
 BYPASSERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+# The fewest inputs and outputs with which a layer gains. docs/performance.md has the measurements.
+FEATURES_TO_SERVE, FEATURES_TO_TRAIN = 256, 1024
 
 
 class Layer(NamedTuple):
@@ -29,13 +34,13 @@ class Layer(NamedTuple):
     verdict: type[Freezable] | str  # the class that it takes, or the reason to leave it
 
 
-def checked_options(skip: str | Iterable[str], recipe: Recipe | None, min_features: int) -> list[str]:
+def checked_options(skip: str | Iterable[str], recipe: Recipe | None, min_features: int | None) -> list[str]:
     """Gives `skip` as a list."""
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip must be a string or a list of strings, not {skip!r}")
-    if not isinstance(min_features, int) or min_features < 0:
-        raise ValueError(f"min_features must be an int of 0 or more, not {min_features!r}")
+    if min_features is not None and (not isinstance(min_features, int) or min_features < 0):
+        raise ValueError(f"min_features must be an int of 0 or more, or None, not {min_features!r}")
     check_recipe(recipe)
     return patterns
 
@@ -56,7 +61,7 @@ def transformers_models(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: int) -> list[Layer]:
+def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: int | None) -> list[Layer]:
     places: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         places[module].append(name)
@@ -69,13 +74,17 @@ def select(model: nn.Module, freeze: bool, skip: Sequence[str], min_features: in
                 reasons += [_why_not_here(roots, name) for name in names]
                 if freeze and matches(names[0], TRAINED_COPIES):
                     reasons.append("peft trains it")
-                reasons.append(_why_not_these_weights(module, verdict, freeze, min_features))
+                reasons.append(_why_not_these_weights(module, verdict, freeze))
             verdict = next(filter(None, reasons), verdict)
         if verdict:
             layers.append(Layer(module, names, verdict))
     for pattern in skip:
         if not any(matches(name, pattern) for names in places.values() for name in names):
             warnings.warn(f"the skip pattern {pattern!r} matches no module", stacklevel=3)
+    if min_features is None:
+        layers = _without_small_ones(layers, FEATURES_TO_SERVE if freeze else FEATURES_TO_TRAIN, model)
+    else:
+        layers = _without_small_ones(layers, min_features)
     return _keeping_ties(layers, places) if freeze else layers
 
 
@@ -131,20 +140,53 @@ def _role(model: nn.Module, name: str) -> str | None:
     return None
 
 
-def _why_not_these_weights(module: nn.Module, cls: type[Freezable], freeze: bool, min_features: int) -> str | None:
+def _why_not_these_weights(module: nn.Module, cls: type[Freezable], freeze: bool) -> str | None:
     weights = [getattr(module, name) for name in cls._weight_names]
     for weight in weights:
         if type(weight) is not nn.Parameter:
             return f"its weight is a {type(weight).__name__}, not a plain Parameter"
         if weight.dtype not in FLOAT_DTYPES:
             return f"its weight is {weight.dtype}, not BF16, FP16 or FP32"
+        if max(weight.shape) > MAX_WIDTH:
+            return f"it has more than {MAX_WIDTH} features"
     if "forward" in vars(module) and not (has_accelerate_hook(module) or is_own_forward(module)):
         return "its forward has been replaced"
     if freeze and has_accelerate_hook(module) and weights[0].is_meta:
         return "its weight is offloaded"
-    if (features := min(weights[0].shape[-2:])) < min_features:
-        return f"{features} features are under min_features={min_features}"
     return None
+
+
+def _without_small_ones(layers: list[Layer], least: int, model: nn.Module | None = None) -> list[Layer]:
+    """Given the `model`, a small layer goes with a large one that shares its input, as K and V go with Q.
+
+    They then share a launch, and the norm before them. Without running the model, the best sign is a parent that holds
+    both, and does not chain them, and inputs of one width.
+    """
+
+    def inputs_of(layer: Layer) -> set[tuple[nn.Module, int]]:
+        width = getattr(layer.module, "in_features", None) or getattr(layer.module, "nx", None)
+        if model is None or width is None:
+            return set()
+        parents = (model.get_submodule(name.removesuffix(f".{BASE_LAYER}").rpartition(".")[0]) for name in layer.names)
+        return {(parent, width) for parent in parents if not isinstance(parent, nn.Sequential | nn.ModuleList)}
+
+    taken = [layer for layer in layers if isinstance(layer.verdict, type)]
+    small = {layer.module: features for layer in taken if (features := _features(layer)) < least}
+    shared = set().union(*(inputs_of(layer) for layer in taken if layer.module not in small))
+    return [
+        layer._replace(verdict=f"{small[layer.module]} features are under min_features={least}")
+        if layer.module in small and not inputs_of(layer) & shared
+        else layer
+        for layer in layers
+    ]
+
+
+def _features(layer: Layer) -> float:
+    """Its inputs or its outputs, whichever are fewer. A layer that is FP8 already is never too small."""
+    if getattr(layer.module, "frozen", False) is True or is_prequantized(layer.module):
+        return math.inf
+    assert isinstance(layer.verdict, type)
+    return min(getattr(layer.module, layer.verdict._weight_names[0]).shape[-2:])  # type: ignore[no-any-return]
 
 
 def _keeping_ties(layers: list[Layer], places: dict[nn.Module, list[str]]) -> list[Layer]:

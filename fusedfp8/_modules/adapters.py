@@ -6,16 +6,14 @@ from torch import nn
 
 from .freezable import Freezable
 
-BASE_LAYER = "base_layer"  # peft copies its weight's dtype, takes its norm and adds to it
+BASE_LAYER = "base_layer"  # peft copies its weight's dtype, takes its norm and adds to it, so it is never raw
 TRAINED_COPIES = "modules_to_save"  # a `ModuleDict`, with a copy of a module for each adapter to train
 _holders_of_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == BASE_LAYER and isinstance(child, Freezable):
-        child._weight_is_read = True
-        if child.frozen:
-            child.freeze()
+    if name == BASE_LAYER and isinstance(child, Freezable) and child.frozen and not child._transparent:
+        child.freeze()
     elif name == TRAINED_COPIES and isinstance(child, nn.ModuleDict):
         _holders_of_copies.add(child)
     elif child is not None and isinstance(parent, nn.ModuleDict) and parent in _holders_of_copies:

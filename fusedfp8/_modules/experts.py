@@ -6,6 +6,7 @@ from torch import nn
 from .._base.chain import flatten, is_gated
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
+from .._torch.checks import MAX_ROWS
 from .._torch.experts import SWIGLU, moe_of_parts
 from .._torch.functional import Ops, as_list, recipe_for
 from .freezable import Freezable, check_flags, check_sizes
@@ -41,6 +42,8 @@ class FusedFP8Experts(Freezable):
         check_flags(bias=bias)
         steps = flatten((), as_list("activation", activation or SWIGLU)).steps()
         height = 2 * intermediate if is_gated(steps) else intermediate
+        if experts * max(height, hidden) > MAX_ROWS:
+            raise ValueError(f"experts may have at most {MAX_ROWS} rows in all, not {experts} x {max(height, hidden)}")
         self.gate_up_proj = nn.Parameter(torch.empty(experts, height, hidden, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, intermediate, device=device, dtype=dtype))
         if bias:

@@ -38,8 +38,8 @@ class FusionReport:
 def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionReport:
     """Call a model once, and report what `torch.compile` fuses in that call, and why it leaves the rest.
 
-    The model must have been converted with `fuse=True`. Gradients and autocast change what can be fused, so call this
-    as you call the model: for inference, under `torch.no_grad()`. It generates no code but the GEMMs'.
+    Gradients and autocast change what can be fused, so call this as you call the model: for inference, under
+    `torch.no_grad()`. It generates no code but the GEMMs'.
     """
     from .._fusion.dry_run import run_fused  # Inductor takes seconds to import
 
@@ -48,7 +48,7 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
     model = getattr(model, "_orig_mod", model)
     layers = fused_layers(model)
     if not layers:
-        raise ValueError("model has no layer that asks for fusion: call convert(model, fuse=True) first")
+        raise ValueError("model has no layer that asks for fusion: call convert(model) first, without fuse=False")
     # A graph knows a weight only as one of its inputs.
     names: dict[tuple[object, int], list[str]] = defaultdict(list)
     for name, layer in layers.items():

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.stored_values import stored_values
 from .layout import Layout, Parts
 from .shards import WeightShard
-from .transparent import TransparentWeight
+from .transparent import TransparentWeight, wrap
 
 
 def is_sharded(tensor: object) -> bool:
@@ -57,6 +58,24 @@ def with_parts(parameter: Tensor, data: Tensor, scale: Tensor, dtype: torch.dtyp
         parameter.data = new  # which keeps ties
         return parameter
     return nn.Parameter(sharded_like(parameter, new, whole_shape=True), parameter.requires_grad)
+
+
+def guarded(values: Tensor) -> Tensor:
+    """For a state dict."""
+    return sharded_like(values, stored_values(local(values)), whole_shape=True)
+
+
+def frozen_shard(weight: TransparentWeight, floats: Any) -> nn.Parameter:
+    """Tensor parallelism has cut `weight` into the DTensor `floats`. This is the same cut of its FP8."""
+    from .._torch.sharded import local_scale
+
+    data, scale = weight.parts()
+    layout = weight.fp8_layout
+    scale = local_scale(scale, floats, floats.placements, layout.recipe).contiguous()
+    part = wrap(local(shard_of(data, floats)).contiguous(), scale, layout, floats.dtype)
+    if not weight.is_meta and not torch.equal(local(shard_of(weight.dequantize(), floats)), local(floats)):
+        part.store(local(floats))  # they are another rank's
+    return nn.Parameter(sharded_like(floats, part, whole_shape=True), requires_grad=False)
 
 
 def quantize_for(parameter: Any, weight: Any, layout: Layout) -> Parts:

@@ -1,21 +1,21 @@
 """What every module with FP8 weights shares: freezing, and keeping frozen weights intact."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
 from torch import nn
 
-from .._base.blocks import FLOAT_DTYPES, FP8
+from .._base.blocks import FP8
 from .._base.recipe import DEFAULT, Recipe
-from .copies import mirrored_copy
-from .forms import is_sharded, local, raw_form, transparent_part, with_parts
+from .._torch.checks import MAX_EXPERTS, MAX_WIDTH
+from .forms import frozen_shard, guarded, is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
 from .reload import Reload
-from .transparent import TransparentWeight, values_for_forward, wrap
+from .transparent import DTYPES, TransparentWeight, values_for_forward, wrap
 
-USE_TRANSPARENT = "pass transparent=True to convert, freeze or load_pretrained"
+USE_TRANSPARENT = "freeze() it with transparent=True, which is the default"
 # Run when a module is put in another, or unpickled. The layers above use them to prepare that model's library.
 ON_JOINING_A_MODEL: list[Callable[[], None]] = []
 
@@ -24,6 +24,13 @@ def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{name} must be a positive int, not {size!r}")
+    check_limits(**sizes)
+
+
+def check_limits(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size > (limit := MAX_EXPERTS if name == "experts" else MAX_WIDTH):
+            raise ValueError(f"{name} may be at most {limit}, not {size}")
 
 
 def check_flags(**flags: bool) -> None:
@@ -35,17 +42,18 @@ def check_flags(**flags: bool) -> None:
 class Freezable(nn.Module):
     """A module whose `_weight_names` are float parameters until `freeze`, and FP8 ones with scales after it.
 
-    A frozen parameter is raw, the FP8 values themselves, or a `TransparentWeight`. Its scales are a buffer either way.
+    A frozen parameter is a `TransparentWeight`, or else raw: the FP8 values themselves, with their scales in a buffer.
+
+    A transparent weight brings its own scales, so code that copies or averages a model's parameters and then its
+    buffers must not meet them again. Their buffer is therefore None, and an attribute of its name stands in for it.
     """
 
     _weight_names: ClassVar[tuple[str, ...]]
     recipe: Recipe = DEFAULT
     _transparent = False
-    _weight_is_read = False  # by code that takes it for floats, so it must never be raw
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
-    _early_scales: Mapping[str, torch.Tensor] = {}  # that came inside a transparent weight, and may still come alone
 
     @property
     def frozen(self) -> bool:
@@ -61,8 +69,10 @@ class Freezable(nn.Module):
         if buffer is not None:
             raise TypeError(f"weight_grad_into is for FusedFP8Linear and FusedFP8MLP, not for {type(self).__name__}")
 
-    def freeze(self, transparent: bool = False) -> Self:
+    def freeze(self, transparent: bool = True) -> Self:
         """Cast the weights once and keep only FP8. They stop training, and stop being shared with other modules.
+
+        On a frozen module, it releases the floats that writes have left on the host.
 
         Args:
             transparent: make each weight look like the float one to other code. Otherwise it is the FP8 values,
@@ -77,7 +87,8 @@ class Freezable(nn.Module):
             if floats:
                 dtype = next(iter(floats.values())).dtype
                 self._keep({name: self._layout(name).quantize(weight) for name, weight in floats.items()}, dtype)
-            self._set_transparent(transparent or self._transparent or self._weight_is_read)
+            self._set_transparent(transparent)
+        self._release_masters(self._weight_names)
         return self
 
     def unfreeze(self) -> Self:
@@ -92,6 +103,7 @@ class Freezable(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._link_scales()
         self._pad_rows()
         _run_hooks()
 
@@ -124,7 +136,7 @@ class Freezable(nn.Module):
         """A module that an older version pickled has no note of it, so its other parameters tell."""
         transparent = [each.dtype for each in self._transparent_weights().values()]
         dtypes = *transparent, self._float_dtype, *(each.dtype for each in self.parameters())
-        return next((each for each in dtypes if each in FLOAT_DTYPES), torch.bfloat16)
+        return next((each for each in dtypes if each in DTYPES), torch.bfloat16)
 
     def _dequantized(self, name: str) -> torch.Tensor:
         data, scale = self._weight_parts(name)
@@ -135,7 +147,8 @@ class Freezable(nn.Module):
         buffers = self._buffers | {name + SCALE_SUFFIX: scale for name, scale in scales.items()}
         for name in (name for name, scale in scales.items() if scale is None):
             del buffers[name + SCALE_SUFFIX]
-        vars(self).update(attributes, _parameters=self._parameters | weights, _buffers=buffers)
+        kept = {key: each for key, each in vars(self).items() if key not in [name + SCALE_SUFFIX for name in scales]}
+        self.__dict__ = kept | attributes | {"_parameters": self._parameters | weights, "_buffers": buffers}
 
     def _keep(self, parts: dict[str, Parts], dtype: torch.dtype) -> None:
         """As raw weights that stand for floats of this dtype."""
@@ -164,21 +177,33 @@ class Freezable(nn.Module):
         self._link_scales()
         dtype = self._dtype_of_floats()
         weights: dict[str, torch.Tensor] = {}
-        for name in self._weight_names:
-            weight, scale = getattr(self, name), self._buffers[name + SCALE_SUFFIX]
+        scales = {name: self._scale(name) for name in self._weight_names}
+        for name, scale in scales.items():
+            weight = getattr(self, name)
             if transparent and weight.dtype == FP8:
                 if is_sharded(weight):
                     raise TypeError(f"{name} is raw and sharded: before sharding it, {USE_TRANSPARENT}")
                 weights[name] = nn.Parameter(wrap(weight.detach(), scale, self._layout(name), dtype), False)
             elif not transparent and transparent_part(weight) is not None:
-                weights[name] = raw_form(weight)[0]
-        self._set_at_once(weights, {}, _transparent=transparent, _float_dtype=dtype)
+                weights[name], scales[name] = raw_form(weight)
+        self._set_at_once(weights, scales, _transparent=transparent, _float_dtype=dtype)
         self._link_scales()
 
     def _share_frozen_weights(self, owner: "Freezable") -> None:
         weights = {name: owner._parameters[name] for name in self._weight_names}
-        scales = {name: owner._buffers[name + SCALE_SUFFIX] for name in self._weight_names}
+        scales = {name: owner._scale(name) for name in self._weight_names}
         self._set_at_once(weights, scales, _transparent=owner._transparent, _float_dtype=owner._float_dtype)
+        self._link_scales()
+
+    def _release_masters(self, names: Iterable[str]) -> None:
+        for name in names:
+            if isinstance(weight := local(self._parameters.get(name)), TransparentWeight):
+                weight.fp8_masters.clear()
+
+    def _scale(self, name: str) -> torch.Tensor:
+        """Of a frozen weight. Some libraries load a buffer by writing to `_buffers`, so that comes first."""
+        scale = self._buffers[name + SCALE_SUFFIX]
+        return getattr(self, name + SCALE_SUFFIX) if scale is None else scale
 
     def _parameter(self, name: str) -> Any:
         """`getattr` finds one only after a failed lookup, which takes a twentieth of a small call's host time."""
@@ -194,10 +219,11 @@ class Freezable(nn.Module):
         weight: Any = self._parameters[name] if name in self._parameters else getattr(self, name)  # as `_parameter`
         if type(weight) is TransparentWeight:
             scale = weight.fp8_scale
-            return values_for_forward(weight), self._buffers[name + SCALE_SUFFIX] if scale is None else scale
-        scale = self._buffers.get(name + SCALE_SUFFIX)
-        if scale is None or weight.dtype is FP8:
-            return weight, scale
+            return values_for_forward(weight), self._scale(name).to(weight.device) if scale is None else scale
+        if name + SCALE_SUFFIX not in self._buffers:
+            return weight, None
+        if weight.dtype is FP8:
+            return weight, self._scale(name)
         if self._transparent:
             return self._layout(name).padded(weight), None
         raise TypeError(f"other code has turned the raw frozen {name} into {weight.dtype}: {USE_TRANSPARENT}")
@@ -207,20 +233,42 @@ class Freezable(nn.Module):
         return {name: each for name, each in weights.items() if transparent_part(each) is not None}
 
     def _link_scales(self) -> None:
-        """Makes each transparent weight's scales and its buffer one tensor, as other code may move them apart."""
+        """Makes each transparent weight's scales and its attribute one tensor, as other code may move them apart."""
         for name, weight in self._transparent_weights().items():
-            part = local(weight)
+            part, key = local(weight), name + SCALE_SUFFIX
             if part.fp8_scale is None:  # accelerate has rebuilt it, and knows no recipe
                 part.fp8_layout = self._layout(name)._replace(padding=part.fp8_layout.padding)
             if part.fp8_scale is None or part.is_meta:
-                part.fp8_scale = self._buffers[name + SCALE_SUFFIX]
-            self._buffers[name + SCALE_SUFFIX] = part.fp8_scale
+                scale = self._scale(name)
+                part.fp8_scale = scale if part.is_meta or scale.is_meta else scale.to(part.device)
+            vars(self)[key] = part.fp8_scale
+            self._buffers[key] = None
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
         """An assignment to a buffer comes here."""
         super().register_buffer(name, tensor, persistent)
         if (part := transparent_part(self._parameters.get(name.removesuffix(SCALE_SUFFIX)))) is not None:
             part.fp8_scale = tensor
+            self._link_scales()
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Checkpointers ask each module for its own, and expect every key of its state dict among them."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        for name in () if recurse else self._transparent_weights():
+            if self._buffers[name + SCALE_SUFFIX] is None:
+                yield f"{prefix}.{name}{SCALE_SUFFIX}".lstrip("."), self._scale(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Tensor parallelism hands back a weight as sharded floats. It stays frozen."""
+        weight: Any = self._parameters.get(name)
+        is_cut = type(weight) is TransparentWeight and is_sharded(param) and type(local(param)) is torch.Tensor
+        if is_cut and param is not None and param.dtype == weight.dtype and not param.requires_grad:
+            param = frozen_shard(weight, param) if weight.fp8_layout.is_plain else param
+        super().register_parameter(name, param)
+        if is_cut:
+            self._link_scales()
 
     def _run_on_raw(self, action: Callable[[], object], dtype: torch.dtype | None = None) -> None:
         """Lets `nn.Module`'s own code load and move the stored bytes. `dtype` is the floats' afterwards.
@@ -249,12 +297,13 @@ class Freezable(nn.Module):
         names = [name for name in self._weight_names if self._is_frozen(name)]
         if not names:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return]
-        scale = self._buffers[names[0] + SCALE_SUFFIX]
-        assert scale is not None
-        dtype = fn(local(scale).new_empty(0, dtype=self._dtype_of_floats())).dtype
+        self._link_scales()
+        dtype = fn(local(self._scale(names[0])).new_empty(0, dtype=self._dtype_of_floats())).dtype
+        # Refusing one here would leave the model half converted.
+        dtype = dtype if dtype in DTYPES else self._dtype_of_floats()
 
         def apply(tensor: torch.Tensor) -> torch.Tensor:
-            if not any(tensor is getattr(self, name + suffix) for name in names for suffix in ("", SCALE_SUFFIX)):
+            if not any(tensor is self._parameters.get(name) or tensor is self._scale(name) for name in names):
                 return fn(tensor)
             probe = fn(local(tensor).new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
@@ -271,16 +320,16 @@ class Freezable(nn.Module):
             key = prefix + name
             if not self._is_frozen(name):
                 destination.pop(key + SCALE_SUFFIX, None)
-            elif not keep_vars and key in destination:
+            elif keep_vars or key not in destination:
+                destination[key + SCALE_SUFFIX] = self._scale(name)
+            else:
                 values, scale = self._stored_parts(name)
-                if _is_plain_fp8(values) and self._layout(name).has_padded_rows(values):
-                    values = mirrored_copy(values)
-                destination[key], destination[key + SCALE_SUFFIX] = values, scale.detach()
+                destination[key], destination[key + SCALE_SUFFIX] = guarded(values), scale.detach()
 
     def _stored_parts(self, name: str) -> Parts:
         """A frozen weight's values and scales, whichever form it has."""
         self._link_scales()
-        weight, scale = getattr(self, name), getattr(self, name + SCALE_SUFFIX)
+        weight, scale = getattr(self, name), self._scale(name)
         if transparent_part(weight) is not None:
             weight, scale = raw_form(weight)
         return weight.detach(), scale
@@ -313,7 +362,11 @@ class Freezable(nn.Module):
         reload.write_pieces()
         if metadata.get("assign_to_params_buffers") and reload.whole_weights:
             self._pad_rows(are_new=True)
-        self._unpaired, self._early_scales = reload.unpaired, reload.early_scales
+        self._release_masters(reload.whole_weights)
+        if reload.unpaired:
+            self._unpaired = reload.unpaired
+        else:
+            del self._unpaired  # compiled code counts on its absence
         missing.extend(key for key in lacking if key not in reload.taken)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,14 +11,13 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
-from .._base.blocks import FLOAT_DTYPES, FP8, empty_transposed_copy
+from .._base.blocks import FLOAT_DTYPES, empty_transposed_copy
 from .._kernels.columns import program_of
 from .._torch import library, schemas
 from .freezable import Freezable
 from .fuse import fused_layers
-from .fused_mlp import mlp_of, unfused_class
-from .mlp_tracing import trace_mlp
-from .recording import Recorder, input_dtypes, on_meta
+from .inputs import copy_of
+from .recording import Recorder
 
 Examples = torch.Tensor | Sequence[Any] | Mapping[str, Any]
 
@@ -56,7 +56,6 @@ def record_fusions(
     # Another call may give a value one more reader, such as a cache, which leaves a layer by itself.
     for problem in dict.fromkeys(recorder.problems):
         recorder.add_cast_apart(problem)
-    _record_mlps(recorder, model, dtype, autocast)
     for each in model if type(model) is nn.ModuleList else [model]:
         _record_graphs(recorder, getattr(each, "_orig_mod", each), dtype, autocast, examples)
 
@@ -65,37 +64,27 @@ def _record_graphs(
     recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None, examples: Examples | None
 ) -> None:
     layers = list(fused_layers(model).values())
-    if not layers:
+    if not layers or isinstance(model, Freezable):
         return
     device = layers[0]._weight_parts("weight")[0].device
     if autocast and device.type == "meta":
-        raise ValueError("autocast changes what is fused, and does not work on the meta device: use a model on the CPU")
+        return _warn("autocast changes what is fused, and does not work on the meta device: use a model on the CPU")
     try:
         inputs = _guess_inputs(model, layers[0], dtype, device) if examples is None else examples
         found = _trace(model, inputs, device, autocast, recorder.training)
     except Exception as error:  # the forward is the user's code
         if examples is not None:
             raise
-        raise ValueError(
-            "a fused model's kernels depend on its graph, and its inputs could not be guessed: pass example_inputs"
-        ) from error
+        return _warn(
+            f"they depend on its graph, and its inputs could not be guessed ({error!r:.200}): pass example_inputs"
+        )
     recorder.problems += found.problems
     recorder.casts += found.casts
 
 
-def _record_mlps(recorder: Recorder, model: nn.Module, dtype: torch.dtype, autocast: torch.dtype | None) -> None:
-    for module in model.modules():
-        if unfused_class(module) is type(module) or not (found := trace_mlp(module, unfused_class(module)).mlp):
-            continue
-        mlp = mlp_of(module, found)
-        if mlp.obstacle:
-            continue
-        mlp = mlp._replace(tensors=[*map(on_meta, mlp.tensors)])
-        for x_dtype in input_dtypes(dtype, autocast):
-            x = torch.empty(1, mlp.weights[0].data.shape[-1], dtype=x_dtype, device="meta")
-            if x_dtype != FP8:
-                with recorder, torch.no_grad():
-                    mlp.run(x, autocast or x_dtype)
+def _warn(reason: str) -> None:
+    """A model that is never compiled needs none of them."""
+    warnings.warn(f"precompile left out the kernels that torch.compile would fuse, as {reason}", stacklevel=6)
 
 
 def _guess_inputs(model: nn.Module, first_layer: Freezable, dtype: torch.dtype, device: torch.device) -> Examples:
@@ -118,7 +107,8 @@ def _trace(
     precision = torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext()
     # With dynamic shapes a norm's epsilon is a tensor. With gradients, the backward pass reads more values.
     calls = [(False, args, kwargs), *([(True, *each) for each in _with_gradients(args, kwargs)] if training else [])]
-    for dynamic, (gradients, args, kwargs) in itertools.product((False, True), calls):
+    for dynamic, (gradients, *given) in itertools.product((False, True), calls):
+        args, kwargs = copy_of(given)
         with _unchanged(model, device), recorder, torch.set_grad_enabled(gradients):
             with precision:
                 result = run_fused(model, args, kwargs, dynamic=dynamic)

@@ -5,13 +5,12 @@ from typing import Self, cast
 import torch
 from torch import nn
 
-from .._base.blocks import FP8
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import Recipe
 from .._fusion.marker import mark_for_fusion
 from .._torch import shortcut
 from .._torch.functional import linear_of_parts, recipe_for
-from .freezable import USE_TRANSPARENT, Freezable
+from .freezable import Freezable, check_limits
 
 
 class FusedFP8Linear(Freezable, nn.Linear):
@@ -25,7 +24,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     _weight_names = ("weight",)
     weight_grad_into: torch.Tensor | None = None
-    _fuses = False
+    _fuses = True
 
     def __init__(
         self,
@@ -37,6 +36,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
         *,
         recipe: Recipe | None = None,
     ) -> None:
+        check_limits(in_features=in_features, out_features=out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = recipe_for(recipe)
 
@@ -49,7 +49,7 @@ class FusedFP8Linear(Freezable, nn.Linear):
             raise TypeError("layer's weight must be a plain Parameter, not a lazy or parametrized one")
         fused = cls(layer.in_features, layer.out_features, bias=False, device="meta")
         fused.recipe = recipe_for(recipe or (layer.recipe if isinstance(layer, FusedFP8Linear) else None))
-        fused.weight, fused.bias = layer.weight, layer.bias
+        fused.weight, fused.bias, fused._fuses = layer.weight, layer.bias, getattr(layer, "_fuses", True)
         if isinstance(layer, FusedFP8Linear) and layer.frozen:
             if fused.recipe != layer.recipe:
                 raise ValueError(f"recipe must be the frozen layer's own, {layer.recipe}, not {recipe}")
@@ -58,18 +58,13 @@ class FusedFP8Linear(Freezable, nn.Linear):
 
     def forward(self, input: torch.Tensor | FP8Tensor) -> torch.Tensor:
         (weight, scale), bias = self._weight_parts("weight"), self._parameter("bias")
-        try:
-            if self.weight_grad_into is None:  # asked here too, since even one more call shows in the host time
-                product = shortcut.linear(input, weight, scale, bias, self.recipe)
-                if product is not None:
-                    return product
-            out = linear_of_parts(
-                input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
-            )
-        except TypeError as error:
-            if getattr(input, "dtype", None) == self.weight.dtype == FP8:
-                raise TypeError(f"{error}. If it was cast to this weight's dtype, {USE_TRANSPARENT}") from None
-            raise
+        if self.weight_grad_into is None:  # asked here too, since even one more call shows in the host time
+            product = shortcut.linear(input, weight, scale, bias, self.recipe)
+            if product is not None:
+                return product
+        out = linear_of_parts(
+            input, weight, scale, bias, recipe=self.recipe, weight_grad_into=self.weight_grad_into, name="input"
+        )
         return mark_for_fusion(out) if self._fuses else cast(torch.Tensor, out)
 
     def extra_repr(self) -> str:

@@ -57,8 +57,8 @@ def precompile(
             shapes, those are the float ones.
         workers: compiles at a time; by default one for each core.
         progress: whether to draw a bar on standard error.
-        example_inputs: a tensor, a tuple of arguments or a dict of keywords, with which a model converted with
-            `fuse=True` is traced. A language model from transformers needs none, nor does a model of one `[..., K]`.
+        example_inputs: a tensor, a tuple of arguments or a dict of keywords, with which a model is traced for
+            what torch.compile fuses. A language model from transformers needs none, nor does a model of one `[..., K]`.
         cast_ahead: also the kernels that a model's layers need within `cast_once` and after `gather_in_fp8`.
     """
     for name, value in (("dtype", dtype), ("out_dtype", out_dtype), ("weight_dtype", weight_dtype)):

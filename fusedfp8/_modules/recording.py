@@ -35,6 +35,7 @@ from .._torch.functional import as_list, linear_of_parts
 from .cast_once import own_weights_to_cast
 from .experts import FusedFP8Experts
 from .freezable import Freezable
+from .layout import SCALE_SUFFIX
 from .linear import FusedFP8Linear
 from .mlp import FusedFP8MLP
 
@@ -180,10 +181,13 @@ def _meta_twin(module: Freezable) -> Freezable:
     names = {*module._parameters, *module._weight_names}
     if hasattr(module, "bias"):
         names.add("bias")
+    parameters, buffers = {name: getattr(module, name) for name in names}, dict(module._buffers)
+    for name in filter(module._is_frozen, module._weight_names):
+        parameters[name], buffers[name + SCALE_SUFFIX] = module._stored_parts(name)
     vars(twin).update(
         vars(module),
-        _parameters={name: on_meta(getattr(module, name)) for name in names},
-        _buffers={name: on_meta(tensor) for name, tensor in module._buffers.items()},
+        _parameters={name: on_meta(tensor) for name, tensor in parameters.items()},
+        _buffers={name: on_meta(tensor) for name, tensor in buffers.items()},
     )
     return twin
 

@@ -7,8 +7,8 @@ import torch
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.fp8_tensor import SCALE_DTYPES
-from .copies import without_mirror
-from .forms import is_sharded, quantize_for, shard_of
+from .._base.stored_values import are_unscaled, unguarded
+from .forms import is_sharded, local, quantize_for, shard_of, transparent_part
 from .layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts, overwrite
 from .transparent import TransparentWeight
 
@@ -22,8 +22,13 @@ class Piece(NamedTuple):
     scales: Index
 
 
-def _is_same_scale(given: Any, on_host: torch.Tensor) -> bool:
-    return not (is_sharded(given) or given.is_meta) and torch.equal(given.cpu().float(), on_host)
+def _check_scaled(key: str, floats: Any) -> None:
+    """A distributed checkpoint is copied into the state dict's tensors, whatever their dtype, and then loaded."""
+    if isinstance(floats, torch.Tensor) and transparent_part(floats) is None and are_unscaled(local(floats).detach()):
+        raise ValueError(
+            f"{key} holds a frozen weight's FP8 values as floats, without their scales: call freeze() on the module, "
+            "and then read the checkpoint again"
+        )
 
 
 class Reload:
@@ -38,7 +43,6 @@ class Reload:
         # For `nn.Module` to copy.
         self.entries = {self._own_key(key, state_dict): tensor for key, tensor in state_dict.items()}
         self.unpaired: dict[str, torch.Tensor | None] = dict(module._unpaired)
-        self.early_scales: dict[str, torch.Tensor] = dict(module._early_scales)
         self.taken: set[str] = set()  # keys that are not among the entries, and are not missing either
         self.whole_weights: list[str] = []  # the frozen ones among the entries
         self.pieces: list[tuple[str, Piece, Parts]] = []
@@ -65,13 +69,14 @@ class Reload:
     def _add_weight(self, name: str) -> None:
         key, layout = self.prefix + name, self.module._layout(name)
         weight = self.entries.get(key)
-        self._skip_repeated_scale(name)
         if not self.module._is_frozen(name):
             if isinstance(weight, TransparentWeight):
-                self.entries[key] = weight.dequantize()
+                self.entries[key] = weight.rounded()
                 self.entries.pop(key + SCALE_SUFFIX, None)
             elif key + SCALE_SUFFIX in self.entries or getattr(weight, "dtype", None) == FP8:
                 raise ValueError(f"{key}: the checkpoint is FP8, so call freeze() on the module before loading it")
+            else:
+                _check_scaled(key, weight)
             self.taken.add(key + SCALE_SUFFIX)
             return
         if type(weight) is TransparentWeight and weight.fp8_layout == layout:
@@ -86,19 +91,6 @@ class Reload:
             waiting = self.module._pieces_in([each.removesuffix(SCALE_SUFFIX) for each in self.unpaired])
             for piece_key in (each for each, (owner, _) in waiting.items() if owner == name):
                 self._stop_waiting(piece_key)
-
-    def _skip_repeated_scale(self, name: str) -> None:
-        """A transparent parameter brings its scales. When its model's buffers follow, they wait for no more values."""
-        key = self.prefix + name
-        weight, scale = self.entries.get(key), self.entries.get(key + SCALE_SUFFIX)
-        if weight is None and scale is None:
-            return
-        early = self.early_scales.pop(name, None)
-        if type(weight) is TransparentWeight and scale is None and not weight.is_meta:
-            self.early_scales[name] = weight.parts()[1].to("cpu", copy=True)
-        elif weight is None and early is not None and _is_same_scale(scale, early):
-            del self.entries[key + SCALE_SUFFIX]
-            self.taken.add(key + SCALE_SUFFIX)
 
     def _add_piece(self, key: str, name: str, piece: Piece) -> None:
         data, scale = self.module._stored_parts(name)
@@ -115,13 +107,16 @@ class Reload:
     ) -> Parts | None:
         """Takes one tensor's entries, and gives its values and scales once both are here."""
         key, scale_key = self.prefix + name, self.prefix + name + SCALE_SUFFIX
-        data, scale = without_mirror(self.entries.pop(key, None)), self.entries.pop(scale_key, None)
+        data, scale = unguarded(self.entries.pop(key, None)), self.entries.pop(scale_key, None)
         if data is not None:
             is_float = data.dtype in FLOAT_DTYPES and scale is None
             if data.shape != own[0].shape and not (is_float and data.shape == float_shape):
                 raise ValueError(f"{key}: the checkpoint's shape must be {list(own[0].shape)}, not {list(data.shape)}")
             if is_float:
-                data, scale = quantize_for(place, data, layout)
+                _check_scaled(key, data)
+                data, scale = quantize_for(
+                    place, data.rounded() if isinstance(data, TransparentWeight) else data, layout
+                )
             elif data.dtype != FP8:
                 raise TypeError(f"{key}: data must be {FP8}, or floats with no scale, not {data.dtype}")
         if scale is not None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._base.blocks import FP8
 from .layout import Layout
+from .no_memory import WithoutMemory, wrapper
 
 aten = torch.ops.aten
 # What FSDP does to a shard. None of it looks at the values.
@@ -28,7 +29,7 @@ class Whole:
     first_row: int = 0  # the shard's
 
 
-class WeightShard(Tensor):
+class WeightShard(WithoutMemory):
     """Some rows. It reports a float dtype, so that a mixed-precision policy has nothing to convert."""
 
     fp8_data: Tensor
@@ -37,7 +38,7 @@ class WeightShard(Tensor):
 
     @staticmethod
     def __new__(cls: Any, data: Tensor, whole: Whole, dtype: torch.dtype) -> Any:
-        return Tensor._make_wrapper_subclass(cls, data.shape, data.stride(), dtype=dtype, device=data.device)
+        return wrapper(cls, data.shape, data.stride(), None, dtype, data.device)
 
     def __init__(self, data: Tensor, whole: Whole, dtype: torch.dtype) -> None:
         self.fp8_data, self.whole = data, whole

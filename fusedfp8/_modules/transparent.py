@@ -10,14 +10,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import key_of
+from .._base.stored_values import are_unscaled, unguarded
 from .._torch.functional import linear_of_parts
-from .copies import without_mirror
 from .layout import Layout, Parts, overwrite
+from .masters import Masters
+from .no_memory import WithoutMemory, wrapper
 from .shards import WeightShard, Whole
 
 aten = torch.ops.aten
 # Their callers go on to read memory directly, so they get a float copy.
 NEED_MEMORY = (Tensor.contiguous, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+# Writes that do not read what they overwrite.
+OVERWRITES = (aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
+DTYPES = (*FLOAT_DTYPES, torch.float64)  # that a frozen weight can stand for
 
 
 class Window(NamedTuple):
@@ -28,15 +33,17 @@ class Window(NamedTuple):
     offset: int
 
 
-class TransparentWeight(Tensor):
+class TransparentWeight(WithoutMemory):
     """It has the float weight's dtype and shape, and holds only FP8 values and their scales.
 
-    `F.linear` runs on those. Any other read sees the floats that they stand for, and a write is cast back in place.
+    `F.linear` runs on those. Any other read sees the floats that they stand for. A write is cast back in place, and
+    `Masters` keeps its floats for the next.
     """
 
     fp8_data: Tensor
-    fp8_scale: Tensor | None  # None while only the module's buffer has the scales, as when accelerate offloads it
+    fp8_scale: Tensor | None  # None while only the module has the scales, as when accelerate offloads it
     fp8_layout: Layout
+    fp8_masters: Masters
     writable = True
     # `requires_grad`, which costs a forward pass a microsecond to read through `__torch_function__`.
     wants_gradient = False
@@ -48,26 +55,29 @@ class TransparentWeight(Tensor):
             if data.is_meta:  # offloaded, so it must have the shape that the state dict has
                 data = wrap(data.fp8_data, None, data.fp8_layout._replace(padding=None), data.dtype)
             return nn.Parameter(data, requires_grad)
-        values = without_mirror(data).to(FP8)
-        if not data.is_meta and not torch.equal(values.to(data.dtype), data):
+        if not (data.is_meta or data.dtype == FP8 or are_unscaled(data) or not data.any()):
             raise ValueError("a frozen weight cannot be replaced by floats this way: use load_state_dict")
-        return nn.Parameter(wrap(values, None, Layout(), data.dtype), requires_grad)
+        return nn.Parameter(wrap(unguarded(data).to(FP8), None, Layout(), data.dtype), requires_grad)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def like(self, data: Tensor, scale: Tensor | None, dtype: torch.dtype | None = None) -> "TransparentWeight":
-        return wrap(data, scale, self.fp8_layout, dtype or self.dtype)
+        return wrap(data, scale, self.fp8_layout, dtype or self.dtype, masters=self.fp8_masters)
 
     def parts(self) -> Parts:
         if self.fp8_scale is None:
-            raise RuntimeError("this frozen weight was loaded apart from its scales: call freeze(transparent=True)")
+            raise RuntimeError("this frozen weight was loaded apart from its scales: call freeze() on its module")
         return self.fp8_data, self.fp8_scale
+
+    def stored_values(self) -> Tensor:
+        """For `FP8Tensor`."""
+        return self.fp8_data
 
     def whole_floats(self) -> Tensor:
         if self.fp8_data.is_meta:
             return self.fp8_data.new_empty(self.fp8_layout.float_shape(self.fp8_data.shape), dtype=self.dtype)
-        return self.fp8_layout.dequantize(*self.parts(), self.dtype)
+        return self.fp8_masters.read(self.parts(), self.fp8_layout, self.dtype)
 
     def part_of(self, whole: Tensor) -> Tensor:
         return whole
@@ -75,18 +85,34 @@ class TransparentWeight(Tensor):
     def dequantize(self) -> Tensor:
         return self.part_of(self.whole_floats())
 
-    def store(self, floats: Tensor) -> None:
+    def rounded(self) -> Tensor:
+        """The floats of its FP8, whatever was written. Unlike a master's, they lose no update in another cast."""
+        return self.part_of(self.fp8_layout.dequantize(*self.parts(), self.dtype))
+
+    def store(self, floats: Tensor, may_replace: bool = True) -> None:
         """Casts them into the same memory, so that captured graphs see them."""
         if self.fp8_data.is_meta:
             return
-        whole = self.whole_floats().to(torch.promote_types(self.dtype, floats.dtype))
-        # Casting again would round a publisher's scales, though nothing changed.
-        if torch.equal(self.part_of(whole), floats):
+        old = self.whole_floats()
+        if torch.equal(self.part_of(old), floats):
             return
-        self.part_of(whole).copy_(floats)
+        self._check_writable()
+        old = old.float() if old.dtype == torch.float64 else old
+        new = old.clone()
+        self.part_of(new).copy_(floats)
+        overwrite(self.parts(), self.fp8_masters.cast(self.parts(), self.fp8_layout, old, new, may_replace))
+
+    def _check_writable(self) -> None:
         if not self.writable:
             raise RuntimeError("a weight that FSDP has gathered cannot be changed: use load_state_dict")
-        overwrite(self.parts(), self.fp8_layout.quantize(whole))
+
+    def share_memory_(self) -> Any:
+        for part in self.parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.fp8_data.is_shared())
 
     def data_ptr(self) -> int:
         """accelerate tells tied weights by it. It is no address, since a kernel would read the values as floats."""
@@ -108,15 +134,15 @@ class TransparentWeight(Tensor):
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def _metadata(self) -> tuple[Any, ...]:
-        return self.fp8_layout, self.dtype, None, self.wants_gradient
+        return self.fp8_layout, self.dtype, None, self.fp8_masters, self.wants_gradient
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["fp8_data"] if self.fp8_scale is None else ["fp8_data", "fp8_scale"], self._metadata()
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], metadata: tuple[Any, ...], shape: Any, strides: Any) -> Tensor:
-        *described, wants_gradient = metadata
-        weight = wrap(inner["fp8_data"], inner.get("fp8_scale"), *described)
+        layout, dtype, window, masters, wants_gradient = metadata
+        weight = wrap(inner["fp8_data"], inner.get("fp8_scale"), layout, dtype, window, masters=masters)
         weight.wants_gradient = wants_gradient
         return weight
 
@@ -125,7 +151,9 @@ class TransparentWeight(Tensor):
         return restore, (self.fp8_data, self.fp8_scale, *described, isinstance(self, nn.Parameter), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return restore(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+        twin: Any = restore(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+        twin.fp8_masters = self.fp8_masters.copy()
+        return twin
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -157,12 +185,14 @@ class TransparentWeight(Tensor):
             raise RuntimeError(f"a frozen weight cannot take {func}: call unfreeze() on its module first")
         if func.is_view and func is not aten.view.dtype:
             return _view(func, *args, **kwargs)
+        if func is aten.copy_.default and _have_one_form(*args[:2]):
+            return _copy(*args[:2])
+        if func.namespace == "fusedfp8":
+            return _multiply(func, args, kwargs)
         if func._schema.is_mutable or func.namespace == "c10d":
             return _write(func, args, kwargs)
         if func in (aten._to_copy.default, aten._pin_memory.default) and _is_a_move(args[0], kwargs):
             return _move(func, args[0], kwargs)
-        if func is torch.ops.fusedfp8.linear.default and _fits(args[2], args[10]):
-            args = *args[:2], *args[2].parts(), *args[4:]
         args, kwargs = tree_map_only(TransparentWeight, lambda each: each.dequantize(), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -175,8 +205,11 @@ class TransparentView(TransparentWeight):
     def part_of(self, whole: Tensor) -> Tensor:
         return whole.as_strided(*self.window)
 
+    def stored_values(self) -> Tensor:
+        raise TypeError("data cannot be a view of a frozen weight: take the view of its entry in the state dict")
+
     def _metadata(self) -> tuple[Any, ...]:
-        return self.fp8_layout, self.dtype, self.window, self.wants_gradient
+        return self.fp8_layout, self.dtype, self.window, self.fp8_masters, self.wants_gradient
 
 
 def wrap(
@@ -186,12 +219,13 @@ def wrap(
     dtype: torch.dtype,
     window: Window | None = None,
     writable: bool = True,
+    masters: Masters | None = None,
 ) -> TransparentWeight:
     cls = TransparentWeight if window is None else TransparentView
     shape, strides, offset = window or (layout.float_shape(data.shape), None, None)
-    weight: Any = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=data.device)
+    weight: Any = wrapper(cls, shape, strides, offset, dtype, data.device)
     weight.fp8_data, weight.fp8_scale, weight.fp8_layout, weight.writable = data, scale, layout, writable
-    torch._C._set_throw_on_mutable_data_ptr(weight)  # it has no memory, so C++ that asks for that would crash
+    weight.fp8_masters = masters or Masters()
     if window:
         weight.window = window
     return weight  # type: ignore[no-any-return]
@@ -224,7 +258,18 @@ def _plainly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def _fits(weight: Tensor, recipe_key: str) -> bool:
+def _multiply(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of our own ops, which takes the stored values where it can."""
+    given = dict(zip((each.name for each in op._schema.arguments), args))
+    if any(isinstance(each, TransparentWeight) for each in tree_leaves(given.get("into"))):
+        raise TypeError("out and accumulate_into cannot be frozen weights: call unfreeze() on their module first")
+    if _fits(given.get("weight"), given.get("recipe")):
+        given["weight"], given["weight_scale"] = given["weight"].parts()
+    args, kwargs = tree_map_only(TransparentWeight, lambda each: each.rounded(), (tuple(given.values()), kwargs))
+    return op(*args, **kwargs)
+
+
+def _fits(weight: Tensor | None, recipe_key: str | None) -> bool:
     """Whether a product with this recipe can take the stored values."""
     if type(weight) is not TransparentWeight:
         return False
@@ -232,10 +277,10 @@ def _fits(weight: Tensor, recipe_key: str) -> bool:
 
 
 def _view(func: Any, weight: TransparentWeight, *args: Any, **kwargs: Any) -> Any:
-    data, scale, layout = weight.fp8_data, weight.fp8_scale, weight.fp8_layout
+    data, scale, layout, masters = weight.fp8_data, weight.fp8_scale, weight.fp8_layout, weight.fp8_masters
     is_one_expert = func is aten.select.int and type(weight) is TransparentWeight and data.ndim == 3 and args[0] == 0
     if is_one_expert and scale is not None:  # so that a read of it dequantizes no other
-        data, scale = data[args[1]], scale[args[1]]
+        data, scale, masters = data[args[1]], scale[args[1]], masters.of_matrix(args[1] % len(data))
     elif scale is not None:  # an assignment to the base's `data` must not reach it
         data, scale = data.detach(), scale.detach()
     whole = torch.empty(layout.float_shape(data.shape), device="meta")
@@ -243,7 +288,7 @@ def _view(func: Any, weight: TransparentWeight, *args: Any, **kwargs: Any) -> An
     def of(view: Tensor) -> TransparentWeight:
         is_whole = view.shape == whole.shape and view.is_contiguous()
         window = None if is_whole else Window(tuple(view.shape), view.stride(), view.storage_offset())  # type: ignore[arg-type]
-        return wrap(data, scale, layout, weight.dtype, window, weight.writable)
+        return wrap(data, scale, layout, weight.dtype, window, weight.writable, masters)
 
     views = whole if is_one_expert and scale is not None else func(weight.part_of(whole), *args, **kwargs)
     # A view shares its base's version counter, which a tensor made in inference mode lacks.
@@ -264,6 +309,20 @@ def _move(func: Any, weight: TransparentWeight, options: dict[str, Any]) -> Tran
     return weight.like(data, None if weight.fp8_scale is None or data.is_meta else func(weight.fp8_scale, **options))
 
 
+def _have_one_form(target: Tensor, source: Tensor) -> bool:
+    if not (type(target) is TransparentWeight and type(source) is TransparentWeight and target.shape == source.shape):
+        return False
+    return target.fp8_layout == source.fp8_layout and not (target.is_meta or source.is_meta)
+
+
+def _copy(target: TransparentWeight, source: TransparentWeight) -> TransparentWeight:
+    """Bit for bit."""
+    target._check_writable()
+    overwrite(target.parts(), source.parts())
+    target.fp8_masters.take_from(source.fp8_masters, target.shape[:-2].numel())
+    return target
+
+
 def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an op on float copies, and stores those that it writes. A collective does not declare which those are."""
     if any(isinstance(each, Tensor) and each.dtype == FP8 for each in tree_leaves((args, kwargs))):
@@ -280,7 +339,7 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for weight in written:
         if isinstance(weight, TransparentWeight):
-            weight.store(copies[id(weight)])
+            weight.store(copies[id(weight)], is_collective or func.overloadpacket in OVERWRITES)
     originals = {id(copies[key]): each for key, each in weights.items()}
     return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
 
@@ -290,7 +349,7 @@ def _assign_data(target: Tensor, new: Any) -> None:
     if not isinstance(target, TransparentWeight):
         target.data = new.dequantize()
         return
-    if type(target) is not TransparentWeight or new.shape != target.shape or new.dtype not in FLOAT_DTYPES:
+    if type(target) is not TransparentWeight or new.shape != target.shape or new.dtype not in DTYPES:
         raise RuntimeError(
             f"a frozen weight takes only floats of its shape, {list(target.shape)}, not {new.dtype} "
             f"{list(new.shape)}: call unfreeze() on its module first"
@@ -300,12 +359,11 @@ def _assign_data(target: Tensor, new: Any) -> None:
         # As with floats, whoever kept the old `data` keeps the old values.
         data, scale = (each.to(floats.device, copy=True) for each in target.parts())
         data = target.fp8_layout.for_kernels(data)
-        kept = target.like(data, scale)
-        kept.writable = target.writable
+        kept = wrap(data, scale, target.fp8_layout, target.dtype, None, target.writable, target.fp8_masters.copy())
         kept.store(floats)
         new = kept.like(data, scale, floats.dtype)
-    target.data, buffer = new, target.fp8_scale
-    vars(target).update(fp8_data=new.fp8_data, fp8_scale=new.fp8_scale)
-    if buffer is not None and new.fp8_scale is not None:  # it stays one object with the module's buffer
-        buffer.data = new.fp8_scale
-        target.fp8_scale = buffer
+    target.data, linked = new, target.fp8_scale
+    vars(target).update(fp8_data=new.fp8_data, fp8_scale=new.fp8_scale, fp8_masters=new.fp8_masters)
+    if linked is not None and new.fp8_scale is not None:  # it stays one object with the module's
+        linked.data = new.fp8_scale
+        target.fp8_scale = linked

@@ -8,10 +8,11 @@ import torch
 from .._base.blocks import BLOCK, transposed_scales
 from .._base.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
 from .._base.chain import Chain, Step, is_gated
-from .._base.contract import Kind
+from .._base.contract import Kind, check_unchanged
 from .._base.fp8_tensor import FP8Tensor
 from .._base.outputs import Outputs, empty_outputs
 from .._base.recipe import Recipe, has_whole_rows
+from .._base.scalars import as_tensor
 from .cast import quantize, quantize_columns, quantize_weight
 
 
@@ -22,9 +23,12 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
         rows, width = x.shape[0], x.shape[1] // (1 + op.gated)
         shapes = {Kind.Scalar: (), Kind.PerRow: (rows, 1), Kind.PerColumn: (width,), Kind.PerElement: (rows, width)}
         values = [
-            _shaped(operand, parameter.kind, shapes).to(x.dtype) if isinstance(operand, torch.Tensor) else operand
+            _shaped(operand, parameter.kind, shapes).to(x.dtype)
+            if isinstance(operand, torch.Tensor)
+            else as_tensor(op, parameter.name, operand, x)
             for parameter, operand in zip(op.parameters, operands)
         ]
+        check_unchanged(op)
         result = op.meaning(*((x[:, :width], x[:, width:]) if op.gated else (x,)), *values)
         x, factor = result if op.term else (result, None)
     return x, factor

@@ -81,7 +81,7 @@ class Dense:
     def _load_weight(
         self, layer: nn.Module, param: torch.Tensor, tensor: torch.Tensor, parts: Sequence[Placed]
     ) -> None:
-        loading.check_dtype(self.name, tensor, self.storage)
+        loading.check_values(self.name, tensor, self.storage)
         self._check_shape("weight", tensor, self._stored_shape(parts))
         for part, values in zip(parts, tensor.split([part.span.whole for part in parts])):
             if self.storage.in_floats:

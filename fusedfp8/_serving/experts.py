@@ -80,7 +80,7 @@ class Experts:
         ) -> Any:
             values, suffix = loaded_weight, self.storage.scale_suffix
             if is_local(param, expert_id):
-                loading.check_dtype(self.name, values, self.storage)
+                loading.check_values(self.name, values, self.storage)
                 if self.storage.in_floats:
                     cast = loading.cast_whole(values, param.device, self.dtype, self.storage)
                     scale = getattr(layer, (DOWN if shard_id == "w2" else GATE_UP) + suffix)

@@ -39,9 +39,14 @@ def cast_whole(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, s
     return quantize_weight(tensor.to(device, dtype).contiguous(), storage.recipe)
 
 
-def check_dtype(layer_name: str, tensor: torch.Tensor, storage: Storage) -> None:
+def check_values(layer_name: str, tensor: torch.Tensor, storage: Storage) -> None:
     if storage.in_floats and tensor.dtype.itemsize == 1:
         raise ValueError(f"{layer_name} is stored in {tensor.dtype}, but the checkpoint has no quantization_config")
+    # vLLM's sparse updates mark unchanged values so. Those were cast, and the floats that an update needs are gone.
+    if storage.in_floats and not tensor.is_meta and tensor.isnan().any():
+        raise ValueError(
+            f"{layer_name} is cast to FP8 as it loads, so it takes no NaN and no sparse update: send the whole tensor"
+        )
     if not storage.in_floats and tensor.dtype != FP8:
         raise ValueError(
             f"{layer_name} is stored in {tensor.dtype}, but the quantization_config does not list it among the layers "

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from .._base.contract import BoundOp
 from . import storage
 from .dense import Dense
+from .experts import Experts
 from .kernels import compile_dense_ahead
 from .shards import Shard, Span
 from .storage import Storage, Unsupported
@@ -35,6 +37,25 @@ class TakesLayers(ABC):
             except Unsupported as reason:
                 storage.report_left(self.logger, prefix, reason)
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
+
+class ExpertsMethod(ABC):
+    experts: Experts
+
+    @abstractmethod
+    def gate_of(self, layer: Any) -> BoundOp:
+        """Raises `Unsupported` unless `moe` computes what the layer's settings ask for."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """Some models change those settings after they have built the layer, too late to leave it to the engine."""
+        try:
+            if self.gate_of(layer) is not self.experts.gate:
+                raise Unsupported("its activation has changed")
+        except Unsupported as reason:
+            raise ValueError(
+                f"--quantization fusedfp8 cannot serve {self.experts.name}, as {reason}: serve this model without it"
+            ) from None
+        self.experts.check_loaded(layer)
 
 
 class DenseMethod(ABC):

@@ -22,6 +22,8 @@ from .._serving.storage import Storage, Unsupported
 from .experts import FusedFP8MoEMethod
 from .linear import FusedFP8LinearMethod
 
+NO_DIRECT_UPDATES = "--quantization fusedfp8 casts and shards weights as they load: leave out load_format='direct'"
+
 
 def register(name: str) -> None:
     QUANTIZATION_METHODS[name] = FloatCheckpoint
@@ -35,6 +37,7 @@ class TakesLayers(methods.TakesLayers):
         storage.check_device(current_platform.device_type)
         method = (FusedFP8LinearMethod if isinstance(layer, LinearBase) else FusedFP8MoEMethod)(layer, name, stored)
         method.quant_config = self  # models read the block's size from it
+        layer._direct_weight_update_error = NO_DIRECT_UPDATES  # SGLang's own hook
         if batch_invariant_or_deterministic():
             set_batch_invariant(True)
         startup.start(current_platform.device_type)

@@ -9,13 +9,20 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_lora
 from sglang.srt.utils import is_cpu
 
+from .._base.contract import BoundOp
 from .._serving.experts import Experts, gate_for
 from .._serving.kernels import compile_experts_ahead
+from .._serving.methods import ExpertsMethod
 from .._serving.storage import Storage, refuse_any
 
 
-class FusedFP8MoEMethod(FusedMoEMethodBase):
+class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
     def __init__(self, layer: Any, name: str, storage: Storage) -> None:
+        gate = self.gate_of(layer)
+        sizes = layer.num_local_experts, layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
+        self.experts = Experts(name, storage, gate, sizes, layer.moe_tp_size, layer.params_dtype)
+
+    def gate_of(self, layer: Any) -> BoundOp:
         moe, runner = layer.moe_runner_config, get_moe_runner_backend()
         limits = moe.gemm1_alpha, moe.gemm1_beta, moe.gemm1_clamp_limit, moe.swiglu_limit
         obstacles = {
@@ -30,9 +37,7 @@ class FusedFP8MoEMethod(FusedMoEMethodBase):
             "its checkpoint is sharded already": layer.use_presharded_weights,
         }
         refuse_any(obstacles)
-        gate = gate_for(moe.activation, layer.num_local_experts)
-        sizes = layer.num_local_experts, layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
-        self.experts = Experts(name, storage, gate, sizes, layer.moe_tp_size, layer.params_dtype)
+        return gate_for(moe.activation, layer.num_local_experts)
 
     def create_weights(self, layer: Any, *, weight_loader: Any, **sizes: Any) -> None:
         def is_local(parameter: torch.Tensor, expert: int) -> bool:
@@ -43,9 +48,6 @@ class FusedFP8MoEMethod(FusedMoEMethodBase):
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         self.moe_runner_config = moe_runner_config
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.experts.check_loaded(layer)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         choices, factor = dispatch_output.topk_output, self.moe_runner_config.routed_scaling_factor

@@ -270,6 +270,8 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int,
 
 
 def _check_output(call: LinearCall) -> None:
+    if any(isinstance(width, int) and width > MAX_WIDTH for width in call.product_widths):
+        raise ValueError(f"weight may give an output of at most {MAX_WIDTH} columns, not {max(call.product_widths)}")
     if not call.targets:
         if call.out_dtype not in (*FLOAT_DTYPES, FP8):
             raise TypeError(f"out_dtype must be BF16, FP16, FP32 or {FP8}, not {call.out_dtype}")

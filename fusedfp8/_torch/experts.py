@@ -63,14 +63,14 @@ def masked_linear(
     out: torch.Tensor | None = None,
     expected_m: int | None = None,
 ) -> torch.Tensor | FP8Tensor:
-    """`linear` on the first `counts[e]` rows of each `x[e]`. The other rows affect nothing and are never written.
+    """`linear` on the first `counts[e]` rows of each `x[e]`. The other rows affect nothing, and give zeros.
 
     Args:
         x: `[E, max_m, K]`.
         weight: `[E, N, K]`.
         counts: `[E]`, int32 or int64, on x's device.
         bias: `[E, N]` or `[N]`. An op's `PerColumn` operand may have a row for each expert too.
-        out: a float tensor of the output's shape, to write into and return.
+        out: a float tensor of the output's shape, to write into and return. Its other rows are never written.
         expected_m: a typical count, by default `max_m`. It guides the choice of kernel; any counts stay right.
     """
     require_tensor("counts", counts)

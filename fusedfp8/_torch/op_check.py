@@ -38,7 +38,7 @@ def check_op(
     largest_input = torch.stack([*inputs.values()][: 1 + op.gated]).abs().nan_to_num().amax(0).clamp(min=1)
 
     def meaning(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-        result = op.meaning(*(numbers.get(name, value.to(dtype, copy=True)) for name, value in inputs.items()))
+        result = op.meaning(*(value.to(dtype, copy=True) for value in inputs.values()))
         return tuple(result) if op.term else (result,)
 
     with torch.no_grad():

@@ -27,7 +27,7 @@ def _local(tensor: DTensor, placements: list[Placement], out: list[Placement]) -
     return tensor.redistribute(placements=placements).to_local(grad_placements=gradient)
 
 
-def _local_scale(scale: Tensor, weight: DTensor, placements: list[Placement], recipe: Recipe) -> Tensor:
+def local_scale(scale: Tensor, weight: DTensor, placements: list[Placement], recipe: Recipe) -> Tensor:
     """Tensor parallelism shards parameters and leaves buffers whole."""
     mesh = weight.device_mesh
     for dim, block in enumerate((weight_scale_rows(recipe), 1 if has_whole_rows(recipe) else recipe.block_k)):
@@ -59,8 +59,8 @@ def linear(
     summed, local_bias = any(each.is_partial() for each in of_out), None
     if bias is not None and not summed:
         local_bias = _local(bias, of_weight, of_out)
-    local_scale = None if scale is None else _local_scale(scale, weight, of_weight, recipe)
-    local = run(_local(x, of_x, of_out), _local(weight, of_weight, of_out), local_scale, local_bias)
+    own_scale = None if scale is None else local_scale(scale, weight, of_weight, recipe)
+    local = run(_local(x, of_x, of_out), _local(weight, of_weight, of_out), own_scale, local_bias)
 
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     stride = torch.empty(shape, device="meta").stride()

@@ -5,17 +5,24 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from .._base.contract import BoundOp
 from .._serving.experts import Experts, gate_for
 from .._serving.kernels import compile_experts_ahead
+from .._serving.methods import ExpertsMethod
 from .._serving.storage import Storage, refuse_any
 
 
-class FusedFP8MoEMethod(FusedMoEMethodBase):
+class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
     supports_pre_processed_weights = True  # nothing is done to them after loading
     supports_eplb = True  # every parameter is a stack of experts
 
     def __init__(self, layer: Any, name: str, storage: Storage) -> None:
         super().__init__(layer.moe_config)
+        moe = layer.moe_config
+        sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size
+        self.experts = Experts(name, storage, self.gate_of(layer), sizes, moe.tp_size, layer.params_dtype)
+
+    def gate_of(self, layer: Any) -> BoundOp:
         moe = layer.moe_config
         obstacles = {
             "LoRA targets it; --lora-target-modules can leave it out": moe.is_lora_enabled,
@@ -27,9 +34,7 @@ class FusedFP8MoEMethod(FusedMoEMethodBase):
             "shared experts are stacked with its own": layer.expert_map_manager.num_fused_shared_experts,
         }
         refuse_any(obstacles)
-        gate = gate_for(moe.activation.value, moe.num_local_experts)
-        sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size
-        self.experts = Experts(name, storage, gate, sizes, moe.tp_size, layer.params_dtype)
+        return gate_for(moe.activation.value, moe.num_local_experts)
 
     def create_weights(self, layer: Any, *, weight_loader: Any, **sizes: Any) -> None:
         def is_local(parameter: torch.Tensor, expert: int) -> bool:
@@ -37,9 +42,6 @@ class FusedFP8MoEMethod(FusedMoEMethodBase):
 
         self.experts.create_weights(layer, weight_loader, is_local)
         compile_experts_ahead(self.experts)
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.experts.check_loaded(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read one."""

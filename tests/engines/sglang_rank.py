@@ -9,6 +9,7 @@ import logging.handlers
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import sglang_on_cpu
 import torch
@@ -45,6 +46,17 @@ def runner_for(folder, arguments):
     return runner
 
 
+def error_for_a_late_clamp(model):
+    """GigaChat sets one after it has built the layer."""
+    for layer in (each for each in model.modules() if hasattr(each, "moe_runner_config")):
+        with mock.patch.object(layer.moe_runner_config, "gemm1_clamp_limit", 7.0):
+            try:
+                layer.quant_method.process_weights_after_loading(layer)
+            except ValueError as error:
+                return str(error)
+    return None
+
+
 def observe(runner, successor):
     from fusedfp8._base import settings
 
@@ -54,6 +66,8 @@ def observe(runner, successor):
     modules = runner.model.named_modules()
     methods = {name: type(each.quant_method).__name__ for name, each in modules if hasattr(each, "quant_method")}
     seen = {"methods": methods, "batch_invariant": settings.current.batch_invariant, "runs": generate(runner)}
+    seen["direct_update"] = runner.weight_updater.update_weights_from_tensor([], load_format="direct")
+    seen["late_clamp"] = error_for_a_late_clamp(runner.model)
     if successor:
         before = addresses()
         done, message = runner.weight_updater.update_weights_from_disk(successor, "auto")

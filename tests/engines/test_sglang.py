@@ -46,6 +46,10 @@ def assert_all_served(jobs, results):
     for (old, new), seen in zip(jobs, results, strict=True):
         assert not layers_left(seen)
         assert_agrees(seen["runs"], old.reference)
+        done, reason = seen["direct_update"]
+        assert not done and "load_format='direct'" in reason
+        if any(name.endswith("experts") for name in seen["methods"]):
+            assert "its gate is clamped" in seen["late_clamp"]
         if new:
             assert seen["kept_addresses"]
             assert_agrees(seen["reloaded_runs"], new.reference)

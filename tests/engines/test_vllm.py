@@ -15,6 +15,7 @@ import torch
 import vllm_on_cpu
 from agreement import TOLERANCE
 from processes import run_python
+from safetensors.torch import load_file
 from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, log_lines
 
 from fusedfp8._bench import serving
@@ -68,6 +69,17 @@ def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path,
         assert llm.collective_rpc("is_batch_invariant") == [False]
         assert_agrees(llm, old.reference)
         assert_reloads_in_place(llm, old, new)
+
+
+@pytest.mark.parametrize("name", ["self_attn.o_proj", "mlp.experts.1.up_proj"])
+def test_a_sparse_update_of_floats_is_refused_and_changes_nothing(tmp_path, name):
+    checkpoint = checkpoints.write(tmp_path, "moe", "bf16")
+    key = f"model.layers.1.{name}.weight"
+    shape = tuple(load_file(tmp_path / "model.safetensors")[key].shape)
+    with engine(checkpoint.folder) as llm:
+        (reason,) = llm.collective_rpc("error_for_a_sparse_update", args=(key, shape))
+        assert "no sparse update" in reason
+        assert_agrees(llm, checkpoint.reference)
 
 
 def test_a_compiled_block_is_four_launches_and_follows_a_reload(tmp_path, noting_kernels):

@@ -6,6 +6,10 @@ import os
 import torch
 import vllm_on_cpu
 from vllm.logger import _print_info_once
+from vllm.model_executor.model_loader.checkpoint_weight_patch import (
+    CheckpointWeightPatch,
+    load_checkpoint_weight_patches,
+)
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from fusedfp8._base import settings
@@ -46,3 +50,10 @@ class Worker(CPUWorker):
 
     def is_batch_invariant(self):
         return settings.current.batch_invariant
+
+    def error_for_a_sparse_update(self, name, shape):
+        patch = CheckpointWeightPatch(name, shape, torch.bfloat16, torch.ones(1), torch.tensor([5]))
+        try:
+            load_checkpoint_weight_patches(self.get_model(), [patch])
+        except ValueError as error:
+            return str(error)
