@@ -70,6 +70,7 @@ EXACT = {
     "floor by a fraction": lambda x, y: x // 0.1,
     "BF16's largest": lambda x, y: (x / 0).bfloat16().nan_to_num().float(),
     "BF16 equals a number": lambda x, y: (x.bfloat16() == 0.9).float() + (x.bfloat16() >= 0.01).float(),
+    "BF16 plus a number": lambda x, y: (x.bfloat16() + 0.1234).float() * (0.77 - y.bfloat16()),
     "BF16's remainder": lambda x, y: F.hardshrink(x.bfloat16(), 0.9).float() + x.bfloat16().fmod(0.01).float(),
 }
 

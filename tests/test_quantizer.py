@@ -203,7 +203,7 @@ def test_converting_nothing_gives_a_warning(tmp_path):
     with pytest.warns(UserWarning, match=r"(?s)converted nothing.*min_features=0"):
         model = load(tmp_path, config=FusedFP8Config())
     model.save_pretrained(tmp_path / "again")
-    assert torch.equal(logits(type(model).from_pretrained(tmp_path / "again")), logits(build("llama")))
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path / "again")), logits(build("llama", hidden_size=128)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])

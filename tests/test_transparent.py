@@ -88,7 +88,7 @@ READS = {
     "lookup": lambda w: functional.embedding(torch.tensor([3, 300], device=w.device), w),
     "new": lambda w: w.new_zeros(3, K) + torch.zeros_like(w)[:3],
     "list": lambda w: torch.tensor([*w[1].tolist(), w[2, 3].item()]),
-    "bits": lambda w: w.view(torch.int16),
+    "bits": lambda w: w.contiguous().view(torch.int16),
     "copied": lambda w: torch.empty(N, K, device=w.device).copy_(w),
 }
 
@@ -139,7 +139,10 @@ def set_rows(w):
     w[100:200] = w[:100] * 3
 
 
-@pytest.mark.parametrize("write", [set_rows, lambda w: w.T[5].zero_(), lambda w: w.data.view(-1)[K:].mul_(3)])
+@pytest.mark.parametrize(
+    "write",
+    [set_rows, lambda w: w.unsafe_chunk(2)[0].mul_(2), lambda w: w.T[5].zero_(), lambda w: w.data.view(-1)[K:].mul_(3)],
+)
 def test_a_write_through_a_view_reaches_the_fp8(layer, write):
     floats = floats_of(layer)
     write(layer.weight), write(floats)
@@ -192,6 +195,10 @@ def test_a_write_that_changes_nothing_keeps_a_publisher_s_scales(layer):
     [
         (lambda w: w.t_(), "unfreeze"),
         (lambda w: w.resize_(3), "unfreeze"),
+        (lambda w: w.view(torch.int16).zero_(), "unfreeze"),
+        (lambda w: torch.from_dlpack(w).zero_(), "unfreeze"),
+        (lambda w: w.copy_(new_layer().state_dict()["weight"].float()), "load_state_dict"),
+        (lambda w: set_data(w, new_layer().state_dict()["weight"].float()), "load_state_dict"),
         (lambda w: set_data(w, w[:5]), "unfreeze"),
         (lambda w: w.copy_(torch.ones(N, K).to(FP8)), "load_state_dict"),
     ],
@@ -199,7 +206,7 @@ def test_a_write_that_changes_nothing_keeps_a_publisher_s_scales(layer):
 def test_a_write_that_cannot_be_honoured_raises(write, message):
     layer = new_layer()
     before = copy.deepcopy(layer.state_dict())
-    with pytest.raises((RuntimeError, TypeError), match=message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         write(layer.weight)
     assert_same_state(layer.state_dict(), before)
 

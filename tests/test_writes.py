@@ -10,12 +10,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import set_module_tensor_to_device
-from tiny_models import RAGGED, assert_same_bits, distance, frozen, logits
+from tiny_models import RAGGED, assert_same_bits, build, distance, frozen, logits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.nn.utils import prune
 
 import fusedfp8
-from fusedfp8 import FP8Tensor, FusedFP8Experts, FusedFP8Linear, Recipe
+from fusedfp8 import FP8Tensor, FusedFP8Config, FusedFP8Experts, FusedFP8Linear, Recipe
 
 N, K = 200, 328
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -91,6 +92,76 @@ def test_every_layout_keeps_an_update(kind, sizes):
             before, weight = in_fp8(layer, name), layer.get_parameter(name)
             weight.add_(update := torch.randn_like(weight) * before.std() / 40)
             assert abs(share_kept(in_fp8(layer, name) - before, update.float()) - 1) < 0.1
+
+
+def unfrozen_for_the_update(layer, floats):
+    layer.unfreeze().weight.data = floats
+    layer.freeze()
+
+
+def replaced_and_frozen(layer, floats):
+    layer.weight = nn.Parameter(floats)
+    layer.freeze()
+
+
+def loaded(layer, floats):
+    layer.load_state_dict({"weight": floats})
+
+
+@pytest.mark.parametrize("update", [unfrozen_for_the_update, replaced_and_frozen, loaded])
+def test_an_update_to_a_frozen_weight_s_floats_survives_their_next_cast(device, update):
+    layer = new_layer(device)
+    before, change = in_fp8(layer), torch.randn(N, K, device=device) * 0.02 / 100
+    update(layer, (before + change).bfloat16())
+    assert abs(share_kept(in_fp8(layer) - before, change) - 1) < 0.08
+    update(layer, torch.full_like(layer.weight, 0.3))
+    assert layer.weight.eq(torch.tensor(0.3, dtype=BF16)).all()
+
+
+@pytest.mark.parametrize("outlier", [torch.nan, 1e4])
+def test_an_outlier_that_is_mended_leaves_its_block(device, outlier):
+    layer = new_layer(device)
+    before, value = in_fp8(layer), layer.weight[0, 0].clone()
+    layer.weight[0, 0] = outlier
+    layer.weight[0, 0] = value
+    assert torch.equal(in_fp8(layer), before)
+
+
+def test_a_numpy_array_is_read_only():
+    with pytest.raises(ValueError, match="read-only"):
+        new_layer(dtype=torch.float32).weight.numpy()[0] = 0
+
+
+def test_a_pruned_layer_loads_its_own_state_dict():
+    layer, x = prune.l1_unstructured(new_layer(), "weight", 0.5), torch.randn(3, K, dtype=BF16)
+    expected = layer(x)
+    layer.load_state_dict(layer.state_dict())
+    assert torch.equal(layer(x), expected)
+
+
+@torch.no_grad()
+def test_a_small_unmerged_adapter_on_experts_counts():
+    model, names = frozen("qwen3_moe", dtype=torch.float32), ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    floats = build("qwen3_moe", torch.float32)
+    floats.load_state_dict({name: each.clone() for name, each in model.named_parameters()})
+    inputs, changes = (torch.randn(256, 256), torch.randint(4, (256, 2)), torch.rand(256, 2)), []
+    for each in (floats, model):
+        torch.manual_seed(0)
+        peft.get_peft_model(each, peft.LoraConfig(target_modules=[], target_parameters=names))
+        before = each.model.layers[1].mlp.experts(*inputs)
+        for name, parameter in each.named_parameters():
+            if "lora_B" in name:
+                nn.init.normal_(parameter, std=0.001)
+        changes.append(each.model.layers[1].mlp.experts(*inputs) - before)
+    assert changes[0].norm() < 0.02 * before.norm() and abs(share_kept(changes[1], changes[0]) - 1) < 0.1
+
+
+def test_transformers_takes_no_frozen_state_dict_for_a_float_model_s(tmp_path):
+    floats, state = build("llama"), frozen("llama").state_dict()
+    with pytest.raises(ValueError, match="is a frozen model's"):
+        floats.save_pretrained(tmp_path, state_dict=state)
+    with pytest.raises((RuntimeError, ValueError)):
+        type(floats).from_pretrained(None, config=floats.config, state_dict=state, quantization_config=FusedFP8Config())
 
 
 def test_a_write_to_a_part_leaves_the_rest(device):
@@ -209,6 +280,7 @@ def test_a_state_dict_s_fp8_is_not_copied_to_or_from_floats(device, write, trans
 PLAIN_LOADS = {
     "copy": lambda plain, state: plain.load_state_dict(state, strict=False),
     "converted": lambda plain, state: plain.load_state_dict({"weight": state["weight"].float()}),
+    "data": lambda plain, state: plain.weight.data.copy_(state["weight"].type_as(plain.weight)),
     "accelerate": lambda plain, state: set_module_tensor_to_device(plain, "weight", "cpu", state["weight"]),
 }
 
@@ -236,6 +308,7 @@ def test_values_that_the_caller_scales_are_floats():
     for floats in (
         values.float() * scale,
         values.float().mul_(scale),
+        (lambda floats: (floats.view(2, -1, K).mul_(scale.view(2, -1, 1)), floats)[1])(values.float()),
         FP8Tensor(values, scale, layer.recipe).dequantize(),
     ):
         plain.load_state_dict({"weight": floats})
@@ -279,6 +352,7 @@ LINES = """
 import torch, fusedfp8
 weight, plain = fusedfp8.FusedFP8Linear(128, 128).freeze().weight, torch.ones(128, 128)
 for line in ["plain.data = weight.data", "plain.data = weight.T", "plain.set_(weight)",
+             "torch.zeros(1).set_(weight[0], 0, (128,), (1,)).sum()",
              "plain.set_(weight.untyped_storage(), 0, (128, 128))", "weight.untyped_storage().share_memory_()"]:
     try:
         exec(line)

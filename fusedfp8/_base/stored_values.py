@@ -15,8 +15,11 @@ COPIES = {"copy_", "_foreach_copy_", "module_load", "__setitem__"}
 FILLS = {"fill_", "index_fill_", "masked_fill_", "__setitem__"}
 PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm"}  # under autocast
 # After these, the values still lack their scales, whatever their dtype.
-CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "double", "cpu", "cuda", "clone", "contiguous", "detach"}
+CONVERSIONS = {"to", "type", "float", "half", "bfloat16", "double", "type_as"}
+CONVERSIONS |= {"cpu", "cuda", "clone", "contiguous", "detach"}
+# By these, or by writing to their views, the caller scales its own float copy.
 SCALINGS = {"mul_", "__imul__", "div_", "__itruediv__", "ldexp_", "copy_", "__setitem__"}
+SCALINGS |= {"view", "reshape", "unflatten", "narrow", "chunk", "split", "__getitem__"}
 SMALLEST_AMAX = 128  # a cast takes each block's largest value to 224 or more
 
 
@@ -32,7 +35,7 @@ class StoredValues(Tensor):
                 _refuse_as_floats()
             result = func(*args, **kwargs)
             if name in SCALINGS and isinstance(args[0], cls) and args[0].dtype != FP8:
-                args[0].__class__ = Tensor  # type: ignore[assignment]  # the caller is scaling its own float copy
+                args[0].__class__ = Tensor  # type: ignore[assignment]
             if func == Tensor._base.__get__:  # type: ignore[union-attr]
                 return result
 
@@ -77,6 +80,15 @@ def are_unscaled(floats: Tensor) -> bool:
     return is_exact and bool(floats.abs().max() >= SMALLEST_AMAX)
 
 
+def check_scaled(name: str, floats: Tensor) -> None:
+    """A distributed checkpoint, for one, is copied into the state dict's tensors whatever their dtype."""
+    if are_unscaled(floats if type(floats) is StoredValues else floats.detach()):
+        raise ValueError(
+            f"{name} holds a frozen weight's FP8 values as floats, without their scales: call freeze() on the module, "
+            "and give load_state_dict both"
+        )
+
+
 def _check_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     if "out" in kwargs:
         pairs = [(kwargs["out"], source) for source in tree_leaves(args) if isinstance(source, Tensor)]
@@ -95,7 +107,7 @@ def _check_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
                     "this tensor of a state dict holds a frozen weight's FP8 values, so floats would get the old "
                     "scales: give them to load_state_dict, or write them to the parameter itself"
                 )
-        elif type(source) is StoredValues and _holds_floats(target) and (is_fp8 or isinstance(target, nn.Parameter)):
+        elif type(source) is StoredValues and _holds_floats(target) and (is_fp8 or name != "__setitem__"):
             _refuse_as_floats()
 
 

@@ -10,6 +10,7 @@ from transformers.integrations.accelerate import get_device
 
 from .._base.blocks import BLOCK
 from .._base.recipe import Recipe, has_whole_rows, weight_scale_rows
+from .._base.stored_values import check_scaled
 from .._modules.forms import is_sharded, local, shard_of, sharded_like
 from .._modules.freezable import Freezable
 from .._modules.layout import SCALE_SUFFIX, Parts
@@ -69,6 +70,7 @@ class Loader:
         layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
         if weight.shape != local(empty).shape:
             raise ValueError(f"{name} must be {list(local(empty).shape)}, not {list(weight.shape)}")
+        check_scaled(name, weight)
         self._note_own_sizes(layer)
         kept_scale = None if is_sharded(empty) else self.contents.kept_scale(name)
         return self._place(name, freeze_floats(weight, layer._layout(leaf), kept_scale))

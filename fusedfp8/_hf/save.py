@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from .._base.blocks import FP8
+from .._base.stored_values import StoredValues
 from .._modules.adapters import BASE_LAYER, TRAINED_COPIES
 from .._modules.forms import is_sharded
 from .._modules.freezable import Freezable
@@ -44,6 +45,11 @@ def take_over_save_pretrained() -> None:
         saves_an_adapter = getattr(self, "_hf_peft_config_loaded", False)
         options |= dict(zip(list(inspect.signature(STOCK_SAVE).parameters)[2:], arguments))
         is_ours = any(isinstance(module, Freezable) for module in self.modules())
+        has_fp8 = any(type(each) is StoredValues for each in (options.get("state_dict") or {}).values())
+        if has_fp8 and not (frozen_layers(self) or stated(self.config)):
+            raise ValueError(
+                "state_dict is a frozen model's, and this one's config says floats: save that model itself"
+            )
         if saves_an_adapter or not (is_ours or _has_a_frozen_model_s_config(self, options.get("state_dict"))):
             return STOCK_SAVE(self, save_directory, **options)
         if frozen_layers(self):

@@ -69,6 +69,8 @@ def _softplus(x: Formula, beta: Formula = ONE, threshold: Formula = SOFTPLUS_THR
 
 
 def _logit(x: Formula, eps: Formula | None = None) -> Formula:
+    if eps is not None and not 0 <= (eps.number or 0) <= 0.5:
+        raise CannotLower("logit with an eps outside 0 to 0.5")
     x = x if eps is None else _clamp(x, eps, ONE - eps)
     return apply("log", x / (ONE - x))
 
@@ -178,6 +180,8 @@ def lower(
     name, rule = name_of(op), rule_for(op, kwargs, dtype)
     if name == "nan_to_num":
         return apply_rule(rule, args, {**kwargs, "dtype": dtype}, read)
+    if dtype == torch.bfloat16 and name in ("add", "sub", "rsub") and isinstance(args[0], torch.Tensor):
+        return apply_rule(rule, args, kwargs, lambda each: _as_bfloat16(read(each)))  # numbers too, on the CPU
     if name in JUMPS or kwargs.get("rounding_mode"):
         values: list[Any] = [each.meta.get("val") if isinstance(each, fx.Node) else each for each in args[:2]]
         formulas = [read(each) for each in args[:2]]

@@ -27,8 +27,10 @@ def dithered_cast(floats: Tensor, grid: Tensor, recipe: Recipe, seed: int) -> tu
 
     None where rounding to nearest is better: its error is smaller, once the floats have left that grid behind.
     """
-    tightest = cast(floats, weight_scale_rows(recipe), dataclasses.replace(recipe, power_of_two=False))[1]
-    growth = tightest.double() / grid
+    tightest = FP8Tensor(
+        *cast(floats, weight_scale_rows(recipe), dataclasses.replace(recipe, power_of_two=False)), recipe
+    )
+    growth = tightest.scale.double() / grid
     if not growth.log2().isfinite().all():
         return None
     # A power of two leaves the grid's points where they are.
@@ -37,13 +39,15 @@ def dithered_cast(floats: Tensor, grid: Tensor, recipe: Recipe, seed: int) -> tu
     values = (floats / scales).clamp(-FP8_MAX, FP8_MAX)
     step = torch.ldexp(torch.ones_like(values), values.abs().clamp(min=SMALLEST_NORMAL).frexp()[1] - 1 - MANTISSA_BITS)
     steps = values / step
-    if _clustering(steps[values != 0]) < MOST_CLUSTERING:
+    nearest, below = steps.round() * step, steps.floor()
+    # Floats of a few distinct values cluster on any grid, and may well fit one of their own.
+    errors = [(each - floats).norm() for each in (tightest.dequantize(), nearest * scales)]
+    if _clustering(steps[values != 0]) < MOST_CLUSTERING or errors[0] < errors[1] / 4:
         return None
 
     # The same dither at each write, so that undoing a write undoes its rounding too.
     generator = torch.Generator(floats.device).manual_seed(seed)
     dither = torch.rand(floats.shape, generator=generator, device=floats.device, dtype=torch.float32)
-    nearest, below = steps.round() * step, steps.floor()
     is_on_grid = (nearest * scales).to(floats.dtype) == floats
     return nearest.where(is_on_grid, (below + (dither < steps - below)) * step).to(FP8), scale
 

@@ -72,9 +72,22 @@ class FusedFP8Experts(Freezable):
     def _layer(self, x: torch.Tensor | FP8Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Subclasses have other libraries' signatures for `forward`."""
         first, second = self._weight_names
-        stacks = *self._stack(first), *self._stack(second)
-        biases = (self._bias(first), self._bias(second)) if self.has_bias else ()
-        return moe_of_parts(x, *stacks, ids, weights, self.activation or SWIGLU, self.recipe, *biases)
+        (gate_up, gate_up_scale), (down, down_scale) = self._stack(first), self._stack(second)
+        gate_up_bias, down_bias = (self._bias(first), self._bias(second)) if self.has_bias else (None, None)
+        # peft adds LoRA to a frozen stack's floats, which lie on FP8's grid, so their cast would round it away.
+        # Factors that cancel take them off the grid.
+        factors = None
+        if self._transparent and gate_up_scale is None and isinstance(x, torch.Tensor):
+            gate_up, x = (
+                gate_up * _uneven_factors(gate_up, self.hidden),
+                x / _uneven_factors(gate_up, self.hidden).to(x),
+            )
+        if self._transparent and down_scale is None:
+            factors = _uneven_factors(down, self.hidden)
+            down, down_bias = down * factors[:, None], None if down_bias is None else down_bias * factors
+        stacks, activation = (gate_up, gate_up_scale, down, down_scale), self.activation or SWIGLU
+        out = moe_of_parts(x, *stacks, ids, weights, activation, self.recipe, gate_up_bias, down_bias)
+        return out if factors is None else out / factors.to(out)
 
     def _stack(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         """As `moe` takes it."""
@@ -87,3 +100,8 @@ class FusedFP8Experts(Freezable):
         return (
             f"experts={self.experts}, hidden={self.hidden}, intermediate={self.intermediate}, {self._state_in_words()}"
         )
+
+
+def _uneven_factors(like: torch.Tensor, count: int) -> torch.Tensor:
+    """From 1 to 1.25, and exact in any float dtype."""
+    return (1 + torch.arange(count, device=like.device) * 13 % 32 / 128).to(like.dtype)

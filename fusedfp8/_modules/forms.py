@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._base.stored_values import stored_values
 from .layout import Layout, Parts
+from .masters import cast_again
 from .shards import WeightShard
 from .transparent import TransparentWeight, wrap
 
@@ -78,8 +79,8 @@ def frozen_shard(weight: TransparentWeight, floats: Any) -> nn.Parameter:
     return nn.Parameter(sharded_like(floats, part, whole_shape=True), requires_grad=False)
 
 
-def quantize_for(parameter: Any, weight: Any, layout: Layout) -> Parts:
-    """The raw form that floats would have in this parameter's place."""
+def quantize_for(parameter: Any, weight: Any, layout: Layout, own: Parts) -> Parts:
+    """The raw form that floats would have in the place of this parameter, whose parts are `own`."""
     if is_sharded(parameter) and type(local(parameter)) is TransparentWeight:  # each rank has blocks of its own
         shard = (
             weight.redistribute(placements=parameter.placements) if is_sharded(weight) else shard_of(weight, parameter)
@@ -87,5 +88,5 @@ def quantize_for(parameter: Any, weight: Any, layout: Layout) -> Parts:
         data, scale = layout.quantize(local(shard))
         return sharded_like(parameter, data), sharded_like(parameter, scale)
     whole = weight.full_tensor() if is_sharded(weight) else weight
-    data, scale = layout.quantize(whole if parameter.is_meta else whole.to(parameter.device))
+    data, scale = cast_again(whole if parameter.is_meta else whole.to(parameter.device), layout, own[1])
     return shard_of(data, parameter) if is_sharded(parameter) else data, scale

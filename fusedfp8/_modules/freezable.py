@@ -12,6 +12,7 @@ from .._base.recipe import DEFAULT, Recipe
 from .._torch.checks import MAX_EXPERTS, MAX_WIDTH
 from .forms import frozen_shard, guarded, is_sharded, local, raw_form, transparent_part, with_parts
 from .layout import SCALE_SUFFIX, Layout, Parts
+from .masters import cast_again
 from .reload import Reload
 from .transparent import DTYPES, TransparentWeight, values_for_forward, wrap
 
@@ -54,6 +55,7 @@ class Freezable(nn.Module):
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
+    _former_scales: Mapping[str, torch.Tensor] = {}  # of weights that were unfrozen, and so lie on their grid
 
     @property
     def frozen(self) -> bool:
@@ -86,7 +88,10 @@ class Freezable(nn.Module):
         with torch.inference_mode(False):  # or the weights could be reloaded only in inference mode
             if floats:
                 dtype = next(iter(floats.values())).dtype
-                self._keep({name: self._layout(name).quantize(weight) for name, weight in floats.items()}, dtype)
+                parts = {
+                    name: cast_again(each, self._layout(name), self._last_scale(name)) for name, each in floats.items()
+                }
+                self._keep(parts, dtype)
             self._set_transparent(transparent)
         self._release_masters(self._weight_names)
         return self
@@ -98,7 +103,12 @@ class Freezable(nn.Module):
             raise TypeError("the weights are sharded: call unfreeze() before sharding the model")
         with torch.inference_mode(False), torch.no_grad():
             floats = {name: nn.Parameter(self._dequantized(name)) for name in names}
-        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False)
+        grids = {name: self._weight_parts(name)[1] for name in names}
+        grids = {
+            **self._former_scales,
+            **{name: each.cpu() for name, each in grids.items() if each is not None and not each.is_meta},
+        }
+        self._set_at_once(floats, dict.fromkeys(self._weight_names), _transparent=False, _former_scales=grids)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -204,6 +214,10 @@ class Freezable(nn.Module):
         """Of a frozen weight. Some libraries load a buffer by writing to `_buffers`, so that comes first."""
         scale = self._buffers[name + SCALE_SUFFIX]
         return getattr(self, name + SCALE_SUFFIX) if scale is None else scale
+
+    def _last_scale(self, name: str) -> torch.Tensor | None:
+        """Of a float weight that was frozen before."""
+        return self._scale(name) if name + SCALE_SUFFIX in self._buffers else self._former_scales.get(name)
 
     def _parameter(self, name: str) -> Any:
         """`getattr` finds one only after a failed lookup, which takes a twentieth of a small call's host time."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.blocks import BLOCK
+from .._base.recipe import weight_scale_rows
 from .dither import dithered_cast
 from .layout import Layout, Parts
 
@@ -91,6 +93,25 @@ class Masters:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Masters, ()
+
+
+def cast_again(floats: Tensor, layout: Layout, grid: Tensor | None) -> Parts:
+    """For freezing and loading. Floats that came from a frozen weight with the scales `grid` keep any small update."""
+    shape = layout.scale_shape(layout.frozen_shape(floats.shape))
+    if grid is None or type(grid) is not Tensor or grid.is_meta or floats.is_meta or grid.shape != shape:
+        return layout.quantize(floats)
+    floats, grid = floats.detach(), grid.to(floats.device)
+    if floats.ndim > 2:
+        data, scale = zip(*(cast_again(matrix, layout, each) for matrix, each in zip(floats, grid)))
+        return torch.stack(data), torch.stack(scale)
+    # Other floats are the rule, and a few rows tell them.
+    matrix, rows = layout.as_multiplied(layout.padded(floats)), BLOCK // weight_scale_rows(layout.recipe)
+    is_update = dithered_cast(matrix[:BLOCK], (grid.mT if layout.transposed else grid)[:rows], layout.recipe, 0)
+    return (
+        _keeping_updates(floats, layout, grid, int(grid.view(torch.int32).sum()))
+        if is_update
+        else layout.quantize(floats)
+    )
 
 
 def _keeping_updates(floats: Tensor, layout: Layout, grid: Tensor, seed: int) -> Parts:

@@ -14,23 +14,24 @@ class WithoutMemory(Tensor):
 
 
 def wrapper(cls: type[WithoutMemory], shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: Any) -> Any:
-    _guard_data_assignment()
+    _guard_pointer()
     tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=0)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
 @functools.cache
-def _guard_data_assignment() -> torch.library.Library:
-    """`plain.data = wrapper` takes the pointer, and calls nothing of the wrapper's. It only asks this op first."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def is_compatible(target: Tensor, source: Tensor) -> bool:
-        if isinstance(source, WithoutMemory) and not isinstance(target, WithoutMemory):
-            raise RuntimeError(f"a frozen weight has no float memory for another tensor to take: {ADVICE}")
-        with torch._C.DisableTorchFunction():
-            return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, target, source)  # type: ignore[no-any-return]
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(op, is_compatible, "PythonTLSSnapshot")  # a key that only tensors with `__torch_dispatch__` have
+def _guard_pointer() -> torch.library.Library:
+    """`plain.data = wrapper` and `plain.set_(wrapper, ...)` take it, and call nothing of the wrapper's, only these."""
+    library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
+    for op in (aten._has_compatible_shallow_copy_type.default, aten.set_.source_Tensor_storage_offset):
+        # Only tensors with a `__torch_dispatch__` have this key.
+        library.impl(op, functools.partial(_refuse_plain_target, op), "PythonTLSSnapshot", with_keyset=True)
     return library
+
+
+def _refuse_plain_target(op: Any, keys: Any, target: Tensor, source: Tensor, *rest: Any) -> Any:
+    if isinstance(source, WithoutMemory) and not isinstance(target, WithoutMemory):
+        raise RuntimeError(f"a frozen weight has no float memory for another tensor to take: {ADVICE}")
+    with torch._C.DisableTorchFunction():
+        return op.redispatch(keys.remove(torch.DispatchKey.PythonTLSSnapshot), target, source, *rest)

@@ -7,7 +7,7 @@ import torch
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.fp8_tensor import SCALE_DTYPES
-from .._base.stored_values import are_unscaled, unguarded
+from .._base.stored_values import check_scaled, unguarded
 from .forms import is_sharded, local, quantize_for, shard_of, transparent_part
 from .layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts, overwrite
 from .transparent import TransparentWeight
@@ -23,12 +23,8 @@ class Piece(NamedTuple):
 
 
 def _check_scaled(key: str, floats: Any) -> None:
-    """A distributed checkpoint is copied into the state dict's tensors, whatever their dtype, and then loaded."""
-    if isinstance(floats, torch.Tensor) and transparent_part(floats) is None and are_unscaled(local(floats).detach()):
-        raise ValueError(
-            f"{key} holds a frozen weight's FP8 values as floats, without their scales: call freeze() on the module, "
-            "and then read the checkpoint again"
-        )
+    if isinstance(floats, torch.Tensor) and transparent_part(floats) is None:
+        check_scaled(key, local(floats))
 
 
 class Reload:
@@ -69,6 +65,9 @@ class Reload:
     def _add_weight(self, name: str) -> None:
         key, layout = self.prefix + name, self.module._layout(name)
         weight = self.entries.get(key)
+        if self.module._transparent and name not in self.module._parameters:  # pruned: its original has the scales
+            self.entries.pop(key + SCALE_SUFFIX, None)
+            return
         if not self.module._is_frozen(name):
             if isinstance(weight, TransparentWeight):
                 self.entries[key] = weight.rounded()
@@ -115,7 +114,7 @@ class Reload:
             if is_float:
                 _check_scaled(key, data)
                 data, scale = quantize_for(
-                    place, data.rounded() if isinstance(data, TransparentWeight) else data, layout
+                    place, data.rounded() if isinstance(data, TransparentWeight) else data, layout, own
                 )
             elif data.dtype != FP8:
                 raise TypeError(f"{key}: data must be {FP8}, or floats with no scale, not {data.dtype}")

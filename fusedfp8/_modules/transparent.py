@@ -10,16 +10,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.blocks import FLOAT_DTYPES, FP8
 from .._base.recipe import key_of
-from .._base.stored_values import are_unscaled, unguarded
+from .._base.stored_values import are_unscaled, check_scaled, unguarded
 from .._torch.functional import linear_of_parts
 from .layout import Layout, Parts, overwrite
 from .masters import Masters
-from .no_memory import WithoutMemory, wrapper
+from .no_memory import ADVICE, WithoutMemory, wrapper
 from .shards import WeightShard, Whole
 
 aten = torch.ops.aten
 # Their callers go on to read memory directly, so they get a float copy.
-NEED_MEMORY = (Tensor.contiguous, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+NEED_MEMORY = (Tensor.contiguous, Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__format__)
+UNMARKED_VIEWS = (aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk)
 # Writes that do not read what they overwrite.
 OVERWRITES = (aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
 DTYPES = (*FLOAT_DTYPES, torch.float64)  # that a frozen weight can stand for
@@ -97,6 +98,8 @@ class TransparentWeight(WithoutMemory):
         if torch.equal(self.part_of(old), floats):
             return
         self._check_writable()
+        check_scaled("the value", floats)
+        may_replace &= self.numel() == old.numel()
         old = old.float() if old.dtype == torch.float64 else old
         new = old.clone()
         self.part_of(new).copy_(floats)
@@ -161,7 +164,9 @@ class TransparentWeight(WithoutMemory):
         if func is nn.functional.linear:
             return _linear(*args, **kwargs)
         if func in NEED_MEMORY:
-            return func(args[0].clone(), *args[1:], **kwargs)
+            return _read_only(func(args[0].clone(), *args[1:], **kwargs))
+        if func in (Tensor.__dlpack__, Tensor.set_):
+            raise RuntimeError(f"a frozen weight has no float memory for {func.__name__}: {ADVICE}")
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return _plainly(_assign_data, args, kwargs)
         result = _plainly(func, args, kwargs)
@@ -183,7 +188,7 @@ class TransparentWeight(WithoutMemory):
             return func(data, *args[1:], **kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"a frozen weight cannot take {func}: call unfreeze() on its module first")
-        if func.is_view and func is not aten.view.dtype:
+        if func.is_view or func.overloadpacket in UNMARKED_VIEWS:
             return _view(func, *args, **kwargs)
         if func is aten.copy_.default and _have_one_form(*args[:2]):
             return _copy(*args[:2])
@@ -250,6 +255,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return _plainly(nn.functional.linear, (input, weight, bias), {})
 
 
+def _read_only(result: Any) -> Any:
+    """A write to a NumPy array would be lost."""
+    if hasattr(result, "setflags"):
+        result.setflags(write=False)
+    return result
+
+
 def _plainly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls it without `__torch_function__`. Were that left off by an interrupt, `data = floats` would be lost."""
     if not torch.compiler.is_dynamo_compiling():
@@ -283,9 +295,11 @@ def _view(func: Any, weight: TransparentWeight, *args: Any, **kwargs: Any) -> An
         data, scale, masters = data[args[1]], scale[args[1]], masters.of_matrix(args[1] % len(data))
     elif scale is not None:  # an assignment to the base's `data` must not reach it
         data, scale = data.detach(), scale.detach()
-    whole = torch.empty(layout.float_shape(data.shape), device="meta")
+    whole = torch.empty(layout.float_shape(data.shape), dtype=weight.dtype, device="meta")
 
     def of(view: Tensor) -> TransparentWeight:
+        if view.dtype != weight.dtype:
+            raise RuntimeError(f"a frozen weight has no float memory to view as {view.dtype}: {ADVICE}")
         is_whole = view.shape == whole.shape and view.is_contiguous()
         window = None if is_whole else Window(tuple(view.shape), view.stride(), view.storage_offset())  # type: ignore[arg-type]
         return wrap(data, scale, layout, weight.dtype, window, weight.writable, masters)
