@@ -18,6 +18,7 @@ from ._modules.gather import gather_in_fp8
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
 from ._modules.precompile import precompile
+from ._stored import gemm_ops as _gemm_ops  # noqa: F401
 from ._torch.experts import grouped_linear, masked_linear, moe
 from ._torch.functional import linear, quantize, quantize_weight
 from ._torch.op_check import check_op

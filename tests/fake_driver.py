@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
-from fusedfp8._kernels import cast_apart, counters, launch, launcher, operands, plain_layer, steady
+from fusedfp8._kernels import counters, launch, operands, plain_layer, planner, steady
 from fusedfp8._kernels.source import argument_type
 from fusedfp8._torch import dispatch
 
@@ -130,8 +130,7 @@ def installed():
         ),
         mock.patch.multiple(counters, _zeroed_counters=fake.zeroed_counters, _taken={}, _unused={-1: []}),
         mock.patch.object(launch, "gemm_source", noted_source),
-        mock.patch.object(launcher, "sm_count", lambda _: SMS),
-        mock.patch.object(cast_apart, "sm_count", lambda _: SMS),
+        mock.patch.object(planner, "sm_count", lambda _: SMS),
         mock.patch.object(torch.Tensor, "data_ptr", noted_data_ptr),
         mock.patch.object(dispatch, "is_hopper", lambda _: True),
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda _: True)),

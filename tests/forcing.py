@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from fusedfp8._jit.parallel import compile_all
-from fusedfp8._kernels import choice, launcher
+from fusedfp8._kernels import choice, planner
 from fusedfp8._kernels.config import MAX_CLUSTER, legal_configs, splits_of
 from fusedfp8._kernels.problem import Grouping
 from fusedfp8._kernels.source import gemm_source
@@ -24,7 +24,7 @@ def no_launchers():
 
 @contextlib.contextmanager
 def _choosing(chooser):
-    with mock.patch.object(launcher, "chooser", chooser), no_launchers():
+    with mock.patch.object(planner, "chooser", chooser), no_launchers():
         yield
 
 

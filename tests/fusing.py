@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8._fusion.dry_run import run_fused
-from fusedfp8._torch import library
+from fusedfp8._torch import library, schemas
 
 
 class Launches(TorchDispatchMode):
@@ -23,7 +23,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op in library.GEMMS:
-            self.calls.append(library.GEMMS[op](*args))
+            self.calls.append(schemas.gemm_call(*args))
         return op(*args, **(kwargs or {}))
 
     def in_words(self):

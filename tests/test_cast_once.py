@@ -172,7 +172,7 @@ def test_one_input_gradient_takes_several_transposed_copies(device):
     floats, dy = [oracle.weights(n, K, device) for n in (256, 136)], oracle.gradients(300, N, device)
     copies = [dispatch.weight_copies(each, Recipe()) for each in floats]
     weights = [Weight(transposed.T, scale) for _, scale, transposed, _ in copies]
-    dx, _ = input_gradient(dy, weights, BF16, Recipe(), for_weights=True, bias_dtype=None)
+    dx, _ = input_gradient(dy, weights, BF16, Recipe(), copies=True)
     oracle.assert_product(dx, dy, torch.cat(floats).T)
 
 

@@ -13,7 +13,7 @@ from processes import run_python
 
 import fusedfp8
 from fusedfp8._jit import cache, driver
-from fusedfp8._kernels import cast_apart
+from fusedfp8._kernels import planner
 from fusedfp8._modules import precompile as precompile_module
 from fusedfp8._torch import dispatch
 
@@ -129,7 +129,7 @@ def programs_of(calls):
         with (
             fake_driver.installed(),
             mock.patch.object(driver, "load", lambda program, *_: programs.add(program) or program),
-            mock.patch.object(cast_apart, "apart_is_faster", return_value=mock.Mock(return_value=apart)),
+            mock.patch.object(planner, "apart_is_faster", return_value=mock.Mock(return_value=apart)),
         ):
             for call in calls:
                 dispatch.linear(call)

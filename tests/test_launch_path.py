@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedfp8
 from fusedfp8 import epilogues, linear, quantize, quantize_weight
 from fusedfp8._base import settings
-from fusedfp8._base.call import Groups, LinearCall, Weight
+from fusedfp8._base.call import Backprop, Groups, LinearCall, Weight
 from fusedfp8._base.chain import NO_OPS
 from fusedfp8._jit import driver
 from fusedfp8._kernels import choice, operands, plain_layer
@@ -193,16 +193,18 @@ def test_a_few_tokens_take_two_launches(fake):
         assert launches > 2 or fake.launches[-1].arguments.expert_rows.choices.combined == out.data_ptr()
 
 
-@pytest.mark.parametrize("schema", [schemas.LINEAR, schemas.LINEAR_INTO])
-def test_a_torch_op_s_arguments_hold_the_whole_call(schema):
+@pytest.mark.parametrize("has_targets", [False, True])
+def test_a_torch_op_s_arguments_hold_the_whole_call(has_targets):
     x, w, out = torch.randn(3, K), torch.randn(2, N, K), torch.zeros(4, N)
     sources = torch.tensor([2, 0, 0, 1], dtype=torch.int32)
     groups = Groups(torch.tensor([1, 4]), False, 7, sources, tail_is_read=False)
     cast = quantize(x)
     call = LinearCall(cast.data, cast.scale, [Weight(w)], NO_OPS, torch.float32, groups=groups, may_cast_apart=True)
-    if schema is schemas.LINEAR_INTO:
+    if has_targets:
         call = call._replace(targets=[out], accumulates=True)
-    assert schema.read(*schema.write(call)) == call
+    assert schemas.gemm_call(*schemas.gemm_arguments(call), call.targets) == call
+    backprop = Backprop(x, out, True, [w], sources)
+    assert schemas.gemm_backprop(*schemas.gemm_arguments(call, backprop)) == backprop
     expected = fusedfp8.grouped_linear(x[sources], w, groups.bounds)
     assert torch.equal(library.linear(call).products[0], expected)
 
@@ -286,7 +288,7 @@ def test_a_repeated_shape_gets_the_arguments_of_its_first_call(fake):
         assert fake.launches[0].arguments.tokens.matrix.floats % 16 == 0
         launches(others[0], 0)
         assert fake.launches[0].arguments.tokens.matrix.float_stride == 2 * K
-        with mock.patch.object(plain_layer.FixedOperands, "run", side_effect=AssertionError):
+        with mock.patch.object(plain_layer.PlainLayer, "_run_any", side_effect=AssertionError):
             calls = launches(moved, 0), launches(first, 3)
     assert calls[0] != expected == calls[1] and len(expected) == 1
 

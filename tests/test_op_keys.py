@@ -79,8 +79,8 @@ class Layer(nn.Module):
 
 def exported_with_key(op, key):
     program = torch.export.export(Layer(op), (torch.ones(2, 16),))
-    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.fusedfp8.linear.default)
-    node.update_arg(4, node.args[4].replace(op.key, key))
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.fusedfp8.gemm.default)
+    node.update_arg(2, node.args[2].replace(op.key, key))
     return program.module()
 
 

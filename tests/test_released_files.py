@@ -17,8 +17,17 @@ PROGRAMS = [file for folder in RELEASES for file in sorted(folder.glob("*.pt2"))
 CHECKPOINTS = [file.parent for folder in RELEASES for file in sorted(folder.glob("*/config.json"))]
 WITH_FUSED_MODELS = [folder for folder in RELEASES if (folder / "fused_models.pt").exists()]
 CHECKPOINT_RECIPES = {"deepseek_ue8m0_conv1d": "power_of_two", "fp8_dynamic": "token", "sharded_256": "256"}
-# Only a backward pass or torch.compile calls these.
-NEVER_EXPORTED = {"cast_columns", "combine", "contiguous_copy", "expert_weight_gradient", "fusable", "quantize_columns"}
+# Only a backward pass or torch.compile calls these, or no release has had them yet.
+NEVER_EXPORTED = {
+    "cast_columns",
+    "combine",
+    "contiguous_copy",
+    "expert_weight_gradient",
+    "fusable",
+    "gemm",
+    "gemm_into",
+    "differentiable_gemm",
+}
 NEVER_EXPORTED |= {"refuse_gradient", "side_by_side", "sum_by_expert", "swiglu_gradient"}
 # The kernels sum in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.
 TOLERANCE = {"cpu": 0.005, "cuda": 0.04}

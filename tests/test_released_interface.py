@@ -12,7 +12,10 @@ RECORDS = sorted((Path(__file__).parent / "released").glob("*/interface.json"))
 # The breaks that CHANGELOG.md gives an upgrade step for.
 NEW_DEFAULTS = {"transparent", "fuse", "min_features"}
 NEW_FLAG_DEFAULTS = {"fusedfp8 compare --min-features", "fusedfp8 precompile --fuse"}
-GONE = {"convert's result": {"fused", "unfused"}}
+GONE = {
+    "convert's result": {"fused", "unfused"},
+    "torch ops": {"fusedfp8::quantize_columns"},
+}  # only backward passes ran it
 
 
 @pytest.fixture(params=RECORDS, ids=lambda file: file.parent.name)
@@ -73,6 +76,8 @@ def test_no_name_is_gone(released):
 def test_torch_ops_take_the_same_calls(released):
     current = {(each.name, each.overload_name): each for each in map(torch._C.parse_schema, interface.schemas())}
     for old in map(torch._C.parse_schema, released["schemas"]):
+        if old.name in GONE["torch ops"]:
+            continue
         new = current[old.name, old.overload_name]
         assert new.is_backward_compatible_with(old), f"{old} is now {new}"
 

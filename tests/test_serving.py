@@ -15,7 +15,7 @@ import fusedfp8_plugins
 from fusedfp8 import Recipe
 from fusedfp8._cli.main import main
 from fusedfp8._jit import cache
-from fusedfp8._kernels import launcher
+from fusedfp8._kernels import planner
 from fusedfp8._modules.recording import Recorder
 from fusedfp8._serving import startup, storage
 from fusedfp8._serving.dense import Dense
@@ -194,7 +194,7 @@ def test_other_cards_stay_with_the_engine(monkeypatch):
 def started(monkeypatch, tmp_path, stub_compiler):
     monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(startup, "_queue", None)
-    monkeypatch.setattr(launcher, "before_first_call", [])
+    monkeypatch.setattr(planner, "before_first_call", [])
     startup.start("cuda")
     yield tmp_path
     startup._queue.pool.shutdown()

@@ -11,7 +11,7 @@ from oracle import FP8, assert_same_bits
 
 import fusedfp8
 from fusedfp8 import Recipe, epilogues, linear, prologues, quantize, quantize_weight
-from fusedfp8._kernels import cast_apart
+from fusedfp8._kernels import planner
 from fusedfp8._torch import dispatch
 from fusedfp8._torch.functional import linear_in_model
 
@@ -182,7 +182,7 @@ def test_bad_input_is_refused(message):
 @pytest.fixture
 def always_apart():
     with (
-        mock.patch.object(cast_apart, "apart_is_faster", lambda *_: bool),
+        mock.patch.object(planner, "apart_is_faster", lambda *_: bool),
         mock.patch.object(dispatch, "_launchers", {}),
     ):
         yield

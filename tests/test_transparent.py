@@ -292,8 +292,8 @@ class Products(TorchDispatchMode):
         self.weights = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.fusedfp8.linear.default:
-            self.weights.append(args[2])
+        if op is torch.ops.fusedfp8.gemm.default:
+            self.weights.append(args[0][1])
         return op(*args, **kwargs or {})
 
 

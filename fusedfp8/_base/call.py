@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from .chain import Chain, is_gated
+from .blocks import FP8
+from .chain import BIAS_ALONE, Chain, is_gated
 from .recipe import DEFAULT, Recipe
 
 MAX_WEIGHTS = 4
@@ -90,6 +91,16 @@ class LinearCall(NamedTuple):
         return math.prod(self.row_shape)
 
     @property
+    def is_plain(self) -> bool:
+        """What `nn.Linear` could be asked."""
+        takes_floats = self.x_scale is None and self.out_dtype != FP8
+        return takes_floats and len(self.weights) == 1 and self.chain.text in ("", BIAS_ALONE)
+
+    @property
+    def has_prologue(self) -> bool:
+        return bool(self.chain.only("prologue").text)
+
+    @property
     def has_unwritten_rows(self) -> bool:
         """In a new product. They must not show what the allocator left there."""
         return self.groups is not None and self.groups.masked and not self.targets
@@ -124,7 +135,7 @@ class LinearCall(NamedTuple):
     def casts_both_ways(self) -> bool:
         """Whether a prologue's result is rounded to BF16, and then cast along its rows and maybe its tokens."""
         is_training = self.training.copies_transposed or self.training.gradient == Gradient.INPUT
-        return is_training and self.groups is None and bool(self.chain.steps("prologue"))
+        return is_training and self.groups is None and self.has_prologue
 
     def inputs(self) -> list[torch.Tensor | None]:
         tensors = [self.x, self.x_scale, *self.chain.tensors]
@@ -133,6 +144,16 @@ class LinearCall(NamedTuple):
         if self.groups:
             tensors += self.groups.bounds, self.groups.sources
         return tensors
+
+
+class Backprop(NamedTuple):
+    """What a differentiable call needs beside itself."""
+
+    anchor: torch.Tensor | None = None  # of an FP8 x
+    weight_grad_into: torch.Tensor | None = None
+    recompute: bool = False
+    masters: Sequence[torch.Tensor] = ()  # the floats that take the gradients, if the weights were cast ahead
+    transposed_master: torch.Tensor | None = None  # a lone one's transposed copy
 
 
 class ColumnsCall(NamedTuple):

@@ -1,5 +1,6 @@
 """Lists of ops, flattened into what a torch op can take: a string, tensors and numbers."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,15 +30,37 @@ class Chain(NamedTuple):
         return [step for step in steps if stage in (None, step.op.stage)]
 
     def only(self, stage: str) -> "Chain":
-        return chain_of_steps(self.steps(stage))
+        """Prologues come first."""
+        text, tensors, numbers = _prologues_of(self.text)
+        if stage == "prologue":
+            return Chain(text, self.tensors[:tensors], self.numbers[:numbers])
+        return Chain(self.text[len(text) :], self.tensors[tensors:], self.numbers[numbers:])
+
+    @property
+    def tensor_count(self) -> int:
+        """As its text says."""
+        return _forms(self.text).count("t")
 
     def with_tensors(self, change: Callable[[Kind, torch.Tensor], torch.Tensor]) -> "Chain":
         operands = (each for op, values in self.steps() for each in zip(op.parameters, values))
-        tensors = [change(parameter.kind, value) for parameter, value in operands if isinstance(value, torch.Tensor)]
+        tensors = [change(parameter.kind, value) for parameter, value in operands if not isinstance(value, int | float)]
         return Chain(self.text, tensors, self.numbers)
 
 
 NO_OPS = Chain("", [], [])
+BIAS_ALONE = " epilogue.bias:t"
+
+
+@functools.cache
+def _forms(text: str) -> str:
+    return "".join(entry.rpartition(":")[2] for entry in text.split())
+
+
+@functools.cache
+def _prologues_of(text: str) -> tuple[str, int, int]:
+    """Their text, and how many tensors and numbers they have."""
+    prologues = "".join(" " + entry for entry in text.split() if find_op(entry.split(":")[0]).stage == "prologue")
+    return prologues, _forms(prologues).count("t"), _forms(prologues).count("n")
 
 
 def flatten(prologue: Sequence[BoundOp], epilogue: Sequence[BoundOp]) -> Chain:

@@ -16,7 +16,7 @@ import torch
 
 from .._lowering.formula import CannotLower, Formula, parts_of, substitute, to_cuda, variable, variables_of
 from .._lowering.tracing import COLUMNS, ROW_SUM, ROWS, outside_all_modes, trace
-from . import format_2_ops
+from .._stored import derived_ops as format_2_ops
 from .fingerprint import Fingerprint, fingerprint, with_present_values
 
 

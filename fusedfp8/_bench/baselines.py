@@ -11,13 +11,14 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div, round_up
 from .._base.fp8_tensor import FP8Tensor
+from .._base.operand_format import Format
 from .._base.recipe import DEFAULT
-from .._jit.driver import launch_once
 from .._jit.render import Program, render
 from .._kernels.arguments import Matrix
 from .._kernels.config import Source
 from .._kernels.quantize import cast_tokens
 from .._kernels.source import Operand
+from .._kernels.steps import launch_once
 
 BLOCK_LANES, CTA_THREADS = 8, 128
 
@@ -51,7 +52,7 @@ class CastTokens:
 
 @functools.cache
 def _small_kernel(function: str, width: int, stacked_rows: int) -> Program:
-    operand = Operand(torch.bfloat16, Source.SHARED_PASS, width, scale_rows=1)
+    operand = Operand(Format(torch.bfloat16), Source.SHARED_PASS, width)
     values = {"function": function, "width": width, "stacked_rows": stacked_rows, "recipe": DEFAULT, "operand": operand}
     return render("baseline.cu.j2", f"baseline_{function}_{width}", **values)
 

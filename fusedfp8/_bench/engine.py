@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .._base.blocks import BLOCK, ceil_div
 from .._base.fp8_tensor import FP8Tensor
-from .._jit.driver import launch_once
 from .._jit.render import Program, render
+from .._kernels.steps import launch_once
 from .._torch.functional import quantize_weight
 from . import baselines
 from .baselines import CastTokens

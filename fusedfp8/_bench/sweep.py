@@ -10,7 +10,8 @@ from .._jit.parallel import compile_all
 from .._kernels.choice import choose, tilings
 from .._kernels.config import legal_configs
 from .._kernels.cost import predict
-from .._kernels.launcher import Launcher, sm_count
+from .._kernels.launcher import Launcher
+from .._kernels.planner import sm_count
 from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
 from .._kernels.tiling import Tiling

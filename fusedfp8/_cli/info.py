@@ -15,7 +15,7 @@ from .._jit.compiler import nvrtc_version
 from .._kernels.choice import MENU_SMS, choose
 from .._kernels.config import layout_of
 from .._kernels.cost import predict
-from .._kernels.launcher import sm_count
+from .._kernels.planner import sm_count
 from .._kernels.problem import Problem
 from .._kernels.source import gemm_source
 from .options import DTYPES, add_dtypes, add_recipe, count, has_hopper, shape

@@ -11,7 +11,6 @@ from .._base.formula_ops import operand_name
 from .._lowering.aten import lower, name_of
 from .._lowering.formula import CannotLower, Formula, parts_of, variable, variables_of
 from . import nodes
-from .launch import Launch
 from .nodes import Builder, real_constant, same, uniform_value, value, width
 from .ops import GATE, MAX_OPERANDS, UP, X, built_in_epilogue, check_needs_no_rounding, epilogue_for
 
@@ -119,18 +118,6 @@ def op_for(region: Region) -> tuple[Op | None, str]:
         return None, "a change of dtype"
     op = epilogue_for(region.formula)
     return op, op.name if built_in_epilogue(region.formula) else op.key
-
-
-def take_epilogue(launch: Launch, region: Region, builder: Builder) -> None:
-    """The launch moves to where the region ends, as all of its operands are ready there."""
-    with builder.graph.inserting_before(region.last):
-        launch["epilogue"] = [node for node, _ in operands_of(region, builder)]
-    launch.epilogue, words = op_for(region)
-    launch.summary.fused.append(words)
-    region.last.prepend(launch.node)
-    launch.outputs = []
-    launch.take_over(region.last)
-    nodes.erase_unread([region.last])
 
 
 def _prepared(operand: Operand, builder: Builder) -> fx.Node:

@@ -1,4 +1,4 @@
-"""`Gemm`: a GEMM's node in a graph that holds a forward pass and its backward pass."""
+"""`Gemm`: a GEMM's node, as both passes see it. They change one by writing another with a new call."""
 
 import contextlib
 import operator
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._base.call import LinearCall
+from .._base.call import LinearCall, Weight
 from .._base.chain import Chain, flatten
 from .._base.contract import BoundOp, Op
 from .._base.outputs import DeclaredOutputs
-from .._torch import library
+from .._torch import library, schemas
 from . import nodes
 from .nodes import Builder, value
 from .summary import SUMMARY, Summary
@@ -37,6 +37,12 @@ class Gemm(NamedTuple):
         return tuple(each for each in (self.outputs.transposed_values, self.outputs.transposed_scale) if each)
 
     @property
+    def joinable_weights(self) -> list[Weight]:
+        """With their biases, for a call that has no other epilogue. A lone weight's bias is in its chain."""
+        first, *others = self.call.weights
+        return self.call.weights if others else [first._replace(bias=next(iter(self.call.chain.tensors), None))]
+
+    @property
     def summary(self) -> Summary:
         return self.node.meta.setdefault(SUMMARY, Summary())  # type: ignore[no-any-return]
 
@@ -46,9 +52,9 @@ class Gemm(NamedTuple):
 
 def call_of(node: fx.Node) -> Any:
     """None unless it is a dense GEMM that returns its results."""
-    if node.target not in library.GEMMS or nodes.is_write(node):
+    if node.target is not library.gemm:
         return None
-    call = library.GEMMS[node.target](*node.args)
+    call = schemas.gemm_call(*node.args)  # type: ignore[arg-type]
     return None if call.groups else call
 
 
@@ -64,8 +70,7 @@ def read_gemm(node: fx.Node, builder: Builder) -> Gemm:
 
 def write_gemm(call: LinearCall, builder: Builder) -> Gemm:
     """At the graph's insertion point."""
-    added = builder.trace(lambda each: library.linear(each).flatten(), call)[1]
-    return read_gemm(next(node for node in added if node.target in library.GEMMS), builder)
+    return read_gemm(builder.call(library.gemm, *schemas.gemm_arguments(call)), builder)
 
 
 def rewrite(gemm: Gemm, call: LinearCall, builder: Builder) -> Gemm:
@@ -103,12 +108,13 @@ def region_of(node: fx.Node) -> object:
     return node.meta.get("ac_graph_id")
 
 
-def with_op(chain: Chain, op: Op, operands: Sequence[Any]) -> Chain:
+def with_op(chain: Chain, op: Op, operands: Sequence[fx.Node | float]) -> Chain:
     """A prologue goes first, and an epilogue last."""
-    bound = [BoundOp(op, [value(each) for each in operands])]
-    if op.stage == "prologue":
-        return Chain(flatten(bound, []).text + chain.text, [*operands, *chain.tensors], chain.numbers)
-    return Chain(chain.text + flatten([], bound).text, [*chain.tensors, *operands], chain.numbers)
+    bound = [BoundOp(op, [value(each) if isinstance(each, fx.Node) else each for each in operands])]
+    alone = flatten(bound, []) if op.stage == "prologue" else flatten([], bound)
+    tensors: list[Any] = [each for each in operands if isinstance(each, fx.Node)]
+    first, second = (alone._replace(tensors=tensors), chain)[:: 1 if op.stage == "prologue" else -1]
+    return Chain(first.text + second.text, [*first.tensors, *second.tensors], [*first.numbers, *second.numbers])
 
 
 def dtype_of(node: fx.Node) -> torch.dtype:

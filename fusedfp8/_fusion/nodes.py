@@ -217,11 +217,8 @@ class Builder:
         as_float = self.call(torch.ops.prims.convert_element_type.default, node, torch.float32)
         return self.call(torch.ops.aten.add.Tensor, zero, as_float)
 
-    def trace(self, function: Callable[[Any], Any], argument: Any) -> tuple[list[fx.Node], list[fx.Node]]:
-        """Adds what `function` does, given `argument` with tensors for its nodes. Returns its results, and all nodes.
-
-        Tracing Python functions keeps the passes ignorant of the torch ops' schemas.
-        """
+    def trace(self, function: Callable[[Any], Any], argument: Any) -> list[fx.Node]:
+        """Adds what `function` does, given `argument` with tensors for its nodes. Returns its results."""
         inputs: dict[fx.Node, None] = {}
         fx.map_arg(argument, inputs.setdefault)
 
@@ -230,8 +227,7 @@ class Builder:
 
         traced = make_fx(run)(*(value(node).detach() for node in inputs)).graph
         copies = dict(zip(traced.find_nodes(op="placeholder"), inputs))
-        results: Any = self.graph.graph_copy(traced, copies)
-        return results, [node for node in copies.values() if node not in inputs]
+        return self.graph.graph_copy(traced, copies)  # type: ignore[return-value]
 
     def _size(self, size: int | torch.SymInt) -> Any:
         if isinstance(size, int) or size.node.expr.is_number:

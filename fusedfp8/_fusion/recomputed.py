@@ -14,17 +14,16 @@ from .gemm import adding_like, call_of, read_gemm
 from .nodes import Builder
 from .summary import SUMMARY
 
-LINEAR = torch.ops.fusedfp8.linear.default
-
 
 def is_only_for_its_copy(node: fx.Node) -> bool:
-    if node.target is not LINEAR or SUMMARY not in node.meta or not call_of(node).training.copies_transposed:
+    call = SUMMARY in node.meta and call_of(node)
+    if not (call and call.training.copies_transposed and len(call.weights) == 1):
         return False
     return bool(node.users) and all(user.args[1] != 0 for user in node.users)
 
 
 @register_graph_pattern(
-    CallFunctionVarArgs(LINEAR), lambda match: is_only_for_its_copy(match.nodes[0]), pass_dict=pass_patterns[1]
+    CallFunctionVarArgs(library.gemm), lambda match: is_only_for_its_copy(match.nodes[0]), pass_dict=pass_patterns[1]
 )
 def _on_gemm(match: Match, *args: object, **kwargs: object) -> None:
     keep_only_the_copy(match.nodes[0])
@@ -37,7 +36,7 @@ def keep_only_the_copy(node: fx.Node) -> None:
         if not builder.knows_shape_of(gemm.product):
             return
         with adding_like(node):
-            copy = builder.trace(_cast_columns, gemm.call)[0]
+            copy = builder.trace(_cast_columns, gemm.call)
     for old, new in zip(gemm.transposed_copy, copy):
         old.replace_all_uses_with(new)
     gemm.erase()

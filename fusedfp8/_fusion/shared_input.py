@@ -74,7 +74,7 @@ def join_forward(team: Sequence[Gemm], builder: Builder) -> Gemm | None:
     if not (anchor := _gather(team)):
         return None
     trainer = next(each for each in team if each.transposed_copy)
-    weights = [each.call.weights[0]._replace(bias=next(iter(each.call.chain.tensors), None)) for each in team]
+    weights = [weight for each in team for weight in each.joinable_weights]
     with adding_like(anchor):
         joined = rewrite(trainer, trainer.call._replace(weights=weights, chain=NO_OPS), builder)
         for gemm, product in zip(team, joined.outputs.products):
@@ -209,7 +209,7 @@ def _share_out_copy(joined: Gemm, team: Sequence[Gemm], builder: Builder) -> Non
         if gemm.transposed_copy:
             drops_sums = gemm.call.training.bias_dtype != joined.call.training.bias_dtype
             columns = functools.partial(_columns_of, start=start, end=end, drops_sums=drops_sums)
-            for old, new in zip(gemm.transposed_copy, builder.trace(columns, joined.transposed_copy)[0]):
+            for old, new in zip(gemm.transposed_copy, builder.trace(columns, joined.transposed_copy)):
                 old.replace_all_uses_with(new)
         start = end
 

@@ -15,7 +15,6 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register
 from .._base.call import Gradient
 from .._base.contract import Kind
 from .._lowering.formula import CannotLower
-from .._torch.autograd import is_plain
 from . import epilogue, nodes, shared_input
 from .gemm import Gemm, adding_like, call_of, checkpoint_of, read_gemm, rewrite, with_op
 from .limits import Limits
@@ -71,7 +70,7 @@ class _Pass:
     def _layer_behind(self, marker: fx.Node) -> Gemm | None:
         product = source(marker)
         call = product.args and isinstance(source(product), fx.Node) and call_of(source(product))
-        if not call or not is_plain(call):
+        if not call or not call.is_plain:
             return None
         layer = read_gemm(source(product), self.builder)
         if reason := self.limits.why_left(product):
@@ -99,7 +98,7 @@ class _Pass:
         found = []
         for node in list(self.graph.nodes):
             call = call_of(node)
-            if call and call.training.gradient is Gradient.INPUT and is_plain(call) and not call.chain.text:
+            if call and call.training.gradient is Gradient.INPUT and call.is_plain and not call.chain.text:
                 gemm = read_gemm(node, self.builder)
                 is_asked = _summaries([gemm]) or nodes.original(call.weight, nodes.is_view) in weights
                 if is_asked and not self.limits.why_left(gemm.product):

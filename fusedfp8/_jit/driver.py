@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from ctypes import c_int, c_void_p
 from typing import Any, NamedTuple, TypeVar
 
@@ -151,16 +151,3 @@ def prepare(kernel: Handle, grid: Grid, device: int) -> Callable[[bytes], None]:
             checked((status,))
 
     return start
-
-
-def launch_once(
-    program: Program, device: int, parameters: Sequence[Any], ctas: int, threads: int, shared_bytes: int = 0
-) -> None:
-    """On torch's current stream. `parameters` are ctypes objects."""
-
-    def run() -> None:
-        addresses = (c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
-        grid = Grid((ctas, 1), threads, shared_bytes)
-        launch(load(program, device, shared_bytes), grid, current_stream(device), addresses)
-
-    on_device(device, run)

@@ -59,7 +59,7 @@ class _Work(NamedTuple):
     def of(cls, problem: Problem, m: int, config: Config) -> "_Work":
         maps, results = caster_maps_of(problem, config), problem.k // problem.prologue_width
         token_bytes = problem.x_dtype.itemsize * (1 + problem.gated_input) + 2 * len(problem.held_operands)
-        weight_bytes = problem.weight_dtype.itemsize
+        weight_bytes = problem.weight_format.element_bytes
         token_block = TOKEN_BLOCK + PROLOGUE * problem.has_prologue + SECOND_RESULT * (results - 1)
         weight_block = WEIGHT_BLOCK + TRANSPOSING * problem.weight_transposed
         token_block += 0 if maps.tokens else WITHOUT_TMA * token_bytes

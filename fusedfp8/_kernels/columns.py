@@ -4,13 +4,13 @@ import torch
 
 from .._base.blocks import BLOCK, ceil_div, empty_transposed_copy, scale_block_stride
 from .._base.call import ColumnsCall
-from .._jit import driver
 from .._jit.render import Program
 from .addressing import locate_rows, locate_scales
 from .arguments import Matrix
 from .operands import operand_kinds, operand_list
 from .problem import Problem, typed_ops
 from .source import cast_columns_source
+from .steps import launch_once
 
 THREADS = 256
 
@@ -29,5 +29,5 @@ def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:
     copy = Matrix(0, values.data_ptr(), scale.data_ptr(), 0, values.shape[1], 0, scale_block_stride(width), m)
     operands = operand_list(operand_kinds(call.prologue), call.prologue, held)
     blocks = ceil_div(m, BLOCK) * ceil_div(width, BLOCK)
-    driver.launch_once(program_of(call), x.get_device(), [tokens, copy, operands], blocks, THREADS)
+    launch_once(program_of(call), x.get_device(), [tokens, copy, operands], blocks, THREADS)
     return values, scale

@@ -107,7 +107,7 @@ class Layout(NamedTuple):
 def _stage_bytes(problem: Problem, config: Config) -> int:
     weight_bytes, token_bytes, barriers = config.tile_n * BLOCK, config.tile_m * BLOCK, 3
     if config.weight_source is Source.IN_STAGE:
-        weight_bytes *= problem.weight_dtype.itemsize
+        weight_bytes *= problem.weight_format.element_bytes
         barriers += 1
     if config.token_source is Source.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
@@ -129,7 +129,7 @@ def _chunk_bytes(problem: Problem, config: Config) -> int:
 def layout_of(problem: Problem, config: Config) -> Layout:
     # The up half of a single gated weight starts wherever the gate half ends.
     up_start = problem.out_width if problem.gated and not problem.joint_heights else 0
-    rows_per_scale = math.gcd(problem.weight_scale_rows, config.tile_n, up_start)
+    rows_per_scale = math.gcd(problem.weight_format.scale_rows, config.tile_n, up_start)
     rows_per_scale = rows_per_scale if rows_per_scale >= 16 else 1
     scales = config.tile_n // rows_per_scale
     scale_stages = 64 if scales <= 2 else 32 if scales <= 16 else 8
@@ -179,7 +179,7 @@ def caster_maps_of(problem: Problem, config: Config) -> CasterMaps:
     if suits_tma(problem.x_dtype, problem.prologue_width):
         tokens = 1 + len(problem.held_operands)
     weight_width = problem.n if problem.weight_transposed else problem.k
-    if config.weight_source is Source.SHARED_PASS and suits_tma(problem.weight_dtype, weight_width):
+    if config.weight_source is Source.SHARED_PASS and suits_tma(problem.weight_format.dtype, weight_width):
         # How many an input gradient stacks is known only at its launch.
         weights = MAX_WEIGHTS if problem.weight_transposed else len(problem.heights)
     return CasterMaps(tokens, weights)
@@ -238,7 +238,7 @@ def legal_configs(problem: Problem) -> tuple[Config, ...]:
 
 def _plain_sources(problem: Problem) -> tuple[Source, Source]:
     tokens, weights = (
-        Source.FP8 if dtype == FP8 else Source.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_dtype)
+        Source.FP8 if dtype == FP8 else Source.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_format.dtype)
     )
     return tokens, Source.SHARED_PASS if problem.weight_transposed else weights
 
@@ -251,7 +251,9 @@ def _stages_can_cast(problem: Problem) -> bool:
 def _stages_can_cast_weights(problem: Problem) -> bool:
     # In a stack, the rows after a ragged weight's are the next expert's, and would enter its last block's amax.
     ragged_stack = problem.experts and problem.n % BLOCK
-    plain_floats = problem.weight_dtype != FP8 and not (problem.gated or ragged_stack or problem.weight_transposed)
+    plain_floats = not problem.weight_format.is_cast and not (
+        problem.gated or ragged_stack or problem.weight_transposed
+    )
     return plain_floats and _stages_can_cast(problem)
 
 
@@ -296,7 +298,7 @@ def _has_registers(problem: Problem, config: Config) -> bool:
 
 def _has_slots(problem: Problem, config: Config, layout: Layout) -> bool:
     """For the floats of a caster's turn: `SLOTS` in `caster_inputs.cuh`."""
-    weight_bytes = problem.weight_dtype.itemsize if config.weight_source is Source.IN_STAGE else 1
+    weight_bytes = problem.weight_format.element_bytes if config.weight_source is Source.IN_STAGE else 1
     free = layout.stages * (config.tile_m + config.tile_n * weight_bytes) * BLOCK
     free += (0 if config.split_k else layout.output_bytes) - problem.k // problem.prologue_width * EXCHANGE_BYTES
     return free // (2 * BLOCK**2) >= max(2, 1 + problem.gated_input + len(problem.held_operands))

@@ -111,7 +111,7 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     if config.token_source is Source.SHARED_PASS and not tiling.casters:
         work += CAST_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
-    weight_bytes = experts * problem.n * problem.k * problem.weight_dtype.itemsize
+    weight_bytes = experts * problem.n * problem.k * problem.weight_format.element_bytes
     start = _start(problem, tiling, rows, busy)
     if tiling.casters:
         start += tiling.casters.time
@@ -119,7 +119,7 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
         by_ctas = CAST_WEIGHT_BY_CTA * weight_bytes / BLOCK**2 / tiling.ctas
         start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
     if config.weight_source is Source.SHARED_PASS:
-        weight_bytes /= problem.weight_dtype.itemsize
+        weight_bytes /= problem.weight_format.element_bytes
     other_bytes = m * (problem.k * problem.x_dtype.itemsize + problem.out_width * problem.out_dtype.itemsize)
     memory = (weight_bytes * _scatter(tiling, busy) + other_bytes) / MEMORY_RATE
     if config.swap_ab and tiling.down > 1 and not problem.experts:
@@ -154,7 +154,7 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
         token_bytes *= problem.x_dtype.itemsize * (1 + problem.gated_input)
         cast = _cast_in_stage(problem, config, rows)
     if config.weight_source is Source.IN_STAGE:
-        weight_bytes *= problem.weight_dtype.itemsize
+        weight_bytes *= problem.weight_format.element_bytes
         multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swap_ab else CAST_WEIGHT_BLOCK
 
     token_reads = token_bytes / (1 + (config.multicast == "tokens"))

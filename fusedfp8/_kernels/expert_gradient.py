@@ -10,7 +10,7 @@ from .._base.blocks import BLOCK, ceil_div, scale_block_stride
 from .._base.recipe import Recipe
 from .._jit import driver
 from .._jit.tensor_map import NO_MAP, matrix_map
-from . import counters, launcher
+from . import counters, planner, steps
 from .addressing import locate_rows
 from .arguments import (
     PASS_COUNTERS,
@@ -28,7 +28,6 @@ from .arguments import (
 from .config import TRANSPOSED_STRIP_ROWS, Config, Source
 from .launch import Kernel
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
-from .parameters import after_matrices, one_struct
 from .problem import Problem
 
 # The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here.
@@ -46,7 +45,7 @@ class ExpertGradient:
 
     def __init__(self, problem: Problem, device: int) -> None:
         self.problem, self.device = problem, device
-        card = launcher.sm_count(device)
+        card = planner.sm_count(device)
         sms = min(card, settings.current.sm_limit or card)
         config = WEIGHT_GRADIENT_CONFIG
         self.kernel = driver.on_device(device, Kernel, problem, config, device)
@@ -75,8 +74,9 @@ class ExpertGradient:
             self._product(out),
         )
         plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
-        rest = after_matrices(plan, zeroed, expert_rows=ExpertRows(Integers.of(held[0])))
-        driver.launch(self.kernel.handle, self.grid, stream, one_struct(*matrices, rest))
+        # Its matrices lie block by block of tokens, as no other GEMM's do, so only their order is `pack`'s.
+        rest = steps.after_matrices(plan, zeroed, 0, ExpertRows(Integers.of(held[0])))
+        steps.run([(self.kernel.handle, self.grid, steps.one_struct(*steps.Parameters(b"", *matrices, rest)))], stream)
         return out
 
     def _product(self, out: Tensor) -> bytes:

@@ -7,8 +7,7 @@ import torch
 from .._base.contract import Kind
 from .._base.moe_call import Kept, MoECall
 from .._jit import driver
-from . import counters
-from .addressing import locate_rows, locate_scales
+from . import counters, steps
 from .expert_steps import (
     FEW_TOKENS,
     LEAST_PLACED_ROWS,
@@ -16,14 +15,12 @@ from .expert_steps import (
     Addresses,
     FewTokens,
     Layer,
-    Located,
     Placed,
     Sorted,
-    Step,
     Way,
 )
-from .launcher import REMEMBERED_LAUNCHES
-from .operands import REMEMBERED, op_operand, op_operands, operand_kinds
+from .operands import REMEMBERED, locate, op_operand, op_operands, operand_kinds
+from .planner import REMEMBERED_LAUNCHES
 from .problem import Problem
 
 
@@ -48,9 +45,9 @@ class ExpertLayer:
         scratch, out = x.new_empty(scratch_bytes, dtype=torch.uint8), x.new_empty(x.shape, dtype=call.out_dtype)
         held: list[torch.Tensor] = []
         addresses = Addresses(
-            _locate(x, call.x_scale, held),
-            _locate(call.gate_up, call.gate_up_scale, held),
-            _locate(call.down, call.down_scale, held),
+            locate(x, call.x_scale, held),
+            locate(call.gate_up, call.gate_up_scale, held),
+            locate(call.down, call.down_scale, held),
             ids.data_ptr(),
             weights.data_ptr(),
             b"".join(op_operands(self.operand_kinds, call.activation, held)) if self.operand_kinds else b"",
@@ -60,8 +57,7 @@ class ExpertLayer:
             out.data_ptr(),
             counters.counters_for(self.device, stream),
         )
-        for kernel, grid, parameters in self.steps_for(way, tokens, top_k, addresses):
-            driver.launch(kernel, grid, stream, parameters)
+        steps.run(self.steps_for(way, tokens, top_k, addresses), stream)
         return out
 
     def _way(self, kind: type[Way], problems: tuple[Problem, ...]) -> Way:
@@ -78,12 +74,5 @@ class ExpertLayer:
         return way, way.starts(tokens, top_k)[-1]
 
     @staticmethod
-    def _steps(way: Way, tokens: int, top_k: int, addresses: Addresses) -> list[Step]:
+    def _steps(way: Way, tokens: int, top_k: int, addresses: Addresses) -> list[steps.Step]:
         return way.steps(tokens, top_k, addresses)
-
-
-def _locate(data: torch.Tensor, scale: torch.Tensor | None, held: list[torch.Tensor]) -> Located:
-    if scale is None:
-        return locate_rows(data, held), None
-    scales = (scale.data_ptr(), scale.shape[-1], 1) if scale.is_contiguous() else locate_scales(scale, held)
-    return locate_rows(data, held), scales

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,20 +18,17 @@ from .._jit.render import Program
 from . import arguments, routing
 from .arguments import PASS_COUNTERS, Choices, ExpertRows, Integers, Matrix, TrainingStep
 from .launch import WORKSPACE_ALIGNMENT, Launch
-from .launcher import Planner
-from .operands import Rows, Scales, product_argument, tokens_argument, weight_argument
-from .parameters import NO_TRAINING, after_matrices, one_struct
+from .operands import Located
+from .planner import Planner
 from .problem import Problem
 from .quantize import token_cast_grid
 from .source import combine_source, place_source, quantize_source, sort_source
+from .steps import Gemm, Step, gemm_step, small_step
 
 FEW_TOKENS, MOST_CHOICES_OF_FEW = 8, 32  # the narrowest tile; for each token, a warp's lanes
 # A row is gathered again for each tile across the weight, but placed only once. That pays where the weight is tall,
 # and where an expert has enough rows that reading its weight is not what takes the time.
 LEAST_PLACED_HEIGHT, LEAST_PLACED_ROWS = 3072, 256
-
-Located = tuple[Rows, Scales | None]
-Step = tuple[driver.Handle, driver.Grid, Any]  # a kernel, its grid and its parameters
 
 
 class Addresses(NamedTuple):
@@ -72,7 +69,7 @@ class Layer(NamedTuple):
         """Its GEMMs, if it has that way. The stages must cast the tokens, and nothing else may need a cast."""
         first, second = self.first, self.second
         casts_in_stages = self.x_dtype != FP8 and has_plain_blocks(first.recipe) and first.k % 8 == 0
-        is_frozen = first.weight_dtype == second.weight_dtype == FP8
+        is_frozen = first.weight_format.is_cast and second.weight_format.is_cast
         if first.keeps_sums or not (casts_in_stages and is_frozen) or second.n > PASS_COUNTERS["tokens"] * BLOCK:
             return ()
         return replace(first, x_dtype=self.x_dtype, gathered=False, shares_tokens=True), replace(second, combines=True)
@@ -80,7 +77,12 @@ class Layer(NamedTuple):
     def for_placed_tokens(self) -> tuple[Problem, ...]:
         """Its GEMMs, if it has that way. Beside a weight's cast, or kept sums, it gains nothing."""
         first = self.first
-        if self.x_dtype == FP8 or first.weight_dtype != FP8 or first.keeps_sums or not has_plain_blocks(first.recipe):
+        if (
+            self.x_dtype == FP8
+            or not first.weight_format.is_cast
+            or first.keeps_sums
+            or not has_plain_blocks(first.recipe)
+        ):
             return ()
         return (replace(first, gathered=False), self.second) if first.n >= LEAST_PLACED_HEIGHT else ()
 
@@ -131,33 +133,37 @@ class Way:
         self,
         launches: tuple[Launch, Launch],
         rows: int,
-        tokens: bytes,
+        tokens: tuple[int, Located, int],
         parts: tuple[int, int, int],
         workspaces: tuple[int, int],
         expert_rows: ExpertRows,
         at: Addresses,
     ) -> list[Step]:
-        """`parts` are the addresses of the first's output, of its scales and of the second's output."""
+        """`tokens` are their rows, their place and their sources. `parts` are the addresses of the first's output, of
+        its scales and of the second's output."""
         (first, second), (values, scales, products) = launches, parts
-        training = TrainingStep(kept_sums=at.kept[-1]) if at.kept else NO_TRAINING
-
-        def gemm(launch: Launch, x: bytes, weight: Located, product: bytes, workspace: int, operands: bytes) -> Step:
-            kernel = launch.kernel
-            room = workspace if kernel.weight_workspace.size else 0
-            weights = weight_argument(kernel, 0, launch.problem.k, *weight, room)
-            rest = after_matrices(launch.plan, at.counters, 0, operands, expert_rows, training)
-            return kernel.handle, launch.grid, one_struct(x, weights, product, rest)
-
-        inner_rows = values, self.inner_stride
-        inner_scales = (scales, 1, scale_block_stride(rows)) if self.inner_is_fp8 else None
-        into_inner = product_argument(first, rows, 0, inner_rows, scales if self.inner_is_fp8 else 0)
-        after_weights = workspaces[1] + second.kernel.weight_workspace.size
-        inner = tokens_argument(second, rows, inner_rows, inner_scales, 0, after_weights)
-        into_products = product_argument(second, rows, 0, (products, self.hidden), 0)
-        return [
-            gemm(first, tokens, at.gate_up, into_inner, workspaces[0], at.first_operands),
-            gemm(second, inner, at.down, into_products, workspaces[1], at.second_operands),
-        ]
+        shared = Gemm(rows, at.x, (), (), counters=at.counters, expert_rows=expert_rows)
+        shared = shared._replace(training=TrainingStep(kept_sums=at.kept[-1])) if at.kept else shared
+        inner = (values, self.inner_stride), (scales, 1, scale_block_stride(rows)) if self.inner_is_fp8 else None
+        gate_up = shared._replace(
+            rows=tokens[0],
+            x=tokens[1],
+            sources=tokens[2],
+            weights=[at.gate_up],
+            products=[inner[0]],
+            product_rows=rows,
+            product_scales=scales if self.inner_is_fp8 else 0,
+            operands=[at.first_operands],
+            workspace=workspaces[0],
+        )
+        down = shared._replace(
+            x=inner,
+            weights=[at.down],
+            products=[(products, self.hidden)],
+            operands=[at.second_operands],
+            workspace=workspaces[1],
+        )
+        return [gemm_step(first, gate_up), gemm_step(second, down)]
 
 
 def _starts(*sizes: int) -> list[int]:
@@ -180,7 +186,7 @@ class FewTokens(Way):
         tiles = min(tokens * top_k, 2 * self.experts)
         launches = self.first.launch_for(tiles), self.second.launch_for(tiles)
         choices = Choices(at.weights, at.out, FLOAT_DTYPES.index(self.layer.weights_dtype), tokens, top_k)
-        x, expert_rows = tokens_argument(launches[0], tokens, *at.x, 0, 0), ExpertRows(self._ids(at), choices=choices)
+        x, expert_rows = (tokens, at.x, 0), ExpertRows(self._ids(at), choices=choices)
         return self._gemms(launches, self._rows(tokens, top_k), x, (values, scales, products), (0, 0), expert_rows, at)
 
 
@@ -206,7 +212,7 @@ class Sorted(Way):
             at.scratch + start for start in self.starts(tokens, top_k)
         )
         offsets, sources, positions = at.kept[:3] or places
-        small = functools.partial(_small_step, self.device)
+        small = functools.partial(small_step, self.device)
         sort = arguments.Routing(self._ids(at), offsets, sources, positions, rows, top_k)
         steps = [small(sort_source(self.experts), routing.sort_grid(rows), sort)]
 
@@ -219,9 +225,9 @@ class Sorted(Way):
             steps.append(small(*self._cast(matrix, positions, top_k)))
 
         launches = self.first.launch_for(rows), self.second.launch_for(rows)
-        x_argument = tokens_argument(launches[0], rows, *x, sources if self.first.problem.gathered else 0, 0)
+        located = rows, x, sources if self.first.problem.gathered else 0
         expert_rows, workspaces = ExpertRows(Integers(offsets)), (first_workspace, second_workspace)
-        steps += self._gemms(launches, rows, x_argument, (values, scales, shared), workspaces, expert_rows, at)
+        steps += self._gemms(launches, rows, located, (values, scales, shared), workspaces, expert_rows, at)
         combine = combine_source(layer.second.out_dtype, layer.weights_dtype, self.hidden)
         combination = arguments.Combination(shared, at.weights, positions, at.out, top_k)
         return [*steps, small(combine, routing.combine_grid(tokens, self.hidden), combination)]
@@ -243,7 +249,3 @@ class Placed(Sorted):
     def _cast(self, matrix: Matrix, positions: int, top_k: int) -> tuple[Program, driver.Grid, ctypes.Structure]:
         grid = routing.place_grid(matrix.rows * self.layer.first.k_scales)
         return self.layer.placing_cast(), grid, arguments.Placement(matrix, positions, top_k)
-
-
-def _small_step(device: int, program: Program, grid: driver.Grid, parameter: ctypes.Structure) -> Step:
-    return driver.load(program, device, 0), grid, one_struct(parameter)

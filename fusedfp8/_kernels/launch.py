@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._base.blocks import FP8, ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
+from .._base.blocks import ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
 from .._jit import driver
 from .config import Config, Source, caster_maps_of, layout_of
 from .plan import make_plan
@@ -30,7 +30,11 @@ def _weight_workspace(problem: Problem, config: Config) -> WeightWorkspace:
         scale_offset = size + _value_bytes(stacked * height, problem.k)
         offsets.append((size, scale_offset))
         # A weight that is FP8 already, and is only transposed, keeps its own scales.
-        scales = 0 if problem.weight_dtype == FP8 else ceil_div(height, problem.weight_scale_rows) * problem.k_scales
+        scales = (
+            0
+            if problem.weight_format.is_cast
+            else ceil_div(height, problem.weight_format.scale_rows) * problem.k_scales
+        )
         size = scale_offset + round_up(4 * stacked * scales, WORKSPACE_ALIGNMENT)
     return WeightWorkspace(offsets, size)
 

@@ -1,85 +1,23 @@
-"""From a checked call to its launch."""
+"""From a checked call to its steps."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable
 
 import torch
 
-from .._base import settings
-from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
+from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, scale_block_stride
 from .._base.call import LinearCall, Weight
 from .._base.outputs import DeclaredOutputs, Outputs
-from .._base.recipe import has_whole_rows
+from .._base.recipe import empty_scales_for
 from .._jit import driver
-from . import counters
+from . import counters, steps
 from .addressing import empty_rows, locate_rows, locate_scales
-from .arguments import ExpertRows, Integers, Matrix, StackedWeight, TrainingStep
-from .choice import chooser
-from .config import STRIP_ROWS, Config, splits_of
-from .launch import Kernel, Launch
-from .operands import (
-    Rows,
-    caster_maps,
-    joint_biases,
-    op_operands,
-    operand_kinds,
-    product_argument,
-    staged_argument,
-    tokens_argument,
-    weight_argument,
-)
-from .parameters import NO_EXPERTS, NO_TRAINING, after_matrices, one_struct
-from .problem import Grouping, Problem
-from .tiling import tile
-
-REMEMBERED_LAUNCHES = 1024
-# A server compiles a problem's whole menu here, where others compile each kernel when a token count needs it.
-before_first_call: list[Callable[[Problem], None]] = []
-
-
-@functools.cache
-def sm_count(device: int) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-class Planner:
-    """The launches of one problem, under the settings of the moment it was made."""
-
-    def __init__(self, problem: Problem, device: int, copies_transposed: bool = False) -> None:
-        self.device, self.problem, self.copies_transposed = device, problem, copies_transposed
-        self.tokens_along_k = problem.grouping is Grouping.K
-        assert problem.may_copy_transposed or not copies_transposed
-        for prepare in before_first_call:
-            prepare(problem)
-
-        limit, batch_invariant = settings.current
-        card = sm_count(self.device)
-        self.sms = min(card, limit or card)
-        self.limited = self.sms < card
-        self.choose = chooser(self.problem, self.sms, batch_invariant)
-        self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
-        self.launch_for = functools.lru_cache(REMEMBERED_LAUNCHES)(self._launch_for)
-        self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
-        # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
-        self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
-
-    def _launch_for(self, tokens: int, expected: int = 0) -> Launch:
-        """`expected` is how many of an expert GEMM's rows are likely to be real."""
-        likely = expected if 0 < expected < tokens else tokens
-        config, split = self.choose(likely)
-        if self.rounds_counts:
-            tokens = likely = round_up(tokens, min(STRIP_ROWS, config.tile_m))
-        return self.planned(config, split, tokens, likely)
-
-    def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
-        problem, m = self.problem.with_tokens(tokens)
-        tiling = tile(
-            problem, m if self.tokens_along_k else likely, config, min(split, splits_of(problem, config)[-1]), self.sms
-        )
-        assert tiling is not None
-        return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
+from .arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight, TrainingStep
+from .cast_apart import cast_program, cast_threads
+from .operands import Located, Rows, joint_biases, op_operands, operand_kinds
+from .planner import Planner
+from .problem import Problem
+from .steps import NO_EXPERTS, NO_TRAINING, Step
 
 
 class Launcher(Planner):
@@ -90,82 +28,104 @@ class Launcher(Planner):
     """
 
     def __init__(self, call: LinearCall) -> None:
-        super().__init__(Problem.of(call).as_compiled, call.x.get_device(), call.training.copies_transposed)
+        problem, may_cast_apart = Problem.of(call).as_compiled, call.may_cast_apart and not any(call.training)
+        super().__init__(problem, call.x.get_device(), call.training.copies_transposed, may_cast_apart)
         self.declared = DeclaredOutputs.of(call)
         self.operand_kinds = operand_kinds(call.chain)
+        if self.after_cast:
+            self.cast_program, self.cast_threads = cast_program(problem), cast_threads(problem)
+            self.cast_operands = len(operand_kinds(call.chain.only("prologue")))
 
     def __call__(self, call: LinearCall) -> Outputs:
         if not driver.is_current(self.device):
             return driver.on_device(self.device, self, call)
-        x, groups, problem = call.x, call.groups, self.problem
-        row_shape = call.row_shape
-        m = math.prod(row_shape)
+        row_shape, groups = call.row_shape, call.groups
+        m, outputs = math.prod(row_shape), self.declared.allocate(call, row_shape)
         if m == 0:  # a gather of no rows
-            return self.declared.allocate(call, row_shape)
-        expected = groups.expected_rows * problem.experts if groups else 0
-        launch = self.launch_for(x.shape[-1] if self.tokens_along_k else m, expected)
+            return outputs
         stream = driver.current_stream(self.device)
-
-        held: list[torch.Tensor] = []
-        workspace = reserve(self.device, launch.workspace_bytes, held) if launch.workspace_bytes else 0
-
-        x_rows = locate_rows(x.T if problem.x_transposed else x, held)
-        parts = self._inputs(call, launch, m, x_rows, workspace, held)
-        outputs = self.declared.allocate(call, row_shape)
-        scale_address = 0 if outputs.scale is None else outputs.scale.data_ptr()
-        detours = []
-        for index, product in enumerate(outputs.products):
-            has_values = call.targets or call.has_unwritten_rows
-            rows = locate_rows(product, held) if has_values else _locate_new_rows(product, held)
-            if rows[0] != product.data_ptr():
-                detours.append((product, held[-1]))
-            parts.append(product_argument(launch, m, index, rows, scale_address))
+        held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
         operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
-        if problem.stageable_operand is not None and launch.kernel.layout.stages_operand:
-            parts.append(staged_argument(launch, m, operands[problem.stageable_operand]))
-        if launch.kernel.config.casters:
-            stored = [data.mT if problem.weight_transposed else data for data, _, _ in call.weights]
-            weights = [(locate_rows(each, held), len(each)) for each in stored if launch.kernel.caster_maps.weights]
-            parts.insert(0, caster_maps(launch.kernel, m, x_rows, operands, weights))
-        if problem.joint_biases:
+        x = self._locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
+        planner: Planner = self
+        before: list[Step] = []
+        if self.after_cast and self.casts_apart(m):
+            cast, x = self._cast_step(call, m, x[0], operands[: self.cast_operands], held)
+            planner, operands, before = self.after_cast, operands[self.cast_operands :], [cast]
+        if self.problem.joint_biases:
             operands += joint_biases(call.weights, held)
-        rest = after_matrices(
-            launch.plan,
-            counters.counters_for(self.device, stream) if workspace else 0,
-            workspace and workspace + launch.slice_offset,
-            b"".join(operands),
+
+        expected = groups.expected_rows * self.problem.experts if groups else 0
+        launch = planner.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
+        products, detours = _locate_products(call, outputs, held)
+        workspace = launch.workspace_bytes and reserve(self.device, launch.workspace_bytes, held)
+        at = steps.Gemm(
+            m,
+            x,
+            self._weights(call, held),
+            products,
+            operands,
+            workspace,
+            workspace and counters.counters_for(self.device, stream),
+            0 if outputs.scale is None else outputs.scale.data_ptr(),
+            _address(groups.sources, held) if groups and groups.sources is not None else 0,
             _expert_rows(call, held) if groups else NO_EXPERTS,
-            _training_step(call, m, x_rows, outputs, held) if any(call.training) else NO_TRAINING,
+            _training_step(call, m, x[0], outputs, held) if any(call.training) else NO_TRAINING,
+            self._stored_weights(call, held) if launch.kernel.caster_maps.weights else (),
         )
-        driver.launch(launch.kernel.handle, launch.grid, stream, one_struct(*parts, rest))
+        steps.run([*before, steps.gemm_step(launch, at)], stream)
         for product, written in detours:
             product.copy_(written)
         return outputs
 
-    def _inputs(
-        self, call: LinearCall, launch: Launch, m: int, x_rows: Rows, workspace: int, held: list[torch.Tensor]
-    ) -> list[bytes]:
-        kernel, groups = launch.kernel, call.groups
-        sources = 0
-        if groups and groups.sources is not None:
-            held.append(groups.sources.contiguous())
-            sources = held[-1].data_ptr()
-        x_scales = None if call.x_scale is None else self._scales(call.x_scale, call.x, held)
-        parts = [tokens_argument(launch, m, x_rows, x_scales, sources, workspace + kernel.weight_workspace.size)]
+    def _cast_step(
+        self, call: LinearCall, m: int, floats: Rows, operands: list[OpOperand], held: list[torch.Tensor]
+    ) -> tuple[Step, Located]:
+        """With where it leaves its FP8."""
+        values = empty_rows(call.x, (*call.x.shape[:-1], self.problem.k), FP8)
+        scales = empty_scales_for(values, call.recipe)
+        held += values, scales
+        rows = locate_rows(values, held)
+        matrix = Matrix(floats[0], rows[0], scales.data_ptr(), floats[1], rows[1], 1, scales.stride(-1), m)
+        listed = (OpOperand * max(1, len(operands)))(*operands)
+        step = steps.small_step(self.device, self.cast_program, driver.Grid((m, 1), self.cast_threads), matrix, listed)
+        return step, (rows, (scales.data_ptr(), 1, scales.stride(-1)))
 
-        weight_workspace = workspace if kernel.weight_workspace.size else 0
+    def _weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[Located]:
         weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
-        for index, (data, scale, _) in enumerate(weights):
-            rows = locate_rows(data.mT if self.problem.weight_transposed else data, held)
-            scales = None if scale is None else self._scales(scale, data, held)
-            parts.append(weight_argument(kernel, index, launch.problem.k, rows, scales, weight_workspace))
-        return parts
+        is_transposed = self.problem.weight_transposed
+        return [self._locate(data.mT if is_transposed else data, scale, data, held) for data, scale, _ in weights]
 
-    def _scales(self, scale: torch.Tensor, data: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int, int]:
+    def _stored_weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[tuple[Rows, int]]:
+        stored = [data.mT if self.problem.weight_transposed else data for data, _, _ in call.weights]
+        return [(locate_rows(each, held), len(each)) for each in stored]
+
+    def _locate(
+        self, stored: torch.Tensor, scale: torch.Tensor | None, data: torch.Tensor, held: list[torch.Tensor]
+    ) -> Located:
+        rows = locate_rows(stored, held)
+        if scale is None:
+            return rows, None
         if self.tokens_along_k:  # those of a transposed copy are flat
-            held.append(scale.contiguous())
-            return held[-1].data_ptr(), 1, scale_block_stride(len(data))
-        return locate_scales(scale, held)
+            return rows, (_address(scale, held), 1, scale_block_stride(len(data)))
+        return rows, locate_scales(scale, held)
+
+
+def _address(tensor: torch.Tensor, held: list[torch.Tensor]) -> int:
+    held.append(tensor.contiguous())
+    return held[-1].data_ptr()
+
+
+def _locate_products(
+    call: LinearCall, outputs: Outputs, held: list[torch.Tensor]
+) -> tuple[list[Rows], list[tuple[torch.Tensor, torch.Tensor]]]:
+    """With those that the kernel cannot write in place, each beside the tensor that it writes instead."""
+    products, detours, has_values = [], [], call.targets or call.has_unwritten_rows
+    for product in outputs.products:
+        products.append(locate_rows(product, held) if has_values else _locate_new_rows(product, held))
+        if products[-1][0] != product.data_ptr():
+            detours.append((product, held[-1]))
+    return products, detours
 
 
 def reserve(device: int, size: int, held: list[torch.Tensor]) -> int:

@@ -17,19 +17,28 @@ from .._base.chain import Chain
 from .._base.contract import Kind
 from .._base.recipe import has_whole_rows, scales_along
 from .._jit.tensor_map import MAP_BYTES, NO_MAP, matrix_map
-from .addressing import locate_rows, matrix_strides
+from .addressing import locate_rows, locate_scales, matrix_strides
 from .arguments import Input, Matrix, OpOperand, Product
 from .config import MATH_WARPS, Source, scale_box
 from .launch import Kernel, Launch
 
 Rows = tuple[int, int]  # an address, and the stride between rows
 Scales = tuple[int, int, int]  # an address, and the strides between rows and between blocks
+Located = tuple[Rows, Scales | None]
 Loads = tuple[int, bool]  # the bytes that TMA brings to a stage, and whether those include the scales
 REMEMBERED = 4096
 # For what a new token count adds to. A small cache reuses memory that the CPU still has at hand, and a miss is cheap.
 RECENT = 512
 PLAIN, SWIZZLED = False, True
 STORE_ROWS = 16  # of one TMA store
+
+
+def locate(data: torch.Tensor, scale: torch.Tensor | None, held: list[torch.Tensor]) -> Located:
+    """Any copy that the kernels need is added to `held`."""
+    if scale is None:
+        return locate_rows(data, held), None
+    scales = (scale.data_ptr(), scale.shape[-1], 1) if scale.is_contiguous() else locate_scales(scale, held)
+    return locate_rows(data, held), scales
 
 
 def _format(kind: Any) -> str:
@@ -111,7 +120,7 @@ def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scal
 
     in_halves = config.multicast == "weights" or problem.gated
     box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
-    dtype = problem.weight_dtype if config.weight_source is Source.IN_STAGE else FP8
+    dtype = problem.weight_format.dtype if config.weight_source is Source.IN_STAGE else FP8
     shape = (max(1, problem.experts) * height, k)
     values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, SWIZZLED if dtype == FP8 else PLAIN)
     scale_map = _scale_map(scales, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP

@@ -30,7 +30,7 @@ def make_plan(
         next_may_start = NextKernel.AT_END
     else:
         next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
-    stage_bytes = config.tile_n * BLOCK * problem.weight_dtype.itemsize
+    stage_bytes = config.tile_n * BLOCK * problem.weight_format.element_bytes
     prefetch_bytes = PREFETCH_BYTES_WITHOUT_CAST if config.token_source is Source.FP8 else PREFETCH_BYTES
     prefetch_blocks = ceil_div(config.ctas_per_sm * prefetch_bytes, stage_bytes)
     group_height = group_rows // tiling.cluster_tokens
@@ -156,7 +156,7 @@ def _rows_of_a_wave(problem: Problem, tiling: Tiling, group_height: int) -> int 
 
 
 def _weight_pass(problem: Problem, tiling: Tiling, group_height: int) -> PassPlan:
-    counters, each = PASS_COUNTERS["weights"], unit_rows(problem, problem.weight_scale_rows)
+    counters, each = PASS_COUNTERS["weights"], unit_rows(problem, problem.weight_format.scale_rows)
     # The pass numbers the rows of several weights one after another, each padded to whole blocks.
     rows = sum(round_up(height, BLOCK) for height in problem.joint_heights) or problem.n
     if problem.experts:

@@ -11,6 +11,7 @@ from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.call import Gradient, LinearCall
 from .._base.chain import Chain
 from .._base.contract import Kind, Op
+from .._base.operand_format import Format
 from .._base.recipe import DEFAULT, Recipe, has_plain_blocks, scales_along, weight_scale_rows
 from ..epilogues import bias
 
@@ -40,7 +41,7 @@ class Problem:
     n: int  # of all weights together
     k: int
     x_dtype: torch.dtype = torch.bfloat16
-    weight_dtype: torch.dtype = FP8
+    weight_dtype: torch.dtype = FP8  # read it as `weight_format`
     out_dtype: torch.dtype = torch.bfloat16
     ops: tuple[TypedOp, ...] = ()  # prologues first
     accumulates: bool = False
@@ -178,8 +179,8 @@ class Problem:
         return scales_along(self.recipe, self.k)
 
     @cached_property
-    def weight_scale_rows(self) -> int:
-        return 1 if self.weight_scales_by_tma else weight_scale_rows(self.recipe)
+    def weight_format(self) -> Format:
+        return Format(self.weight_dtype, 1 if self.weight_scales_by_tma else weight_scale_rows(self.recipe))
 
     @cached_property
     def gated(self) -> bool:

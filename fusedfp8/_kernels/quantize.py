@@ -7,12 +7,13 @@ import torch
 
 from .._base.blocks import BLOCK, FP8, ceil_div
 from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
-from .._jit.driver import Grid, launch_once
+from .._jit.driver import Grid
 from .._jit.render import Program
 from .addressing import addressable, empty_rows, row_stride
 from .arguments import Matrix
 from .config import STRIP_ROWS
 from .source import quantize_source, weight_copies_source
+from .steps import launch_once
 
 WARPS = 4
 

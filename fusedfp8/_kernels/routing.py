@@ -5,9 +5,10 @@ from torch import Tensor
 
 from .._base.blocks import BLOCK, FP8, ceil_div, scale_block_stride
 from .._base.recipe import Recipe, empty_scales_for, has_plain_blocks
-from .._jit.driver import Grid, launch_once
+from .._jit.driver import Grid
 from . import arguments
 from .source import combine_source, swiglu_gradient_source
+from .steps import launch_once
 
 SORT_THREADS, COMBINE_THREADS, GRADIENT_WARPS = 1024, 128, 4
 PLACE_THREADS, BLOCK_LANES = 128, 8

@@ -8,6 +8,7 @@ import torch
 
 from .._base.blocks import BLOCK, FP8
 from .._base.contract import Op
+from .._base.operand_format import Format
 from .._base.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
 from .arguments import Counters, gemm_arguments
@@ -20,10 +21,9 @@ CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP3
 class Operand(NamedTuple):
     """See `cast/operand.j2`."""
 
-    dtype: torch.dtype
+    format: Format
     source: Source
     k: int  # 0 if it is known only at run time
-    scale_rows: int
     prologue: str = "NoOps"
     rows_per_scale: int = 1
     tile_rows: int = 0
@@ -37,12 +37,12 @@ class Operand(NamedTuple):
 
     @property
     def stored_type(self) -> str:
-        return CUDA_TYPES[self.dtype]
+        return CUDA_TYPES[self.format.dtype]
 
     @property
     def float_type(self) -> str:
         # Code for a cast that never runs must still compile.
-        return CUDA_TYPES[torch.bfloat16 if self.dtype == FP8 else self.dtype]
+        return CUDA_TYPES[torch.bfloat16 if self.format.is_cast else self.format.dtype]
 
 
 class OpOperand(NamedTuple):
@@ -105,10 +105,9 @@ def gemm_source(problem: Problem, config: Config) -> Program:
     layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
     read_again = whole_rows or problem.may_copy_transposed
     tokens = Operand(
-        problem.x_dtype,
+        Format(problem.x_dtype),
         config.token_source,
         problem.k,
-        scale_rows=1,
         prologue="TokenOps",
         tile_rows=config.tile_m,
         multicast=config.multicast == "tokens",
@@ -120,10 +119,9 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         both_ways=config.casters,
     )
     weights = Operand(
-        problem.weight_dtype,
+        problem.weight_format,
         config.weight_source,
         problem.k,
-        scale_rows=problem.weight_scale_rows,
         rows_per_scale=layout.weight_rows_per_scale,
         tile_rows=config.tile_n,
         multicast=config.multicast == "weights",
@@ -152,7 +150,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
 
 @functools.lru_cache(1024)
 def cast_apart_source(problem: Problem, threads: int) -> Program:
-    tokens = Operand(problem.x_dtype, Source.SHARED_PASS, problem.k, 1, "TokenOps")
+    tokens = Operand(Format(problem.x_dtype), Source.SHARED_PASS, problem.k, "TokenOps")
     values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe, "threads": threads}
     return render("cast_apart.cu.j2", f"fusedfp8_cast_apart_k{problem.k}", **values)
 
@@ -161,7 +159,7 @@ def cast_apart_source(problem: Problem, threads: int) -> Program:
 def quantize_source(
     dtype: torch.dtype, width: int, scale_rows: int, recipe: Recipe = DEFAULT, *, beside_sort: bool = False
 ) -> Program:
-    operand = Operand(dtype, Source.SHARED_PASS, width, scale_rows)
+    operand = Operand(Format(dtype, scale_rows), Source.SHARED_PASS, width)
     name = f"fusedfp8_quantize_{scale_rows}_rows_k{width}"
     return render("quantize.cu.j2", name, operand=operand, recipe=recipe, beside_sort=beside_sort)
 
@@ -169,7 +167,7 @@ def quantize_source(
 @functools.lru_cache(1024)
 def cast_columns_source(problem: Problem) -> Program:
     """Of the problem, only the tokens count."""
-    tokens = Operand(problem.x_dtype, Source.SHARED_PASS, problem.k, 1, "TokenOps")
+    tokens = Operand(Format(problem.x_dtype), Source.SHARED_PASS, problem.k, "TokenOps")
     values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe}
     return render("cast_columns.cu.j2", f"fusedfp8_cast_columns_k{problem.k}", **values)
 
@@ -177,7 +175,7 @@ def cast_columns_source(problem: Problem) -> Program:
 @functools.lru_cache(1024)
 def weight_copies_source(dtype: torch.dtype, n: int, k: int, recipe: Recipe | None) -> Program:
     """Without a recipe, the kernel makes only the checksums."""
-    operand = Operand(dtype, Source.SHARED_PASS, n, BLOCK, prologue="void", transposed=True, rows=k)
+    operand = Operand(Format(dtype, BLOCK), Source.SHARED_PASS, n, prologue="void", transposed=True, rows=k)
     name = f"fusedfp8_{'weight_copies' if recipe else 'checksums'}_n{n}_k{k}"
     return render("weight_copies.cu.j2", name, operand=operand, recipe=recipe or DEFAULT, casts=recipe is not None)
 
@@ -189,7 +187,7 @@ def sort_source(experts: int) -> Program:
 
 @functools.lru_cache(1024)
 def place_source(dtype: torch.dtype, width: int, recipe: Recipe) -> Program:
-    operand = Operand(dtype, Source.SHARED_PASS, width, 1)
+    operand = Operand(Format(dtype), Source.SHARED_PASS, width)
     return render("place.cu.j2", f"fusedfp8_place_k{width}", operand=operand, recipe=recipe)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from .._jit import driver
 from .launch import Launch
 from .operands import product_argument, tokens_argument
+from .steps import Parameters
 
 MOST_ADDRESSES, MOST_SHAPES = 2048, 64
 SteadyGemm = Callable[[int, int], None]  # takes the addresses of the tokens and of the product
@@ -26,19 +27,17 @@ class _ByAddress(dict[int, bytes]):
 
 
 @functools.lru_cache(MOST_SHAPES)
-def _shared_parts(
-    device: int, launch: Launch, m: int, k: int, n: int
-) -> tuple[_ByAddress, _ByAddress, Callable[[bytes], None]]:
+def _shared_parts(device: int, launch: Launch, m: int) -> tuple[_ByAddress, _ByAddress, Callable[[bytes], None]]:
     def tokens(address: int) -> bytes:
-        return tokens_argument.__wrapped__(launch, m, (address, k), None, 0, 0)
+        return tokens_argument.__wrapped__(launch, m, (address, launch.problem.k), None, 0, 0)
 
     def product(address: int) -> bytes:
-        return product_argument.__wrapped__(launch, m, 0, (address, n), 0)
+        return product_argument.__wrapped__(launch, m, 0, (address, launch.problem.n), 0)
 
     return _ByAddress(tokens), _ByAddress(product), driver.prepare(launch.kernel.handle, launch.grid, device)
 
 
-def steady_gemm(device: int, launch: Launch, m: int, k: int, n: int, weights: bytes, rest: bytes) -> SteadyGemm:
-    """For contiguous floats, and a launch that needs no workspace. `rest` follows the matrices in its struct."""
-    tokens, products, start = _shared_parts(device, launch, m, k, n)
+def steady_gemm(device: int, launch: Launch, m: int, packed: Parameters) -> SteadyGemm:
+    """The GEMM that was `packed`, for other contiguous floats. It must need no workspace."""
+    (tokens, products, start), weights, rest = _shared_parts(device, launch, m), packed.weights, packed.rest
     return lambda x_address, out_address: start(b"".join((tokens[x_address], weights, products[out_address], rest)))

@@ -40,7 +40,7 @@ class _WithoutKernels(Recorder):
             return [each.zero_() for each in empty_transposed_copy(columns.x, len(columns.x), columns.width)]
         if op not in library.GEMMS:
             return op(*args, **(kwargs or {}))
-        call = library.GEMMS[op](*args)
+        call = schemas.gemm_call(*args)
         outputs = self._record(call)
         if call.targets:
             return call.x.new_zeros(0) if outputs.bias_gradient is None else outputs.bias_gradient.zero_()

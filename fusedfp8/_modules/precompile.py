@@ -103,7 +103,7 @@ def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
         return
     # The casts that make an FP8 operand: `freeze` and `quantize`.
     floats, recipe = torch.bfloat16 if dtype == FP8 else dtype, problem.recipe
-    of_weight = floats if problem.weight_dtype == FP8 else problem.weight_dtype
+    of_weight = floats if problem.weight_format.is_cast else problem.weight_format.dtype
     yield quantize_source(of_weight, problem.k, weight_scale_rows(recipe), recipe)
     if dtype == FP8:
         yield quantize_source(floats, problem.k, 1, recipe)

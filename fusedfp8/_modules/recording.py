@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
             args = schemas.moe_arguments(schemas.moe_call(*args)._replace(out_dtype=self.experts_dtype))
         result = op(*args, **(kwargs or {}))
         if op in library.GEMMS:
-            self._record(library.GEMMS[op](*args))
+            self._record(schemas.gemm_call(*args))
         elif is_layer:
             layer = Layer.of(schemas.moe_call(*args), op is expert_ops.moe_keeping)
             self.problems += *layer[:2], *layer.for_few_tokens(), *layer.for_placed_tokens()

@@ -2,15 +2,17 @@
 
 import copy
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.blocks import FLOAT_DTYPES, FP8
-from .._base.recipe import key_of
+from .._base.call import Weight
+from .._base.recipe import Recipe
 from .._base.stored_values import are_unscaled, check_scaled, unguarded
+from .._torch import library, schemas
 from .._torch.functional import linear_of_parts
 from .layout import Layout, Parts, overwrite
 from .masters import Masters
@@ -271,21 +273,20 @@ def _plainly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _multiply(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """One of our own ops, which takes the stored values where it can."""
-    given = dict(zip((each.name for each in op._schema.arguments), args))
-    if any(isinstance(each, TransparentWeight) for each in tree_leaves(given.get("into"))):
-        raise TypeError("out and accumulate_into cannot be frozen weights: call unfreeze() on their module first")
-    if _fits(given.get("weight"), given.get("recipe")):
-        given["weight"], given["weight_scale"] = given["weight"].parts()
-    args, kwargs = tree_map_only(TransparentWeight, lambda each: each.rounded(), (tuple(given.values()), kwargs))
+    """One of our own ops. A GEMM takes the stored values where it can."""
+    if op in library.GEMMS:
+        call = schemas.gemm_call(*args)
+        if any(isinstance(each, TransparentWeight) for each in call.targets):
+            raise TypeError("out and accumulate_into cannot be frozen weights: call unfreeze() on their module first")
+        if all(_fits(each.data, call.recipe) for each in call.weights):
+            weights = [Weight(*cast(TransparentWeight, data).parts(), bias) for data, _, bias in call.weights]
+            args = *schemas.gemm_arguments(call._replace(weights=weights)), *([call.targets] if call.targets else [])
+    args, kwargs = tree_map_only(TransparentWeight, lambda each: each.rounded(), (args, kwargs))
     return op(*args, **kwargs)
 
 
-def _fits(weight: Tensor | None, recipe_key: str | None) -> bool:
-    """Whether a product with this recipe can take the stored values."""
-    if type(weight) is not TransparentWeight:
-        return False
-    return weight.fp8_layout.is_plain and key_of(weight.fp8_layout.recipe) == recipe_key
+def _fits(weight: Tensor, recipe: Recipe) -> bool:
+    return type(weight) is TransparentWeight and weight.fp8_layout.is_plain and weight.fp8_layout.recipe == recipe
 
 
 def _view(func: Any, weight: TransparentWeight, *args: Any, **kwargs: Any) -> Any:

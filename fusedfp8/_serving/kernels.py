@@ -15,7 +15,7 @@ from .._kernels.problem import Problem
 from .._kernels.source import quantize_source
 from .._modules.precompile import recorded_kernels
 from .._modules.recording import Recorder
-from .._torch import library
+from .._torch import schemas
 from .._torch.experts import moe
 from .._torch.functional import linear_in_model, quantize
 from .dense import Dense
@@ -75,7 +75,7 @@ def compile_experts_ahead(experts: Experts) -> None:
 
 def compile_call_ahead(op: Any, arguments: Sequence[Any]) -> None:
     """For a GEMM in a graph, with fake arguments."""
-    problem = Problem.of(library.GEMMS[op](*arguments))
+    problem = Problem.of(schemas.gemm_call(*arguments))
     floats = next(each for each in (problem.x_dtype, problem.out_dtype, torch.bfloat16) if each != FP8)
     compile_ahead((op, problem), lambda: kernels_of(lambda: op(*arguments), floats))
 

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from .._jit.cache import cubin_for_launch
 from .._jit.render import Program
-from .._kernels import launcher
+from .._kernels import planner
 from .._kernels.cast_apart import can_cast_apart, cast_program
 from .._kernels.choice import menu
 from .._kernels.problem import Problem
@@ -60,7 +60,7 @@ def start(device_type: str) -> None:
     global _queue
     if _queue is None and device_type == "cuda":
         _queue = Queue()
-        launcher.before_first_call.append(_queue.wait_for)
+        planner.before_first_call.append(_queue.wait_for)
 
 
 def compile_ahead(key: Hashable, list_programs: Callable[[], Iterable[Program]]) -> None:

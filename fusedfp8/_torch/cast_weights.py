@@ -1,12 +1,12 @@
 """Weights that are cast ahead of their GEMMs. Those read the FP8, and the gradient goes to the float master."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.call import LinearCall, Weight
+from .._base.call import Backprop, LinearCall, Weight
 from .._base.recipe import key_of
 
 aten = torch.ops.aten
@@ -67,26 +67,17 @@ class GatheredWeight(Tensor):
         )
 
 
-class Masters(NamedTuple):
-    """What the backward pass needs beside a call whose weights were replaced by their casts."""
-
-    floats: Sequence[Tensor] = ()  # one for each weight
-    transposed: Tensor | None = None  # a lone weight's copy
-
-
-NO_MASTERS = Masters()
-
-
-def with_cast_weights(call: LinearCall) -> tuple[LinearCall, Masters]:
-    """The call is unchanged unless every weight has a cast."""
+def with_cast_weights(call: LinearCall, backprop: Backprop) -> tuple[LinearCall, Backprop]:
+    """Both are unchanged unless every weight has a cast."""
     weights, transposed = [], None
     for data, _, bias in call.weights:
         cast = _cast_of(data, key_of(call.recipe))
         if cast is None:
-            return call, NO_MASTERS
+            return call, backprop
         weights.append(Weight(cast.values, cast.scale, bias))
         transposed = cast.transposed if len(call.weights) == 1 else None
-    return call._replace(weights=weights), Masters([each.data for each in call.weights], transposed)
+    masters = [each.data for each in call.weights]
+    return call._replace(weights=weights), backprop._replace(masters=masters, transposed_master=transposed)
 
 
 def _cast_of(weight: Tensor, recipe_key: str) -> CastWeight | None:

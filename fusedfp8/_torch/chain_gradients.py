@@ -17,7 +17,8 @@ def dtype_between_ops(x: Tensor) -> torch.dtype:
 
 def apply_chain(chain: Chain, x: Tensor) -> Tensor:
     """In FP32, with its row factor applied."""
-    values, factor = apply_steps(chain.steps(), x.float())
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        values, factor = apply_steps(chain.steps(), x.float())
     return values if factor is None else values * factor
 
 
@@ -35,5 +36,6 @@ def differentiate(
         y = function(*leaves)
     if not y.requires_grad:
         return [None] * len(needs)
-    found = iter(torch.autograd.grad(y, wanted, dy.reshape(y.shape).to(y.dtype), allow_unused=True))
+    with torch.autocast("cuda" if y.is_cuda else "cpu", enabled=False):
+        found = iter(torch.autograd.grad(y, wanted, dy.reshape(y.shape).to(y.dtype), allow_unused=True))
     return [next(found) if need else None for need in needs]

@@ -15,8 +15,8 @@ from .._base.recipe import Recipe
 from .._kernels import columns, expert_gradient
 from .._kernels import quantize as kernel_cast
 from .._kernels.addressing import may_overlap, share_elements
-from .._kernels.cast_apart import launcher_for
 from .._kernels.expert_layer import ExpertLayer
+from .._kernels.launcher import Launcher
 from .._reference import cast as reference_cast
 from .._reference import experts as reference_experts
 from .._reference import linear as reference_linear
@@ -50,7 +50,7 @@ def launcher_of(call: LinearCall) -> Callable[[LinearCall], Outputs]:
         check_linear(call)
         if not (call.x.numel() and call.weight.numel() and is_hopper(call.x.device)):
             return reference_linear.linear
-        launcher = _launchers[signature] = launcher_for(call)
+        launcher = _launchers[signature] = Launcher(call)
     return launcher
 
 

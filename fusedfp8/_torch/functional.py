@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 
 from .._base.blocks import FP8
-from .._base.call import INFERENCE, Groups, LinearCall, Weight
-from .._base.chain import NO_OPS, Chain, flatten
+from .._base.call import INFERENCE, Backprop, Groups, LinearCall, Weight
+from .._base.chain import BIAS_ALONE, NO_OPS, Chain, flatten
 from .._base.contract import BoundOp
 from .._base.fp8_tensor import FP8Tensor
 from .._base.recipe import DEFAULT, Recipe, check_recipe, key_of
 from .._base.regions import current_region
 from ..epilogues import bias as add_bias
 from . import autograd, library, shortcut
-from .cast_weights import NO_MASTERS, with_cast_weights
+from .cast_weights import with_cast_weights
 from .checks import check_gradient_buffer, target_name
 
 Ops = BoundOp | Sequence[BoundOp]
@@ -178,7 +178,7 @@ def chain_of(bias: torch.Tensor | None, prologue: Ops, epilogue: Ops) -> Chain:
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias must be a tensor, not {type(bias).__name__}")
     if prologue == () and epilogue == ():
-        return NO_OPS if bias is None else Chain(autograd.BIAS_ALONE, [bias], [])
+        return NO_OPS if bias is None else Chain(BIAS_ALONE, [bias], [])
     first = [] if bias is None else [BoundOp(add_bias, [bias])]
     return flatten(as_list("prologue", prologue), [*first, *as_list("epilogue", epilogue)])
 
@@ -229,13 +229,15 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
         return [_on_shards(call, weight_grad_into)]
 
     anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor_for_use()
-    call, masters = with_cast_weights(call) if call.weight_scale is None else (call, NO_MASTERS)
-    if not needs_gradient([*call.inputs(), anchor, *call.targets, *masters.floats]):
+    backprop = Backprop(anchor, weight_grad_into, recompute, (), None)
+    if call.weight_scale is None:
+        call, backprop = with_cast_weights(call, backprop)
+    if not needs_gradient([*call.inputs(), anchor, *call.targets, *backprop.masters]):
         outputs, out_anchor = library.linear(call), None
     elif call.targets:
         raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
-        outputs, out_anchor = autograd.linear(call, anchor, weight_grad_into, recompute, masters)
+        outputs, out_anchor = autograd.linear(call, backprop)
     if outputs.scale is None:
         return outputs.products
     out = FP8Tensor(outputs.products[0], outputs.scale, call.recipe)
@@ -248,7 +250,7 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
 def _on_shards(call: LinearCall, weight_grad_into: torch.Tensor | None) -> torch.Tensor:
     from . import sharded  # DTensor takes a while to import
 
-    if not autograd.is_plain(call) or call.targets or call.groups is not None or weight_grad_into is not None:
+    if not call.is_plain or call.targets or call.groups is not None or weight_grad_into is not None:
         raise ValueError("with DTensors, only x, weight, bias, recipe and a float out_dtype are supported")
 
     def run(x: torch.Tensor, w: torch.Tensor, scale: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:

@@ -77,28 +77,10 @@ def _define_through(schema: str, adapt: Callable[..., Any], run: Callable[..., A
     return define(schema, functools.partial(adapt, run), functools.partial(adapt, fake))
 
 
-def _into(run: Callable[[LinearCall], Outputs], read: Callable[..., LinearCall], *arguments: Any) -> Tensor:
+def _into(run: Callable[[LinearCall], Outputs], *arguments: Any) -> Tensor:
     """An op that changes a tensor cannot return it, nor a list. So this is the bias gradient, or empty."""
-    outputs = run(read(*arguments))
+    outputs = run(schemas.gemm_call(*arguments))
     return outputs.products[0].new_empty(0) if outputs.bias_gradient is None else outputs.bias_gradient
-
-
-def _define_linear(schema: schemas.Schema) -> Any:
-    return _define_through(
-        f"{schema.name}({schema.parameters}) -> Tensor[]",
-        lambda run, *arguments: run(schema.read(*arguments)).flatten(),
-        dispatch.linear,
-        _fake_linear,
-    )
-
-
-def _define_linear_into(schema: schemas.Schema) -> Any:
-    return _define_through(
-        f"{schema.name}({schema.parameters}) -> Tensor",
-        lambda run, *arguments: _into(run, schema.read, *arguments),
-        dispatch.linear_into,
-        _fake_linear,
-    )
 
 
 def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -106,19 +88,19 @@ def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -
     return _define_through(schema, lambda cast, x, recipe: cast(x, recipe_of(recipe)), run, fake)
 
 
-_linear, _joint_linear = _define_linear(schemas.LINEAR), _define_linear(schemas.JOINT_LINEAR)
-_linear_into = _define_linear_into(schemas.LINEAR_INTO)
-_joint_linear_into = _define_linear_into(schemas.JOINT_LINEAR_INTO)
+gemm = _define_through(
+    f"gemm({schemas.GEMM}) -> Tensor[]",
+    lambda run, *arguments: run(schemas.gemm_call(*arguments)).flatten(),
+    dispatch.linear,
+    _fake_linear,
+)
+gemm_into = _define_through(
+    f"gemm_into({schemas.GEMM}, Tensor(a!)[] targets) -> Tensor", _into, dispatch.linear_into, _fake_linear
+)
+GEMMS = gemm, gemm_into
 _moe = _define_through(
     f"moe({schemas.MOE}) -> Tensor", lambda run, *arguments: run(schemas.moe_call(*arguments)), dispatch.moe, _fake_moe
 )
-# Each GEMM op, and what makes its call from its arguments.
-GEMMS: dict[Any, Callable[..., LinearCall]] = {
-    _linear: schemas.LINEAR.read,
-    _linear_into: schemas.LINEAR_INTO.read,
-    _joint_linear: schemas.JOINT_LINEAR.read,
-    _joint_linear_into: schemas.JOINT_LINEAR_INTO.read,
-}
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
 cast_columns = _define_through(
@@ -127,25 +109,15 @@ cast_columns = _define_through(
     dispatch.cast_columns,
     lambda call: empty_transposed_copy(call.x, call.x.shape[0], call.width),
 )
-# Graphs that version 0.1 traced may hold this one.
-define_composite(
-    "quantize_columns(Tensor x, str recipe) -> (Tensor, Tensor)",
-    lambda x, recipe: cast_columns(x, None, "", [], [], recipe),
-)
 
 
 def linear(call: LinearCall) -> Outputs:
-    is_joint = len(call.weights) > 1
     if call.targets:
-        if is_joint:
-            _joint_linear_into(*schemas.JOINT_LINEAR_INTO.write(call))
-            return Outputs(call.targets)
-        extra = _linear_into(*schemas.LINEAR_INTO.write(call))
-        return DeclaredOutputs.of(call).unflatten([*call.targets, extra])
+        bias_gradient = gemm_into(*schemas.gemm_arguments(call), list(call.targets))
+        return DeclaredOutputs.of(call).unflatten([*call.targets, bias_gradient])
     if call.x.is_cuda and nothing_is_watching(call.inputs()):
         return dispatch.linear(call)
-    tensors = _joint_linear(*schemas.JOINT_LINEAR.write(call)) if is_joint else _linear(*schemas.LINEAR.write(call))
-    return DeclaredOutputs.of(call).unflatten(tensors)
+    return DeclaredOutputs.of(call).unflatten(gemm(*schemas.gemm_arguments(call)))
 
 
 def moe(call: MoECall) -> Tensor:

@@ -20,11 +20,11 @@ from .._reference.experts import of_choices, weights_of_rows
 from .._reference.linear import apply_steps
 from ..epilogues import swiglu
 from . import expert_ops, library, schemas
-from .gradients import save, saved
-from .grouped_gradients import SortedRows, gradient_of_columns, input_gradient
-from .op_gradients import savable_scale
+from .gradients import input_gradient
 from .other_recipes import recipe_of_gradients
 from .refusal import refuse_second_derivatives
+from .saved import savable_scale, save, saved
+from .sorted_rows import SortedRows, gradient_of_columns
 
 SWIGLU_ALONE = flatten((), [swiglu()]).text
 BETWEEN = torch.bfloat16  # FP16 has too little range for gradients
@@ -91,7 +91,8 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
     if wants_x:
         in_place = Groups(kept.offsets, tail_is_read=False)
         d_sums, d_sums_scale = cast or (d_sums, None)
-        rows = input_gradient(d_sums, d_sums_scale, Weight(gate_up, gate_up_scale), in_place, BETWEEN, recipe)
+        stack = [Weight(gate_up, gate_up_scale)]
+        rows, _ = input_gradient(d_sums, stack, BETWEEN, recipe, dy_scale=d_sums_scale, groups=in_place)
         dx = expert_ops.combine(rows, kept.positions, rows.new_ones(kept.positions.shape)).view(x_shape)
 
     if down_bias is not None and wants_weights:
@@ -107,9 +108,11 @@ def _gradients(ctx: Any, dy: Tensor) -> list[Tensor | None]:
 def _through_down(dy: Tensor, down: Weight, kept: Kept, recipe: Recipe) -> Tensor:
     groups = Groups(kept.offsets, tail_is_read=False)
     if has_whole_rows(recipe):  # each expert's channels scale dy before its cast, so a token's choices cannot share one
-        return input_gradient(_sorted(dy, kept), None, down, groups, BETWEEN, recipe)
+        return input_gradient(_sorted(dy, kept), [down], BETWEEN, recipe, groups=groups)[0]
     values, scale = library.quantize(dy, key_of(recipe_of_gradients(recipe)))
-    return input_gradient(values, scale, down, groups._replace(sources=kept.sources), BETWEEN, recipe)
+    return input_gradient(
+        values, [down], BETWEEN, recipe, dy_scale=scale, groups=groups._replace(sources=kept.sources)
+    )[0]
 
 
 def _sorted(dy: Tensor, kept: Kept) -> Tensor:

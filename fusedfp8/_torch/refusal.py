@@ -67,7 +67,7 @@ def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return run()
     what, tensors = "a graph that was traced without gradients", _tensors(arguments)
-    if op in (torch.ops.fusedfp8.linear.default, torch.ops.fusedfp8.joint_linear.default, expert_ops.moe_keeping):
+    if op in (library.gemm, expert_ops.moe_keeping):
         return list(WithoutBackward.apply(what, run, *tensors))
     if op is torch.ops.fusedfp8.moe.default:
         return WithoutBackward.apply(what, lambda: [run()], *tensors)[0]

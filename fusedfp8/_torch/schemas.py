@@ -1,134 +1,138 @@
 """A torch op takes no object, so a call is flattened on its way in and put together again inside.
 
-Exported programs hold these schemas. A parameter can be added only at the end, and with a default.
+A GEMM's tensors are one list, with a word in `roles` for each, and its settings are words in `options`. So a new
+feature adds a word, and no schema changes. Exported programs hold these words: each must keep its meaning.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._base.call import ColumnsCall, Gradient, Groups, LinearCall, Training, Weight
+from .._base.call import Backprop, ColumnsCall, Gradient, Groups, LinearCall, Training, Weight
 from .._base.chain import Chain
 from .._base.moe_call import MoECall
-from .._base.recipe import key_of, recipe_of
-
-
-class Schema(NamedTuple):
-    name: str
-    parameters: str
-    write: Callable[[LinearCall], tuple[Any, ...]]
-    read: Callable[..., LinearCall]
-
+from .._base.recipe import Recipe, key_of, recipe_of
 
 CHAIN = "str chain, Tensor[] tensors, float[] numbers"
-
-# ---- One weight. Its inputs come first, then what says where the product goes, then the options.
-
-INPUTS = (
-    f"Tensor x, Tensor? x_scale, Tensor weight, Tensor? weight_scale, {CHAIN}, "
-    "Tensor? bounds, bool masked, SymInt expected_rows, str recipe, "
-    "str gradient, bool keeps_columns, ScalarType? bias_dtype"
+GEMM = (
+    "Tensor[] tensors, str roles, str chain, float[] numbers, ScalarType out_dtype, str options, SymInt expected_rows"
 )
-OPTIONS = "Tensor? sources=None, bool tail_is_read=True, bool may_cast_apart=False, bool keeps_sums=False"
-INPUT_COUNT, OPTION_COUNT = INPUTS.count(",") + 1, OPTIONS.count(",") + 1
+
+ROLES = {"x", "x_scale", "weight", "scale", "bias", "operand", "bounds", "sources"}
+ROLES |= {"anchor", "weight_grad_into", "master", "transposed_master"}
+FLAGS = {"accumulates", "masked", "tail_is_unread", "may_cast_apart", "copies_transposed", "keeps_sums", "recompute"}
+DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+ABSENT = -1
 
 
-def inputs_of(call: LinearCall) -> tuple[Any, ...]:
+def gemm_arguments(call: LinearCall, backprop: Backprop | None = None) -> tuple[Any, ...]:
+    """Without the call's targets. Dynamo traces this, and the graph passes give it nodes for tensors."""
     groups, training = call.groups, call.training
-    grouping = (None, False, 0) if groups is None else (groups.bounds, groups.masked, groups.expected_rows)
-    step = training.gradient.value, training.copies_transposed, training.bias_dtype
-    return call.x, call.x_scale, call.weight, call.weight_scale, *call.chain, *grouping, key_of(call.recipe), *step
+    named: list[tuple[str, Tensor | None]] = [("x", call.x), ("x_scale", call.x_scale)]
+    for data, scale, bias in call.weights:
+        named += [("weight", data), ("scale", scale), ("bias", bias)]
+    named += [("operand", each) for each in call.chain.tensors]
+    flags = [("accumulates", call.accumulates), ("may_cast_apart", call.may_cast_apart)]
+    flags += [("copies_transposed", training.copies_transposed), ("keeps_sums", training.keeps_sums)]
+    if groups is not None:
+        named += [("bounds", groups.bounds), ("sources", groups.sources)]
+        flags += [("masked", groups.masked), ("tail_is_unread", not groups.tail_is_read)]
+    if backprop is not None:
+        named += [("anchor", backprop.anchor), ("weight_grad_into", backprop.weight_grad_into)]
+        named += [*[("master", each) for each in backprop.masters], ("transposed_master", backprop.transposed_master)]
+        flags += [("recompute", backprop.recompute)]
+
+    options = ["recipe=" + key_of(call.recipe), *[flag for flag, is_set in flags if is_set]]
+    if training.gradient.value:
+        options.append("gradient=" + training.gradient.value)
+    if training.bias_dtype is not None:
+        options.append("bias_dtype=" + DTYPES[training.bias_dtype])
+    tensors = [tensor for _, tensor in named if tensor is not None]
+    roles = " ".join([role for role, tensor in named if tensor is not None])
+    rest = call.out_dtype, ";".join(options), 0 if groups is None else groups.expected_rows
+    return tensors, roles, call.chain.text, call.chain.numbers, *rest
 
 
-def options_of(call: LinearCall) -> tuple[Any, ...]:
-    grouping = (None, True) if call.groups is None else (call.groups.sources, call.groups.tail_is_read)
-    return *grouping, call.may_cast_apart, call.training.keeps_sums
+class _Form(NamedTuple):
+    """What the words say. A compiled model reads them at every call."""
+
+    places: dict[str, list[int]]  # of each role's tensors
+    weights: list[list[int]]  # the places of each one's data, scale and bias
+    flags: set[str]
+    recipe: Recipe
+    training: Training
+
+    def one(self, role: str, tensors: Sequence[Any]) -> Any:
+        return tensors[self.places[role][0]] if self.places[role] else None
+
+    def every(self, role: str, tensors: Sequence[Any]) -> list[Any]:
+        return [tensors[place] for place in self.places[role]]
 
 
-def call_of(
-    inputs: Sequence[Any],
-    out_dtype: Any,
-    sources: Tensor | None = None,
-    tail_is_read: bool = True,
-    may_cast_apart: bool = False,
-    keeps_sums: bool = False,
+@functools.cache
+def _form(roles: str, options: str) -> _Form:
+    settings = {name: value for name, _, value in (word.partition("=") for word in options.split(";"))}
+    if unknown := (set(roles.split()) - ROLES) | (settings.keys() - FLAGS - {"recipe", "gradient", "bias_dtype"}):
+        raise ValueError(f"this fusedfp8 does not know the GEMM's {min(unknown)!r}: a later one may have exported it")
+    places: dict[str, list[int]] = {role: [] for role in ROLES}
+    weights: list[list[int]] = []
+    for place, role in enumerate(roles.split()):
+        places[role].append(place)
+        if role == "weight":
+            weights.append([place, ABSENT, ABSENT])
+        elif role in ("scale", "bias"):
+            weights[-1][Weight._fields.index(role)] = place
+    bias_dtype = next((dtype for dtype, name in DTYPES.items() if name == settings.get("bias_dtype")), None)
+    gradient, flags = Gradient(settings.get("gradient", "")), settings.keys() & FLAGS
+    training = Training(gradient, "copies_transposed" in flags, bias_dtype, "keeps_sums" in flags)
+    return _Form(places, weights, flags, recipe_of(settings["recipe"]), training)
+
+
+def gemm_call(
+    tensors: Sequence[Any],
+    roles: str,
+    chain: str,
+    numbers: list[float],
+    out_dtype: torch.dtype,
+    options: str,
+    expected_rows: int,
+    targets: Sequence[Any] = (),
 ) -> LinearCall:
-    x, x_scale, weight, weight_scale, text, tensors, numbers, bounds, masked, expected_rows, recipe, *step = inputs
+    form, or_none = _form(roles, options), [*tensors, None]
+    groups = None
+    if (bounds := form.one("bounds", tensors)) is not None:
+        sources, tail_is_read = form.one("sources", tensors), "tail_is_unread" not in form.flags
+        groups = Groups(bounds, "masked" in form.flags, expected_rows, sources, tail_is_read)
     return LinearCall(
-        x,
-        x_scale,
-        [Weight(weight, weight_scale)],
-        Chain(text, tensors, numbers),
+        tensors[0],
+        form.one("x_scale", tensors),
+        [Weight(tensors[data], or_none[scale], or_none[bias]) for data, scale, bias in form.weights],
+        Chain(chain, form.every("operand", tensors), numbers),
         out_dtype,
-        recipe_of(recipe),
-        groups=None if bounds is None else Groups(bounds, masked, expected_rows, sources, tail_is_read),
-        training=Training(Gradient(step[0]), step[1], step[2], keeps_sums),
-        may_cast_apart=may_cast_apart,
+        form.recipe,
+        targets,
+        "accumulates" in form.flags,
+        groups,
+        form.training,
+        "may_cast_apart" in form.flags,
     )
 
 
-def _read_linear_into(*arguments: Any) -> LinearCall:
-    target, adds, *options = arguments[INPUT_COUNT:]
-    return call_of(arguments[:INPUT_COUNT], target.dtype, *options)._replace(targets=[target], accumulates=adds)
+def gemm_backprop(
+    tensors: Sequence[Tensor], roles: str, chain: str, numbers: Any, out_dtype: Any, options: str, expected_rows: int
+) -> Backprop:
+    form = _form(roles, options)
+    return Backprop(
+        form.one("anchor", tensors),
+        form.one("weight_grad_into", tensors),
+        "recompute" in form.flags,
+        form.every("master", tensors),
+        form.one("transposed_master", tensors),
+    )
 
-
-LINEAR = Schema(
-    "linear",
-    f"{INPUTS}, ScalarType out_dtype, {OPTIONS}",
-    lambda call: (*inputs_of(call), call.out_dtype, *options_of(call)),
-    lambda *arguments: call_of(arguments[:INPUT_COUNT], *arguments[INPUT_COUNT:]),
-)
-LINEAR_INTO = Schema(
-    "linear_into",
-    f"{INPUTS}, Tensor(a!) into, bool adds, {OPTIONS}",
-    lambda call: (*inputs_of(call), call.targets[0], call.accumulates, *options_of(call)),
-    _read_linear_into,
-)
-
-# ---- Several weights. Inductor takes no list with gaps, so `biased` names the weights that have the `biases`.
-
-JOINT = (
-    "Tensor x, Tensor? x_scale, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, int[] biased, "
-    f"{CHAIN}, str recipe, bool may_cast_apart, ScalarType out_dtype"
-)
-JOINT_COUNT = JOINT.count(",") + 1
-
-
-def write_joint(call: LinearCall) -> tuple[Any, ...]:
-    data = [weight.data for weight in call.weights]
-    scales = [weight.scale for weight in call.weights if weight.scale is not None]
-    biased = [index for index, weight in enumerate(call.weights) if weight.bias is not None]
-    biases = [call.weights[index].bias for index in biased]
-    rest = *call.chain, key_of(call.recipe), call.may_cast_apart, call.out_dtype
-    return call.x, call.x_scale, data, scales, biases, biased, *rest
-
-
-def read_joint(*arguments: Any) -> LinearCall:
-    x, x_scale, data, scales, biases, biased, text, tensors, numbers, recipe, may_cast_apart, out_dtype = arguments
-    bias_of = dict(zip(biased, biases))
-    weights = [Weight(each, scales[index] if scales else None, bias_of.get(index)) for index, each in enumerate(data)]
-    chain = Chain(text, tensors, numbers)
-    return LinearCall(x, x_scale, weights, chain, out_dtype, recipe_of(recipe), may_cast_apart=may_cast_apart)
-
-
-def _read_joint_step(*arguments: Any) -> LinearCall:
-    gradient, *step = arguments[JOINT_COUNT:] or [""]
-    return read_joint(*arguments[:JOINT_COUNT])._replace(training=Training(Gradient(gradient), *step))
-
-
-JOINT_LINEAR = Schema(
-    "joint_linear",
-    f'{JOINT}, str gradient="", bool keeps_columns=False, ScalarType? bias_dtype=None, bool keeps_sums=False',
-    lambda call: (*write_joint(call), call.training.gradient.value, *call.training[1:]),
-    _read_joint_step,
-)
-JOINT_LINEAR_INTO = Schema(
-    "joint_linear_into",
-    f"{JOINT}, Tensor(a!)[] into, bool adds",
-    lambda call: (*write_joint(call), list(call.targets), call.accumulates),
-    lambda *arguments: read_joint(*arguments[:-2])._replace(targets=arguments[-2], accumulates=arguments[-1]),
-)
 
 # ---- A transposed copy by itself
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from .._base import settings
 from .._base.call import LinearCall, Weight
-from .._base.chain import NO_OPS, Chain
+from .._base.chain import BIAS_ALONE, NO_OPS, Chain
 from .._base.recipe import DEFAULT, Recipe
 from .._kernels.launcher import Launcher
 from .._kernels.plain_layer import PlainLayer
 from . import dispatch, library
-from .autograd import BIAS_ALONE
-from .gradients import NO_BUFFER, Product, save
 from .guard import Guard, has_rows
+from .product import Product, Settings
+from .saved import save, unread
 
 MOST_LAYERS = 1 << 14
 
@@ -24,7 +24,7 @@ class _LastCall(NamedTuple):
     guard: Guard
     recipe: Recipe
     layer: PlainLayer
-    needs_gradient: bool
+    backward: Settings | None  # if x or the bias needs a gradient
 
 
 _layers: dict[Hashable, PlainLayer | None] = {}
@@ -42,9 +42,10 @@ def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Reci
         if len(_last_calls) >= MOST_LAYERS:
             _last_calls.clear()
         _last_calls[id(weight)] = last
-    if not last.needs_gradient:
+    if last.backward is None:
         return last.layer.run(x)
-    return FixedWeightProduct.apply_directly(x, weight, bias, (last.layer, scale, recipe))  # type: ignore[no-any-return]
+    inputs = (x, weight, None) if bias is None else (x, weight, None, bias)
+    return _WarmProduct.apply_directly((last.layer, last.backward, scale), *inputs)  # type: ignore[no-any-return]
 
 
 def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Recipe) -> _LastCall | None:
@@ -73,7 +74,8 @@ def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Re
         layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
     if layer is None:
         return None
-    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, needs_gradient)
+    backward = Settings(1, "" if bias is None else BIAS_ALONE, [], out_dtype, recipe, weight.dtype)
+    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, backward if needs_gradient else None)
 
 
 def _plain_layer(call: LinearCall) -> PlainLayer | None:
@@ -81,11 +83,11 @@ def _plain_layer(call: LinearCall) -> PlainLayer | None:
     if not isinstance(launcher, Launcher):
         return None
     layer = PlainLayer(launcher, call)
-    return layer if layer.operands.needs_no_copy else None
+    return layer if layer.needs_no_copy else None
 
 
-class FixedWeightProduct(Product):
-    """For a weight that needs no gradient."""
+class _WarmProduct(Product):
+    """`Product`, for a weight that needs no gradient, with the forward pass of a warm call."""
 
     @classmethod
     def apply_directly(cls, *arguments: Any) -> Any:
@@ -93,11 +95,8 @@ class FixedWeightProduct(Product):
         return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: Any) -> Tensor:
-        layer, scale, recipe = how
-        wants_x, _, wants_bias, _ = ctx.needs_input_grad
-        if wants_x:
-            save(ctx, weight, scale)
-        bias_dtype = bias.dtype if bias is not None and wants_bias else None
-        ctx.layer = NO_BUFFER, recipe, x.shape, x.dtype, weight.dtype, bias_dtype
+    def forward(ctx: Any, how: Any, x: Tensor, weight: Tensor, no_bias: None, *bias: Tensor) -> Tensor:  # type: ignore[override]
+        layer, ctx.settings, scale = how
+        of_weight = (weight, scale) if x.requires_grad else (unread(weight), None)
+        save(ctx, unread(x), None, *of_weight, None, *map(unread, bias))
         return layer.run(x)  # type: ignore[no-any-return]

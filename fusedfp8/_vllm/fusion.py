@@ -18,10 +18,9 @@ from .._fusion.graph_pass import fuse
 from .._fusion.marker import MARKER, PASS_VERSION
 from .._fusion.summary import SUMMARY
 from .._serving.kernels import compile_call_ahead
-from .._torch import library
+from .._torch import library, schemas
 
 KEY = "post_grad_custom_post_pass"
-LINEAR = torch.ops.fusedfp8.linear.default
 NORM, ADD_AND_NORM = ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op
 logger = init_logger("vllm.fusedfp8")
 
@@ -45,7 +44,7 @@ class FusionPass(InductorPass):
     def __call__(self, graph: fx.Graph) -> None:
         if self.users_pass is not None:
             self.users_pass(graph)
-        if gemms := graph.find_nodes(op="call_function", target=LINEAR):
+        if gemms := graph.find_nodes(op="call_function", target=library.gemm):
             with nodes.value(gemms[0])[0].fake_mode, torch.no_grad():  # type: ignore[attr-defined]
                 self._fuse(graph, gemms)
 
@@ -63,7 +62,7 @@ class FusionPass(InductorPass):
                 arguments = fx.map_arg(node.args, nodes.value)
                 compile_call_ahead(node.target, arguments)
                 if (summary := node.meta.get(SUMMARY)) and summary.fused:
-                    shape = "x".join(map(str, library.GEMMS[node.target](*arguments).weight.shape))
+                    shape = "x".join(map(str, schemas.gemm_call(*arguments).weight.shape))
                     logger.info_once(f"fusedfp8 fuses with a {shape} weight: {', '.join(summary.fused)}")
 
 
@@ -75,7 +74,7 @@ def _spell_out(norm: fx.Node) -> None:
         tensors, results = norm.args[:3], {user.args[1]: user for user in norm.users}  # type: ignore[misc]
     epsilon, *variance_size = norm.args[len(tensors) :]
     readers = nodes.readers(results[0]) if 0 in results else []
-    if not readers or any(each.target is not LINEAR for each in readers) or any(variance_size):
+    if not readers or any(each.target is not library.gemm for each in readers) or any(variance_size):
         return
     if not isinstance(epsilon, float) or not all(map(nodes.is_tensor, tensors)):
         return

@@ -16,6 +16,7 @@ import fusedfp8
 from fusedfp8 import linear
 from fusedfp8._jit import driver
 from fusedfp8._jit.render import Program
+from fusedfp8._kernels.steps import launch_once
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +70,7 @@ def test_it_finishes_while_another_stream_holds_sms(build):
         del results
         torch.cuda.synchronize()
         with torch.cuda.stream(other):
-            driver.launch_once(hog, 0, [pointer], 20, 1, HOG_BYTES)
+            launch_once(hog, 0, [pointer], 20, 1, HOG_BYTES)
         while flags.tolist()[1] < 20:
             pass
         results = [run() for run in runs]
