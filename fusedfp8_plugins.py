@@ -19,7 +19,7 @@ def config_module(engine: str) -> Any:
     version, wanted = metadata.version(engine), SUPPORTED[engine]
     if version.split(".")[:2] != wanted.split("."):
         raise ValueError(f"--quantization {NAME} needs {engine} {wanted}.x, but {version} is installed")
-    return importlib.import_module(f"fusedfp8._{engine}.config")
+    return importlib.import_module(f"fusedfp8._integrations.{engine}.config")
 
 
 def register_vllm() -> None:

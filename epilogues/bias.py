@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import PerColumn, epilogue
+from fusedfp8._ops.contract import PerColumn, epilogue
 
 
 @epilogue(cuda="return x + bias;")

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import Scalar, epilogue
+from fusedfp8._ops.contract import Scalar, epilogue
 
 
 # Not `fminf`, which would hide a NaN.

@@ -1,7 +1,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from fusedfp8._base.contract import BoundOp, epilogue
+from fusedfp8._ops.contract import BoundOp, epilogue
 
 from .gelu import pick_form
 

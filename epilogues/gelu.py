@@ -1,7 +1,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from fusedfp8._base.contract import BoundOp, Op, epilogue
+from fusedfp8._ops.contract import BoundOp, Op, epilogue
 
 
 @epilogue(cuda="return x * normal_cdf(x);")

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import epilogue
+from fusedfp8._ops.contract import epilogue
 
 
 # Not `fmaxf`, which would hide a NaN.

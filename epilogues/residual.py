@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import PerElement, epilogue
+from fusedfp8._ops.contract import PerElement, epilogue
 
 
 @epilogue(cuda="return x + tensor;")

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import PerRow, epilogue
+from fusedfp8._ops.contract import PerRow, epilogue
 
 
 @epilogue(cuda="return x * scale;")

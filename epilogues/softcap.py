@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from fusedfp8._base.contract import Scalar, epilogue
+from fusedfp8._ops.contract import Scalar, epilogue
 
 
 @epilogue(cuda="return cap * tanhf(x * (1 / cap));")

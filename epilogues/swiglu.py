@@ -1,7 +1,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from fusedfp8._base.contract import epilogue
+from fusedfp8._ops.contract import epilogue
 
 
 @epilogue(cuda="return gate * fast_sigmoid(gate) * up;")

@@ -2,29 +2,29 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import epilogues, prologues
-from ._base.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
-from ._base.fp8_tensor import FP8Tensor
-from ._base.recipe import Recipe
-from ._base.settings import set_batch_invariant, set_sm_limit
+from . import _stored, epilogues, prologues  # noqa: F401
+from ._convert.compare import compare
+from ._convert.convert import convert
+from ._formats.fp8_tensor import FP8Tensor
+from ._formats.recipe import Recipe
+from ._functional.dense import linear, quantize, quantize_weight
+from ._functional.experts import grouped_linear, masked_linear, moe
+from ._functional.op_check import check_op
+from ._integrations import prepare as _prepare  # noqa: F401
+from ._integrations.gather import gather_in_fp8
+from ._integrations.transformers.pretrained import load_pretrained, register_experts, save_pretrained
 from ._jit.compiler import CompileError
-from ._models.compare import compare
-from ._models.convert import convert
-from ._models.pretrained import load_pretrained, register_experts, save_pretrained
 from ._modules.cast_once import cast_once
 from ._modules.experts import FusedFP8Experts
 from ._modules.explain import explain_fusion
-from ._modules.gather import gather_in_fp8
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
-from ._modules.precompile import precompile
-from ._stored import gemm_ops as _gemm_ops  # noqa: F401
-from ._torch.experts import grouped_linear, masked_linear, moe
-from ._torch.functional import linear, quantize, quantize_weight
-from ._torch.op_check import check_op
+from ._ops.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
+from ._planning.settings import set_batch_invariant, set_sm_limit
+from ._precompile.precompile import precompile
 
 if TYPE_CHECKING:
-    from ._models.quantizer import FusedFP8Config as FusedFP8Config
+    from ._integrations.transformers.quantizer import FusedFP8Config as FusedFP8Config
 
 __version__ = "0.2.0"
 
@@ -68,7 +68,7 @@ def __getattr__(name: str) -> Any:
     """`FusedFP8Config` needs transformers, which is optional and slow to import. So `__all__` leaves it out."""
     if name != "FusedFP8Config":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._models.quantizer import FusedFP8Config
+    from ._integrations.transformers.quantizer import FusedFP8Config
 
     return FusedFP8Config
 

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import PerColumn, prologue
+from fusedfp8._ops.contract import PerColumn, prologue
 
 
 @prologue(cuda="return x * scale;")

@@ -1,4 +1,4 @@
-from fusedfp8._base.contract import BoundOp
+from fusedfp8._ops.contract import BoundOp
 from fusedfp8.epilogues.geglu import geglu_exact, geglu_tanh
 from fusedfp8.epilogues.gelu import pick_form
 

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from fusedfp8._base.contract import PerColumn, Scalar, prologue
+from fusedfp8._ops.contract import PerColumn, Scalar, prologue
 
 
 @prologue(cuda="return x * weight;", term="return x * x;", factor="return rsqrtf(sum * (1 / width) + eps);")

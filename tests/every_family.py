@@ -8,7 +8,7 @@ from workloads import WORKLOADS
 
 import fusedfp8
 from fusedfp8._jit.render import Program, render
-from fusedfp8._kernels import source
+from fusedfp8._planning import source
 
 
 def render_for(tool):

@@ -12,9 +12,9 @@ from cuda.bindings import driver as cuda
 from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
-from fusedfp8._kernels import counters, launch, operands, plain_layer, planner, steady
-from fusedfp8._kernels.source import argument_type
-from fusedfp8._torch import dispatch
+from fusedfp8._launch import counters, launch, operands, plain_layer, planner, steady
+from fusedfp8._planning.source import argument_type
+from fusedfp8._torch_ops import dispatch
 
 SMS, MOST_SHARED_BYTES = 132, 227 * 1024
 ITEM_BYTES = {kind: size for size, kind in tensor_map.TYPES.items()}

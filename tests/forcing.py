@@ -5,12 +5,14 @@ from unittest import mock
 
 import torch
 
+from fusedfp8._functional import shortcut
 from fusedfp8._jit.parallel import compile_all
-from fusedfp8._kernels import choice, planner
-from fusedfp8._kernels.config import MAX_CLUSTER, legal_configs, splits_of
-from fusedfp8._kernels.problem import Grouping
-from fusedfp8._kernels.source import gemm_source
-from fusedfp8._torch import dispatch, shortcut
+from fusedfp8._launch import planner
+from fusedfp8._planning import choice
+from fusedfp8._planning.config import MAX_CLUSTER, legal_configs, splits_of
+from fusedfp8._planning.problem import Grouping
+from fusedfp8._planning.source import gemm_source
+from fusedfp8._torch_ops import dispatch
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8._fusion.dry_run import run_fused
-from fusedfp8._torch import library, schemas
+from fusedfp8._torch_ops import library, schemas
 
 
 class Launches(TorchDispatchMode):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fusedfp8 import FP8Tensor, Recipe
-from fusedfp8._base.contract import Op
+from fusedfp8._ops.contract import Op
 from fusedfp8._reference import cast as reference
 
 FP8 = torch.float8_e4m3fn

@@ -15,7 +15,7 @@ from fusedfp8 import CompileError
 from fusedfp8._jit import cache
 from fusedfp8._jit.cache import cubin_for_launch, entry_path, read_entry
 from fusedfp8._jit.render import Program, headers
-from fusedfp8._kernels.source import quantize_source
+from fusedfp8._planning.source import quantize_source
 
 ROOT = Path(__file__).parents[1]
 ELF = b"\x7fELF"
@@ -23,7 +23,7 @@ ELF = b"\x7fELF"
 PRELUDE = """
 import os, torch
 from fusedfp8._jit import cache
-from fusedfp8._kernels.source import quantize_source
+from fusedfp8._planning.source import quantize_source
 def kernel(k): return quantize_source(torch.bfloat16, k, 1)
 """
 

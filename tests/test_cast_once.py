@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, cast_once
-from fusedfp8._base.call import Weight
-from fusedfp8._torch import dispatch
-from fusedfp8._torch.gradients import input_gradient
+from fusedfp8._autograd.gradients import input_gradient
+from fusedfp8._calls.call import Weight
+from fusedfp8._torch_ops import dispatch
 
 N, K = 392, 640
 BF16 = torch.bfloat16

@@ -12,19 +12,19 @@ from oracle import assert_same_bits
 
 import fusedfp8
 from fusedfp8 import epilogues
-from fusedfp8._base.blocks import BLOCK, ceil_div
-from fusedfp8._base.call import Gradient, LinearCall, Training, Weight
-from fusedfp8._base.chain import NO_OPS, flatten
-from fusedfp8._base.formula_ops import doubling_prologue
-from fusedfp8._kernels import choice, tiling
-from fusedfp8._kernels.arguments import PASS_COUNTERS
-from fusedfp8._kernels.casters import Casters
-from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.plan import make_plan
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import gemm_source
+from fusedfp8._calls.call import Gradient, LinearCall, Training, Weight
+from fusedfp8._formats.blocks import BLOCK, ceil_div
 from fusedfp8._lowering.formula import variable
-from fusedfp8._torch import library
+from fusedfp8._ops.chain import NO_OPS, flatten
+from fusedfp8._ops.formula_ops import doubling_prologue
+from fusedfp8._planning import choice, tiling
+from fusedfp8._planning.arguments import PASS_COUNTERS
+from fusedfp8._planning.casters import Casters
+from fusedfp8._planning.config import legal_configs
+from fusedfp8._planning.plan import make_plan
+from fusedfp8._planning.problem import Problem, TypedOp
+from fusedfp8._planning.source import gemm_source
+from fusedfp8._torch_ops import library
 
 BF16, M = torch.bfloat16, 1403
 FORWARD, BACKWARD = Training(copies_transposed=True), Training(Gradient.INPUT, True, torch.float32)

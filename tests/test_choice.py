@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from oracle import FP8
 
 from fusedfp8 import epilogues, prologues
-from fusedfp8._base.blocks import BLOCK, FLOAT_DTYPES, ceil_div
-from fusedfp8._kernels.arguments import PASS_COUNTERS, SLICE_COUNTERS
-from fusedfp8._kernels.choice import cheapest, choose, menu
-from fusedfp8._kernels.config import Source, layout_of, legal_configs, unit_rows
-from fusedfp8._kernels.cost import predict
-from fusedfp8._kernels.plan import make_plan
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._torch.checks import MAX_ROWS, MAX_WIDTH
+from fusedfp8._calls.checks import MAX_ROWS, MAX_WIDTH
+from fusedfp8._formats.blocks import BLOCK, FLOAT_DTYPES, ceil_div
+from fusedfp8._planning.arguments import PASS_COUNTERS, SLICE_COUNTERS
+from fusedfp8._planning.choice import cheapest, choose, menu
+from fusedfp8._planning.config import Source, layout_of, legal_configs, unit_rows
+from fusedfp8._planning.cost import predict
+from fusedfp8._planning.plan import make_plan
+from fusedfp8._planning.problem import Problem, TypedOp
 
 # Hopper's limits.
 SM_SHARED_BYTES, RESERVED_BYTES_PER_CTA, MAX_THREADS, MAX_CLUSTER = 228 * 1024, 1024, 1024, 8

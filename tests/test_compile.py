@@ -8,16 +8,16 @@ from forcing import largest_of_each_family
 from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
-from fusedfp8._base.chain import flatten
-from fusedfp8._base.derivatives import derivative_of
-from fusedfp8._base.formula_ops import doubling_prologue
 from fusedfp8._jit.compiler import compile_source, nvrtc_version
-from fusedfp8._kernels.cast_apart import cast_program
-from fusedfp8._kernels.choice import menu
-from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.expert_gradient import WEIGHT_GRADIENT_CONFIG
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import (
+from fusedfp8._launch.expert_gradient import WEIGHT_GRADIENT_CONFIG
+from fusedfp8._ops.chain import flatten
+from fusedfp8._ops.derivatives import derivative_of
+from fusedfp8._ops.formula_ops import doubling_prologue
+from fusedfp8._planning.cast_apart import cast_program
+from fusedfp8._planning.choice import menu
+from fusedfp8._planning.config import legal_configs
+from fusedfp8._planning.problem import Problem, TypedOp
+from fusedfp8._planning.source import (
     cast_columns_source,
     combine_source,
     gemm_source,

@@ -8,9 +8,9 @@ import torch
 from processes import ROOT, run_python, run_ranks
 
 from fusedfp8._jit.compiler import compile_source
-from fusedfp8._kernels.choice import menu
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import gemm_source
+from fusedfp8._planning.choice import menu
+from fusedfp8._planning.problem import Problem, TypedOp
+from fusedfp8._planning.source import gemm_source
 
 CUSTOM_OP = str(ROOT / "examples" / "custom_op.py")
 TRAIN = ROOT / "examples" / "train.py"

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, epilogues, grouped_linear, linear, moe, prologues
-from fusedfp8._kernels import expert_gradient
+from fusedfp8._launch import expert_gradient
 
 N, K, TAIL = 416, 328, 21
 E, H, INTERMEDIATE, TOP_K = 6, 272, 144, 3

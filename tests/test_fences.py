@@ -12,9 +12,9 @@ import torch
 from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._jit.render import Program
-from fusedfp8._kernels.config import legal_configs
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import gemm_source
+from fusedfp8._planning.config import legal_configs
+from fusedfp8._planning.problem import Problem, TypedOp
+from fusedfp8._planning.source import gemm_source
 
 FROZEN, FLOAT = Problem(1024, 1024), Problem(1024, 1024, weight_dtype=torch.bfloat16)
 RESIDUAL = Problem(1024, 1024, ops=(TypedOp(epilogues.residual, (torch.bfloat16,)),))

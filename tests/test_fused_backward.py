@@ -13,14 +13,14 @@ from torch.nn import functional
 
 import fusedfp8
 from fusedfp8 import FusedFP8MLP, PerColumn, Scalar, epilogue, epilogues, linear, prologues
-from fusedfp8._base.call import Gradient, LinearCall, Training, Weight
-from fusedfp8._base.chain import NO_OPS, flatten
-from fusedfp8._base.derivatives import derivative_of
-from fusedfp8._base.formula_ops import doubling_prologue, op_of_formulas
-from fusedfp8._base.recipe import DEFAULT, key_of
+from fusedfp8._calls.call import Gradient, LinearCall, Training, Weight
+from fusedfp8._formats.recipe import DEFAULT, key_of
 from fusedfp8._lowering.formula import variable
+from fusedfp8._ops.chain import NO_OPS, flatten
+from fusedfp8._ops.derivatives import derivative_of
+from fusedfp8._ops.formula_ops import doubling_prologue, op_of_formulas
 from fusedfp8._reference.linear import apply_steps
-from fusedfp8._torch import dispatch, library
+from fusedfp8._torch_ops import dispatch, library
 
 M, N, K = 150, 512, 384
 BF16 = torch.bfloat16

@@ -13,9 +13,9 @@ from processes import run_python
 
 import fusedfp8
 from fusedfp8._jit import cache, driver
-from fusedfp8._kernels import planner
-from fusedfp8._modules import precompile as precompile_module
-from fusedfp8._torch import dispatch
+from fusedfp8._launch import planner
+from fusedfp8._precompile import precompile as precompile_module
+from fusedfp8._torch_ops import dispatch
 
 transformers = pytest.importorskip("transformers")
 import tiny_models  # noqa: E402

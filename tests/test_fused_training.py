@@ -15,9 +15,9 @@ import fusedfp8
 from fusedfp8._bench import llama
 from fusedfp8._fusion.dry_run import fusing_backend
 from fusedfp8._jit.compiler import compile_source
-from fusedfp8._kernels.choice import cheapest
-from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import gemm_source
+from fusedfp8._planning.choice import cheapest
+from fusedfp8._planning.problem import Problem
+from fusedfp8._planning.source import gemm_source
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -7,9 +7,9 @@ from forcing import forced, on_every_kernel, one_of_each_family, problem_of
 
 import fusedfp8
 from fusedfp8._jit.parallel import compile_all
-from fusedfp8._kernels.config import MAX_CLUSTER, Config, Source, legal_configs, splits_of
-from fusedfp8._kernels.source import gemm_source
-from fusedfp8._kernels.tiling import tile
+from fusedfp8._planning.config import MAX_CLUSTER, Config, Source, legal_configs, splits_of
+from fusedfp8._planning.source import gemm_source
+from fusedfp8._planning.tiling import tile
 
 pytestmark = pytest.mark.gpu
 

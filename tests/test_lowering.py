@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 import fusedfp8
 from fusedfp8 import PerColumn, PerElement, PerRow, Scalar, check_op, epilogue, epilogues, linear, prologue, prologues
-from fusedfp8._base.formula_ops import op_of_formulas, op_of_key
 from fusedfp8._jit.host import run_on_host
 from fusedfp8._lowering.formula import evaluate, from_text, to_cuda, to_text
 from fusedfp8._lowering.tracing import trace
+from fusedfp8._ops.formula_ops import op_of_formulas, op_of_key
 
 UNARY = "abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal square erf erfc floor ceil trunc round frac"
 UNARY += " sign sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid relu nan_to_num"

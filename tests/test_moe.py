@@ -11,9 +11,9 @@ from oracle import FP8, assert_same_bits
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, epilogues, linear, moe
-from fusedfp8._kernels.config import legal_configs, splits_of
-from fusedfp8._kernels.expert_steps import LEAST_PLACED_HEIGHT
-from fusedfp8._kernels.problem import Problem
+from fusedfp8._launch.expert_steps import LEAST_PLACED_HEIGHT
+from fusedfp8._planning.config import legal_configs, splits_of
+from fusedfp8._planning.problem import Problem
 
 E, H, INTERMEDIATE, TOP_K = 6, 400, 208, 3
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedfp8
 from fusedfp8 import FusedFP8MLP, epilogues, linear, prologues
-from fusedfp8._base.chain import flatten
-from fusedfp8._base.contract import Kind
+from fusedfp8._ops.chain import flatten
+from fusedfp8._ops.contract import Kind
 from fusedfp8._reference.linear import apply_steps
 
 M, N, K = 150, 512, 384

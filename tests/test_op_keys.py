@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import fusedfp8
 from fusedfp8 import Scalar, epilogues, linear, prologues
-from fusedfp8._base.contract import find_op
+from fusedfp8._ops.keys import find_op
 
 VERSION_0_1_KEYS = {
     "e93c6e683ac4c851": "epilogue.bias",

@@ -10,11 +10,11 @@ from oracle import ops_in
 
 import fusedfp8
 from fusedfp8 import epilogues, linear, prologues
-from fusedfp8._base.contract import Kind
 from fusedfp8._jit.compiler import compile_source
-from fusedfp8._kernels.choice import menu
-from fusedfp8._kernels.problem import Problem, TypedOp
-from fusedfp8._kernels.source import gemm_source
+from fusedfp8._ops.contract import Kind
+from fusedfp8._planning.choice import menu
+from fusedfp8._planning.problem import Problem, TypedOp
+from fusedfp8._planning.source import gemm_source
 
 M, N, K = 150, 400, 328
 

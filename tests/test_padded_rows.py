@@ -17,19 +17,11 @@ from accelerate.utils import set_module_tensor_to_device
 from oracle import assert_same_bits, pickled
 from tiny_models import RAGGED, logits
 
-from fusedfp8 import (
-    FusedFP8Experts,
-    FusedFP8Linear,
-    FusedFP8MLP,
-    Recipe,
-    linear,
-    load_pretrained,
-    quantize_weight,
-)
-from fusedfp8._base.blocks import FP8, has_padded_rows
-from fusedfp8._base.recipe import key_of
-from fusedfp8._base.stored_values import stored_values
-from fusedfp8._kernels.addressing import addressable, row_stride
+from fusedfp8 import FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe, linear, load_pretrained, quantize_weight
+from fusedfp8._formats.blocks import FP8, has_padded_rows
+from fusedfp8._formats.recipe import key_of
+from fusedfp8._formats.stored_values import stored_values
+from fusedfp8._launch.addressing import addressable, row_stride
 
 N, K, STRIDE = 256, 200, 208
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")

@@ -17,10 +17,11 @@ from torch.nn.utils import parametrizations, prune
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
+from fusedfp8._functional import experts
 from fusedfp8._jit import cache, driver
-from fusedfp8._kernels.choice import chooser
-from fusedfp8._kernels.problem import Problem
-from fusedfp8._kernels.source import (
+from fusedfp8._planning.choice import chooser
+from fusedfp8._planning.problem import Problem
+from fusedfp8._planning.source import (
     cast_columns_source,
     combine_source,
     gemm_source,
@@ -28,7 +29,7 @@ from fusedfp8._kernels.source import (
     sort_source,
     weight_copies_source,
 )
-from fusedfp8._torch import dispatch, experts
+from fusedfp8._torch_ops import dispatch
 
 N, K = 512, 1024
 BF16 = torch.bfloat16

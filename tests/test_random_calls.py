@@ -14,7 +14,7 @@ from oracle import FP8
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, Recipe, epilogues, linear, prologues
-from fusedfp8._base.contract import Kind
+from fusedfp8._ops.contract import Kind
 
 FLOATS = [torch.bfloat16] * 3 + [torch.float16, torch.float32]
 EPILOGUES = [None] * 6 + [each.values[0] for each in oracle.ops_in(epilogues)]

@@ -14,16 +14,16 @@ import fusedfp8
 import fusedfp8_plugins
 from fusedfp8 import Recipe
 from fusedfp8._cli.main import main
+from fusedfp8._functional.dense import linear_in_model
+from fusedfp8._integrations.serving import startup, storage
+from fusedfp8._integrations.serving.dense import Dense
+from fusedfp8._integrations.serving.experts import GATES, Experts
+from fusedfp8._integrations.serving.kernels import compile_dense_ahead, compile_experts_ahead
+from fusedfp8._integrations.serving.shards import Shard, Span
+from fusedfp8._integrations.serving.storage import FLOATS, Storage, Unsupported
 from fusedfp8._jit import cache
-from fusedfp8._kernels import planner
-from fusedfp8._modules.recording import Recorder
-from fusedfp8._serving import startup, storage
-from fusedfp8._serving.dense import Dense
-from fusedfp8._serving.experts import GATES, Experts
-from fusedfp8._serving.kernels import compile_dense_ahead, compile_experts_ahead
-from fusedfp8._serving.shards import Shard, Span
-from fusedfp8._serving.storage import FLOATS, Storage, Unsupported
-from fusedfp8._torch.functional import linear_in_model
+from fusedfp8._launch import planner
+from fusedfp8._precompile.recording import Recorder
 
 BLOCKS, CHANNELS = Storage(Recipe(), "_scale_inv"), Storage(Recipe("token", "channel"), "_scale")
 STORAGES = pytest.mark.parametrize("stored", [FLOATS, BLOCKS, CHANNELS], ids=["floats", "blocks", "channels"])

@@ -11,9 +11,9 @@ from oracle import FP8, assert_same_bits
 
 import fusedfp8
 from fusedfp8 import Recipe, epilogues, linear, prologues, quantize, quantize_weight
-from fusedfp8._kernels import planner
-from fusedfp8._torch import dispatch
-from fusedfp8._torch.functional import linear_in_model
+from fusedfp8._functional.dense import linear_in_model
+from fusedfp8._launch import planner
+from fusedfp8._torch_ops import dispatch
 
 K = 712
 HEIGHTS = {"whole": (512, 128, 128), "ragged": (648, 72, 264, 8), "unaligned": (261, 5)}

@@ -10,8 +10,8 @@ from torch._dynamo.utils import counters
 
 import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, epilogues, linear, prologues
-from fusedfp8._base.chain import flatten
-from fusedfp8._base.recipe import key_of
+from fusedfp8._formats.recipe import key_of
+from fusedfp8._ops.chain import flatten
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

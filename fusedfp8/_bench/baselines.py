@@ -9,16 +9,16 @@ from types import ModuleType
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, round_up
-from .._base.fp8_tensor import FP8Tensor
-from .._base.operand_format import Format
-from .._base.recipe import DEFAULT
+from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
+from .._formats.fp8_tensor import FP8Tensor
+from .._formats.operand_format import Format
+from .._formats.recipe import DEFAULT
 from .._jit.render import Program, render
-from .._kernels.arguments import Matrix
-from .._kernels.config import Source
-from .._kernels.quantize import cast_tokens
-from .._kernels.source import Operand
-from .._kernels.steps import launch_once
+from .._launch.quantize import cast_tokens
+from .._launch.steps import launch_once
+from .._planning.arguments import Matrix
+from .._planning.config import Source
+from .._planning.source import Operand
 
 BLOCK_LANES, CTA_THREADS = 8, 128
 

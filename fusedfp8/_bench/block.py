@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._models.convert import convert
+from .._convert.convert import convert
 from . import baselines, engine
 from .decoder import DecoderBlock, Shape
 from .linear import random_bf16

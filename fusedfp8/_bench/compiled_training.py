@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._models.convert import convert
+from .._convert.convert import convert
+from .._functional.dense import linear
 from .._modules.mlp import FusedFP8MLP
-from .._torch.functional import linear
 from . import llama
 from .block import MAX_GRAPHS
 from .timing import Method, Row, race

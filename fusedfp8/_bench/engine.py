@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .._base.blocks import BLOCK, ceil_div
-from .._base.fp8_tensor import FP8Tensor
+from .._formats.blocks import BLOCK, ceil_div
+from .._formats.fp8_tensor import FP8Tensor
+from .._functional.dense import quantize_weight
 from .._jit.render import Program, render
-from .._kernels.steps import launch_once
-from .._torch.functional import quantize_weight
+from .._launch.steps import launch_once
 from . import baselines
 from .baselines import CastTokens
 from .decoder import EPS, DecoderBlock, Shape, copy_queries

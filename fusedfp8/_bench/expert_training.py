@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._base.blocks import BLOCK
-from .._kernels.routing import combine, swiglu_gradient
-from .._torch.experts import moe
+from .._formats.blocks import BLOCK
+from .._functional.experts import moe
+from .._launch.routing import combine, swiglu_gradient
 from . import baselines
 from .baselines import CastTokens, launch_small_kernel
 from .experts import TOP_K, Layout, random_routing

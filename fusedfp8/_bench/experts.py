@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from .._base.blocks import BLOCK, ceil_div, round_up
-from .._base.fp8_tensor import FP8Tensor
-from .._kernels.routing import combine
-from .._torch.experts import grouped_linear, masked_linear, moe
-from .._torch.functional import quantize_weight
+from .._formats.blocks import BLOCK, ceil_div, round_up
+from .._formats.fp8_tensor import FP8Tensor
+from .._functional.dense import quantize_weight
+from .._functional.experts import grouped_linear, masked_linear, moe
+from .._launch.routing import combine
 from . import baselines
 from .baselines import CastTokens, launch_small_kernel
 from .linear import random_bf16

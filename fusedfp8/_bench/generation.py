@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._models.convert import convert
-from .._modules.precompile import precompile
+from .._convert.convert import convert
+from .._precompile.precompile import precompile
 from .timing import Method, Row, host_microseconds
 
 QWEN3_8B = (4096, 12288)  # hidden, intermediate

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from .._base.contract import BoundOp
-from .._base.fp8_tensor import FP8Tensor
+from .._formats.fp8_tensor import FP8Tensor
+from .._functional.dense import linear, quantize_weight
 from .._modules.linear import FusedFP8Linear
-from .._modules.precompile import precompile
-from .._torch.functional import linear, quantize_weight
+from .._ops.contract import BoundOp
+from .._precompile.precompile import precompile
 from ..epilogues import gelu, relu, silu
 from . import baselines, engine
 from .baselines import CastTokens

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._models.convert import convert
+from .._convert.convert import convert
 from .timing import Contender, Method, Row, race
 
 HEAD_WIDTH, QUERIES_PER_KEY, LAYERS, VOCABULARY = 128, 4, 32, 128256

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch.nn import functional
 
-from .._base.blocks import BLOCK
-from .._base.fp8_tensor import FP8Tensor
+from .._formats.blocks import BLOCK
+from .._formats.fp8_tensor import FP8Tensor
 from .._modules.mlp import FusedFP8MLP
 from . import baselines
 from .baselines import CastTokens, launch_small_kernel

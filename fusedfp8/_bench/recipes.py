@@ -2,10 +2,10 @@
 
 import torch
 
-from .._base.blocks import FP8
-from .._base.fp8_tensor import FP8Tensor
-from .._base.recipe import Recipe
-from .._torch.functional import linear, quantize_weight
+from .._formats.blocks import FP8
+from .._formats.fp8_tensor import FP8Tensor
+from .._formats.recipe import Recipe
+from .._functional.dense import linear, quantize_weight
 from . import baselines
 from .linear import random_bf16
 from .timing import Contender, Method, Row, copies_for, race

@@ -2,8 +2,8 @@
 
 import torch
 
-from .._torch.experts import moe
-from .._torch.functional import linear, quantize_weight
+from .._functional.dense import linear, quantize_weight
+from .._functional.experts import moe
 from . import training
 from .experts import TOP_K, random_routing
 from .linear import random_bf16

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._base.blocks import BLOCK, FP8, ceil_div, round_up
+from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
 
 KV_BLOCK = 64  # tokens; a request takes whole blocks of vLLM's cache
 COMPARED_REQUESTS = 64

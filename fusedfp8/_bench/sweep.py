@@ -4,17 +4,17 @@ import dataclasses
 
 import torch
 
-from .._base.call import LinearCall, Weight
-from .._base.chain import NO_OPS
+from .._calls.call import LinearCall, Weight
 from .._jit.parallel import compile_all
-from .._kernels.choice import choose, tilings
-from .._kernels.config import legal_configs
-from .._kernels.cost import predict
-from .._kernels.launcher import Launcher
-from .._kernels.planner import sm_count
-from .._kernels.problem import Problem
-from .._kernels.source import gemm_source
-from .._kernels.tiling import Tiling
+from .._launch.launcher import Launcher
+from .._launch.planner import sm_count
+from .._ops.chain import NO_OPS
+from .._planning.choice import choose, tilings
+from .._planning.config import legal_configs
+from .._planning.cost import predict
+from .._planning.problem import Problem
+from .._planning.source import gemm_source
+from .._planning.tiling import Tiling
 from .linear import cold_operands
 from .timing import Contender, Method, Row, race_after_a_kernel
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from .._base.blocks import ceil_div, round_up
+from .._formats.blocks import ceil_div, round_up
 
 Name = TypeVar("Name")
 # Runs a pipeline once, on the set of operands with this index.

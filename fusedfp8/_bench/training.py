@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._base.blocks import BLOCK
-from .._base.recipe import DEFAULT, key_of
+from .._autograd.cast_weights import CastWeight
+from .._formats.blocks import BLOCK
+from .._formats.recipe import DEFAULT, key_of
+from .._functional.dense import linear
 from .._modules.cast_once import sample_of
-from .._torch import dispatch
-from .._torch.cast_weights import CastWeight
-from .._torch.functional import linear
+from .._torch_ops import dispatch
 from . import baselines
 from .linear import random_bf16
 from .timing import Contender, Method, Row, copies_for, race

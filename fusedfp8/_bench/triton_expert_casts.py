@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .._base.blocks import BLOCK, FP8
+from .._formats.blocks import BLOCK, FP8
 
 Cast = tuple[torch.Tensor, torch.Tensor]
 

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from .._models.compare import LAYERS_SHOWN, compare
+from .._convert.compare import LAYERS_SHOWN, compare
 from .options import DTYPES, add_recipe, count, has_hopper
 
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     import transformers
 
-    from .._hf.files import locate, read_blueprint
+    from .._checkpoints.files import locate, read_blueprint
 
     if options.budget is not None and not options.budget >= 0:
         raise ValueError(f"--budget must be 0 or more, not {options.budget}")

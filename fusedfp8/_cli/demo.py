@@ -10,10 +10,10 @@ from torch import nn
 
 from .._bench.timing import Method, copies_for, race
 from .._jit.compiler import compile_source
-from .._kernels.choice import MENU_SMS, choose
-from .._kernels.problem import Problem
-from .._kernels.source import gemm_source
 from .._modules.linear import FusedFP8Linear
+from .._planning.choice import MENU_SMS, choose
+from .._planning.problem import Problem
+from .._planning.source import gemm_source
 from .options import has_hopper
 
 N, K = 4096, 7168

@@ -8,16 +8,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from .. import __version__
-from .._base.blocks import FP8
-from .._base.recipe import DEFAULT
+from .._formats.blocks import FP8
+from .._formats.recipe import DEFAULT
 from .._jit.cache import cache_dir, is_strict
 from .._jit.compiler import nvrtc_version
-from .._kernels.choice import MENU_SMS, choose
-from .._kernels.config import layout_of
-from .._kernels.cost import predict
-from .._kernels.planner import sm_count
-from .._kernels.problem import Problem
-from .._kernels.source import gemm_source
+from .._launch.planner import sm_count
+from .._planning.choice import MENU_SMS, choose
+from .._planning.config import layout_of
+from .._planning.cost import predict
+from .._planning.problem import Problem
+from .._planning.source import gemm_source
 from .options import DTYPES, add_dtypes, add_recipe, count, has_hopper, shape
 
 

@@ -5,10 +5,10 @@ import re
 
 import torch
 
-from .._base.blocks import FP8
-from .._base.recipe import Recipe
-from .._torch.checks import MAX_ROWS, MAX_WIDTH
-from .._torch.dispatch import HOPPER
+from .._calls.checks import MAX_ROWS, MAX_WIDTH
+from .._formats.blocks import FP8
+from .._formats.recipe import Recipe
+from .._torch_ops.dispatch import HOPPER
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": FP8}
 RECIPE_WORDS = "block or token, and any of 256 and pow2, joined by commas"

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._base.blocks import FP8
-from .._base.recipe import Recipe
+from .._convert.convert import convert
+from .._formats.blocks import FP8
+from .._formats.recipe import Recipe
 from .._jit.cache import cache_dir
 from .._jit.parallel import compile_all
-from .._models.convert import convert
 from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
-from .._modules.precompile import Precompiled, precompile
+from .._precompile.precompile import Precompiled, precompile
 from .options import DTYPES, add_dtypes, add_recipe, count, shape, stack
 
 
@@ -31,7 +31,7 @@ def converted_models(
 
     What is fused depends on the layers that are left, so a second has only those that `convert` takes by default.
     """
-    from .._hf.files import read_blueprint
+    from .._checkpoints.files import read_blueprint
 
     blueprint = read_blueprint(source)
     if (stored := blueprint.config.dtype) not in (None, dtype):
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def for_engines(options: argparse.Namespace) -> Precompiled:
-    from .._serving.model_kernels import model_kernels
+    from .._integrations.serving.model_kernels import model_kernels
 
     others = ("mlp", "experts", "bias", "recipe", "autocast", "training", "fuse")
     if (

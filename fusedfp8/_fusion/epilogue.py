@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._base.contract import Kind, Op
-from .._base.formula_ops import operand_name
 from .._lowering.aten import lower, name_of
 from .._lowering.formula import CannotLower, Formula, parts_of, variable, variables_of
+from .._ops.contract import Kind, Op
+from .._ops.formula_ops import operand_name
 from . import nodes
 from .nodes import Builder, real_constant, same, uniform_value, value, width
 from .ops import GATE, MAX_OPERANDS, UP, X, built_in_epilogue, check_needs_no_rounding, epilogue_for

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._base.call import LinearCall, Weight
-from .._base.chain import Chain, flatten
-from .._base.contract import BoundOp, Op
-from .._base.outputs import DeclaredOutputs
-from .._torch import library, schemas
+from .._calls.call import LinearCall, Weight
+from .._calls.outputs import DeclaredOutputs
+from .._ops.chain import Chain, flatten
+from .._ops.contract import BoundOp, Op
+from .._torch_ops import library, schemas
 from . import nodes
 from .nodes import Builder, value
 from .summary import SUMMARY, Summary

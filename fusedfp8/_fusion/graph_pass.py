@@ -16,12 +16,12 @@ from torch import fx
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 
-from .._base.blocks import FP8
-from .._base.call import MAX_WEIGHTS, LinearCall
-from .._base.chain import NO_OPS
-from .._base.contract import Kind
-from .._base.recipe import has_plain_blocks
+from .._calls.call import MAX_WEIGHTS, LinearCall
+from .._formats.blocks import FP8
+from .._formats.recipe import has_plain_blocks
 from .._lowering.formula import CannotLower
+from .._ops.chain import NO_OPS
+from .._ops.contract import Kind
 from . import epilogue, nodes
 from .gemm import Gemm, call_of, dtype_of, read_gemm, with_op, write_gemm
 from .halves import halves_of

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .._base.blocks import FLOAT_DTYPES
+from .._formats.blocks import FLOAT_DTYPES
 from .._lowering.aten import name_of
 from .._lowering.formula import CannotLower, Formula, constant
 

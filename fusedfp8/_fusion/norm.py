@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from .._base.contract import Kind
-from .._base.formula_ops import operand_name
 from .._lowering.aten import lower, name_of
 from .._lowering.formula import ONE, CannotLower, Formula, apply, substitute, variable, variables_of
 from .._lowering.tracing import WIDTH
+from .._ops.contract import Kind
+from .._ops.formula_ops import operand_name
 from . import nodes
 from .nodes import real_constant, same, source, uniform_value, value, width
 from .ops import MAX_OPERANDS, SUM, Chosen, X, norm_for

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import epilogues, prologues
-from .._base.contract import Op
-from .._base.formula_ops import op_of_formulas
 from .._lowering.activations import with_fast_activations
 from .._lowering.formula import ZERO, CannotLower, Formula, apply, parts_of, substitute, variable
 from .._lowering.tracing import WIDTH
+from .._ops.contract import Op
+from .._ops.formula_ops import op_of_formulas
 from ..epilogues.geglu import geglu_exact, geglu_tanh
 from ..epilogues.gelu import gelu_exact, gelu_tanh
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._base.blocks import BLOCK
-from .._base.call import Gradient
-from .._base.contract import Kind, Op
-from .._base.formula_ops import doubling_prologue, op_of_formulas, operand_name
+from .._calls.call import Gradient
+from .._formats.blocks import BLOCK
 from .._lowering.activations import with_fast_activations
 from .._lowering.aten import lower, name_of
 from .._lowering.formula import CannotLower, Formula, parts_of, substitute, variable, variables_of
+from .._ops.contract import Kind, Op
+from .._ops.formula_ops import doubling_prologue, op_of_formulas, operand_name
 from . import nodes
 from .epilogue import MAX_PARTS
 from .gemm import Gemm, adding_like, dtype_of, hand_over, region_of, rewrite, with_op

@@ -7,9 +7,9 @@ from torch import fx
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 
-from .._base.call import LinearCall
-from .._base.recipe import key_of
-from .._torch import library
+from .._calls.call import LinearCall
+from .._formats.recipe import key_of
+from .._torch_ops import library
 from .gemm import adding_like, call_of, read_gemm
 from .nodes import Builder
 from .summary import SUMMARY

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._base.blocks import BLOCK, scale_block_stride
-from .._base.call import MAX_WEIGHTS, Gradient, Training
-from .._base.chain import NO_OPS
+from .._calls.call import MAX_WEIGHTS, Gradient, Training
+from .._formats.blocks import BLOCK, scale_block_stride
+from .._ops.chain import NO_OPS
 from . import nodes
 from .gemm import Gemm, adding_like, call_of, checkpoint_of, dtype_of, hand_over, read_gemm, rewrite, write_gemm
 from .limits import Limits

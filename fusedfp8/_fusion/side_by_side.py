@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 
-from .._torch import library
+from .._torch_ops import library
 
 
 def _concatenate(pieces: list[Tensor]) -> Tensor:

@@ -12,9 +12,9 @@ from torch import fx
 from torch._inductor.fx_passes.joint_graph import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 
-from .._base.call import Gradient
-from .._base.contract import Kind
+from .._calls.call import Gradient
 from .._lowering.formula import CannotLower
+from .._ops.contract import Kind
 from . import epilogue, nodes, shared_input
 from .gemm import Gemm, adding_like, call_of, checkpoint_of, read_gemm, rewrite, with_op
 from .limits import Limits

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import torch
 
-from .._base.contract import Cuda
+from .._ops.contract import Cuda
 from .compiler import CompileError, compile_source
 from .render import Program, headers, render
 

@@ -1,25 +1,4 @@
-"""Prepares frozen layers as peft wraps or copies them. It has no hook for that, so they are told by their names."""
-
-import weakref
-
-from torch import nn
-
-from .freezable import Freezable
+"""The names under which peft puts a model's layers."""
 
 BASE_LAYER = "base_layer"  # peft copies its weight's dtype, takes its norm and adds to it, so it is never raw
 TRAINED_COPIES = "modules_to_save"  # a `ModuleDict`, with a copy of a module for each adapter to train
-_holders_of_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == BASE_LAYER and isinstance(child, Freezable) and child.frozen and not child._transparent:
-        child.freeze()
-    elif name == TRAINED_COPIES and isinstance(child, nn.ModuleDict):
-        _holders_of_copies.add(child)
-    elif child is not None and isinstance(parent, nn.ModuleDict) and parent in _holders_of_copies:
-        for layer in child.modules():
-            if isinstance(layer, Freezable):
-                layer.unfreeze()
-
-
-nn.modules.module.register_module_module_registration_hook(_when_placed)

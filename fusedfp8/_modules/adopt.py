@@ -2,12 +2,13 @@
 
 from torch import nn
 
-from .._base.recipe import DEFAULT, Recipe
-from .freezable import Freezable
+from .._formats.recipe import DEFAULT, Recipe
+from .freezable import Freezable, announce_layer
 
 
 def adopt(module: nn.Module, cls: type[Freezable], recipe: Recipe = DEFAULT) -> Freezable:
     """Only the class changes, so parameters, ties, hooks and references to the module all stay."""
+    announce_layer()
     cls._adopted(module)  # type: ignore[arg-type]
     vars(module)["recipe"] = recipe
     module.__class__ = cls

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._base.recipe import Recipe, has_plain_blocks, key_of
-from .._torch import dispatch
-from .._torch.cast_weights import CastWeight
+from .._autograd.cast_weights import CastWeight
+from .._formats.recipe import Recipe, has_plain_blocks, key_of
+from .._torch_ops import dispatch
 from .linear import FusedFP8Linear
 from .mlp import FusedFP8MLP
 

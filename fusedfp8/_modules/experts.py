@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from .._base.chain import flatten, is_gated
-from .._base.fp8_tensor import FP8Tensor
-from .._base.recipe import Recipe
-from .._torch.checks import MAX_ROWS
-from .._torch.experts import SWIGLU, moe_of_parts
-from .._torch.functional import Ops, as_list, recipe_for
+from .._calls.checks import MAX_ROWS
+from .._formats.fp8_tensor import FP8Tensor
+from .._formats.recipe import Recipe
+from .._functional.dense import Ops, as_list, recipe_for
+from .._functional.experts import SWIGLU, moe_of_parts
+from .._ops.chain import flatten, is_gated
 from .freezable import Freezable, check_flags, check_sizes
 
 

@@ -7,18 +7,23 @@ from typing import Any, ClassVar, Self, TypeGuard
 import torch
 from torch import nn
 
-from .._base.blocks import FP8
-from .._base.recipe import DEFAULT, Recipe
-from .._torch.checks import MAX_EXPERTS, MAX_WIDTH
-from .forms import frozen_shard, guarded, is_sharded, local, raw_form, transparent_part, with_parts
-from .layout import SCALE_SUFFIX, Layout, Parts
-from .masters import cast_again
-from .reload import Reload
-from .transparent import DTYPES, TransparentWeight, values_for_forward, wrap
+from .._calls.checks import MAX_EXPERTS, MAX_WIDTH
+from .._formats.blocks import FP8
+from .._formats.recipe import DEFAULT, Recipe
+from .._frozen.forms import frozen_shard, guarded, is_sharded, local, raw_form, transparent_part, with_parts
+from .._frozen.layout import SCALE_SUFFIX, Layout, Parts
+from .._frozen.masters import cast_again
+from .._frozen.reload import Reload
+from .._frozen.transparent import DTYPES, TransparentWeight, values_for_forward, wrap
 
 USE_TRANSPARENT = "freeze() it with transparent=True, which is the default"
-# Run when a module is put in another, or unpickled. The layers above use them to prepare that model's library.
-ON_JOINING_A_MODEL: list[Callable[[], None]] = []
+# `_integrations` prepares other libraries only once one of our layers exists.
+ON_NEW_LAYER: list[Callable[[], None]] = []
+
+
+def announce_layer() -> None:
+    for prepare in ON_NEW_LAYER:
+        prepare()
 
 
 def check_sizes(**sizes: int) -> None:
@@ -56,6 +61,10 @@ class Freezable(nn.Module):
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
     _unpaired: Mapping[str, torch.Tensor | None] = {}
     _former_scales: Mapping[str, torch.Tensor] = {}  # of weights that were unfrozen, and so lie on their grid
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        announce_layer()  # not in `__init__`, which unpickling skips
+        return super().__new__(cls)
 
     @property
     def frozen(self) -> bool:
@@ -115,7 +124,6 @@ class Freezable(nn.Module):
         super().__setstate__(state)
         self._link_scales()
         self._pad_rows()
-        _run_hooks()
 
     def _state_in_words(self) -> str:
         words = [f"frozen={self.frozen}"]
@@ -386,16 +394,3 @@ class Freezable(nn.Module):
 
 def _is_plain_fp8(values: Any) -> TypeGuard[torch.Tensor]:
     return type(values) in (torch.Tensor, nn.Parameter) and values.dtype == FP8
-
-
-def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(child, Freezable):
-        _run_hooks()
-
-
-def _run_hooks() -> None:
-    for hook in ON_JOINING_A_MODEL:
-        hook()
-
-
-nn.modules.module.register_module_module_registration_hook(_when_placed)

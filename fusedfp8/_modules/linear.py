@@ -5,11 +5,11 @@ from typing import Self, cast
 import torch
 from torch import nn
 
-from .._base.fp8_tensor import FP8Tensor
-from .._base.recipe import Recipe
-from .._fusion.marker import mark_for_fusion
-from .._torch import shortcut
-from .._torch.functional import linear_of_parts, recipe_for
+from .._formats.fp8_tensor import FP8Tensor
+from .._formats.recipe import Recipe
+from .._functional import shortcut
+from .._functional.dense import linear_of_parts, recipe_for
+from .._fusion.request import mark_for_fusion
 from .freezable import Freezable, check_limits
 
 

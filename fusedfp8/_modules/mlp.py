@@ -6,8 +6,8 @@ from typing import cast
 import torch
 from torch import nn
 
-from .._base.recipe import Recipe, dtype_between_gemms
-from .._torch.functional import Operand, Ops, linear_of_parts, recipe_for
+from .._formats.recipe import Recipe, dtype_between_gemms
+from .._functional.dense import Operand, Ops, linear_of_parts, recipe_for
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm
 from .freezable import Freezable, check_sizes

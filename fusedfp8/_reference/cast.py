@@ -3,8 +3,8 @@
 import torch
 from einops import rearrange, reduce, repeat
 
-from .._base.blocks import BLOCK, FP8, ROW_ALIGNMENT, ceil_div, scale_block_stride, with_padded_rows
-from .._base.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, scales_along, weight_scale_rows
+from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, ceil_div, scale_block_stride, with_padded_rows
+from .._formats.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, scales_along, weight_scale_rows
 
 FP8_MAX = 448.0
 # Low enough to keep the smallest gradients, and high enough that 1 / scale stays finite.

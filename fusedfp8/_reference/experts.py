@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._base.call import LinearCall
-from .._base.chain import NO_OPS
-from .._base.moe_call import Kept, MoECall
-from .._base.outputs import Outputs
-from .._base.recipe import Recipe
+from .._calls.call import LinearCall
+from .._calls.moe_call import Kept, MoECall
+from .._calls.outputs import Outputs
+from .._formats.recipe import Recipe
+from .._ops.chain import NO_OPS
 from .cast import quantize
 from .linear import block_product, linear
 from .routing import combine, run_ends, sort_by_expert

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .._base.blocks import BLOCK, transposed_scales
-from .._base.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
-from .._base.chain import Chain, Step, is_gated
-from .._base.contract import Kind, check_unchanged
-from .._base.fp8_tensor import FP8Tensor
-from .._base.outputs import Outputs, empty_outputs
-from .._base.recipe import Recipe, has_whole_rows
-from .._base.scalars import as_tensor
+from .._calls.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
+from .._calls.outputs import Outputs, empty_outputs
+from .._formats.blocks import BLOCK, transposed_scales
+from .._formats.fp8_tensor import FP8Tensor
+from .._formats.recipe import Recipe, has_whole_rows
+from .._ops.chain import Chain, Step, is_gated
+from .._ops.contract import Kind, check_unchanged
+from .._ops.scalars import as_tensor
 from .cast import quantize, quantize_columns, quantize_weight
 
 

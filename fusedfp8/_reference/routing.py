@@ -2,7 +2,7 @@
 
 import torch
 
-from .._base.moe_call import Routing
+from .._calls.moe_call import Routing
 
 
 def sort_by_expert(ids: torch.Tensor, experts: int) -> Routing:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.call import Backprop, Gradient, Groups, LinearCall, Training, Weight
-from .._base.chain import Chain
-from .._base.recipe import recipe_of
-from .._torch import autograd, library, schemas
+from .._autograd import differentiable
+from .._calls.call import Backprop, Gradient, Groups, LinearCall, Training, Weight
+from .._formats.recipe import recipe_of
+from .._ops.chain import Chain
+from .._torch_ops import library, schemas
 from .gradients import Format1Product
 
 ONE_WEIGHT = (
@@ -67,7 +68,7 @@ def _differentiable(given: Any) -> list[Tensor]:
         x = call.x if call.x_scale is None else given.anchor
         return list(Format1Product.apply(call, given.into, x, call.weight, *call.chain.tensors))
     backprop = Backprop(given.anchor, given.into, bool(given.recompute), given.masters or (), given.transposed)
-    return autograd.differentiable_gemm(*schemas.gemm_arguments(call, backprop))  # type: ignore[no-any-return]
+    return differentiable.differentiable_gemm(*schemas.gemm_arguments(call, backprop))  # type: ignore[no-any-return]
 
 
 def _define(schema: str, run: Callable[[Any], Any]) -> None:

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.blocks import FP8
-from .._base.call import Backprop, LinearCall, Weight
-from .._base.chain import NO_OPS
-from .._base.fp8_tensor import FP8Tensor
+from .._autograd import differentiable
+from .._autograd.chain_gradients import apply_chain, differentiate, dtype_between_ops
+from .._autograd.product import with_anchor
+from .._autograd.refusal import refuse_second_derivatives
+from .._autograd.saved import save, saved
+from .._calls.call import Backprop, LinearCall, Weight
+from .._formats.blocks import FP8
+from .._formats.fp8_tensor import FP8Tensor
+from .._ops.chain import NO_OPS
 from .._reference.linear import apply_steps
-from .._torch import autograd, library
-from .._torch.chain_gradients import apply_chain, differentiate, dtype_between_ops
-from .._torch.product import with_anchor
-from .._torch.refusal import refuse_second_derivatives
-from .._torch.saved import save, saved
+from .._torch_ops import library
 
 
 class Format1Product(torch.autograd.Function):
@@ -39,7 +40,7 @@ class Format1Product(torch.autograd.Function):
             chain = ctx.chain._replace(tensors=list(operands))
             values, factor = apply_steps(chain.steps("prologue"), x.reshape(-1, x.shape[-1]).float())
             plain = LinearCall(values.to(between), None, [Weight(weight, weight_scale)], NO_OPS, between, ctx.recipe)
-            product = autograd.linear(plain, Backprop(weight_grad_into=ctx.into))[0].products[0].float()
+            product = differentiable.linear(plain, Backprop(weight_grad_into=ctx.into))[0].products[0].float()
             return apply_chain(chain.only("epilogue"), product if factor is None else product * factor)
 
         floats = x if x_scale is None else FP8Tensor(x, x_scale, ctx.recipe).dequantize().bfloat16()

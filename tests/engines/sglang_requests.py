@@ -34,8 +34,8 @@ def deterministic_inference_turns_on_batch_invariance():
     from sglang.srt.batch_invariant_ops import batch_invariant_ops
     from sglang.srt.layers.linear import ReplicatedLinear
 
-    from fusedfp8._base import settings
-    from fusedfp8._sglang.config import FloatCheckpoint
+    from fusedfp8._integrations.sglang.config import FloatCheckpoint
+    from fusedfp8._planning import settings
 
     with mock.patch.object(batch_invariant_ops, "_batch_invariant_MODE", True):  # turning it on needs a GPU
         ReplicatedLinear(128, 128, params_dtype=torch.bfloat16, quant_config=FloatCheckpoint())
@@ -46,7 +46,7 @@ def an_input_that_is_cast_already_gives_the_same():
     from sglang.srt.layers.linear import ReplicatedLinear
 
     import fusedfp8
-    from fusedfp8._sglang.config import FloatCheckpoint
+    from fusedfp8._integrations.sglang.config import FloatCheckpoint
 
     layer = ReplicatedLinear(256, 128, bias=False, params_dtype=torch.bfloat16, quant_config=FloatCheckpoint())
     layer.weight.weight_loader(layer.weight, torch.randn(128, 256))
@@ -56,7 +56,7 @@ def an_input_that_is_cast_already_gives_the_same():
 
 
 def on_a_gpu_the_experts_apply_the_routed_scaling_factor():
-    from fusedfp8._sglang import experts
+    from fusedfp8._integrations.sglang import experts
 
     method = object.__new__(experts.FusedFP8MoEMethod)
     method.experts = SimpleNamespace(apply=lambda layer, x, ids, weights: weights)

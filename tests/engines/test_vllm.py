@@ -21,8 +21,8 @@ from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, lo
 from fusedfp8._bench import serving
 from fusedfp8._bench.serving_engine import Workload
 from fusedfp8._cli.bench_vllm import table
-from fusedfp8._serving import startup
-from fusedfp8._serving.model_kernels import model_kernels
+from fusedfp8._integrations.serving import startup
+from fusedfp8._integrations.serving.model_kernels import model_kernels
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 

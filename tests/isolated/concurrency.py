@@ -16,7 +16,7 @@ import fusedfp8
 from fusedfp8 import linear
 from fusedfp8._jit import driver
 from fusedfp8._jit.render import Program
-from fusedfp8._kernels.steps import launch_once
+from fusedfp8._launch.steps import launch_once
 
 pytestmark = pytest.mark.gpu
 

@@ -1,0 +1,1 @@
+"""Gradients. `product.py` is the place to start reading."""

@@ -1,0 +1,211 @@
+"""A frozen model as a checkpoint's tensors and `quantization_config`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+from .._formats.blocks import BLOCK, FP8
+from .._formats.recipe import Recipe, has_whole_rows
+from .._frozen.layout import COMPRESSED_SUFFIX, FINER_BLOCKS, SCALE_SUFFIX
+from .._frozen.reload import Piece
+from .._modules.freezable import Freezable
+from .._transformers_layers.conv1d import FusedFP8Conv1D
+from .._transformers_layers.experts import MATRICES, ConvertedExperts
+from .._transformers_layers.other_experts import LLAMA_4, EveryTokenExperts, OtherExperts
+from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names, Target
+from .scheme import anchored, describe, float_layers
+
+Tensors = dict[str, torch.Tensor]
+WHOLE = Piece((), ())
+# Blocks are made smaller only if more of the frozen weights than this would otherwise be written as floats.
+RAGGED_SHARE = 0.1
+
+
+class Form(NamedTuple):
+    """How one weight would be stored in FP8."""
+
+    pieces: dict[str, Piece]  # by key
+    is_portable: bool  # transformers reads it, given whole blocks
+    transposed: bool = False
+
+
+class Export:
+    """`model` is a shallow copy, whose conversions are its architecture's.
+
+    If `portable`, a layer that transformers would misread in FP8 is written as the floats that it stands for.
+    """
+
+    def __init__(
+        self, model: Any, state: Tensors, frozen: dict[str, Freezable], recipe: Recipe, portable: bool
+    ) -> None:
+        self.model, self.state, self.recipe = model, state, recipe
+        self.names = Names(model, get_model_conversion_mapping(model))
+        self.suffix = COMPRESSED_SUFFIX if has_whole_rows(recipe) else SCALE_SUFFIX
+        self.block = BLOCK, recipe.block_k
+
+        forms = {path: self._forms(path, layer) for path, layer in frozen.items()}
+        self.in_fp8 = {path: each for path, each in forms.items() if each}
+        self.config_key = "quantization_config"
+        if portable and any(map(_cuts_a_weight, self.names.converters)):
+            # transformers' quantizers fail on such a model whatever is stored, so it must look like a float one.
+            self.in_fp8, self.config_key = {}, "compression_config"
+        elif portable:
+            self.in_fp8 = {
+                path: each for path, each in self.in_fp8.items() if all(f.is_portable for f in each.values())
+            }
+            if has_whole_rows(recipe):
+                _check_compressed_tensors_builds(model)
+            else:
+                self._keep_whole_blocks()
+
+        self.tensors: Tensors = {}
+        for path, layer in frozen.items():
+            for leaf in layer._weight_names:
+                self._add(path, layer, leaf)
+        self._drop_tied_copies()
+        self.tensors |= revert_weight_conversion(model, self.state)
+        self.config = describe(recipe, self._left(), self.block)
+
+    def _forms(self, path: str, layer: Freezable) -> dict[str, Form]:
+        """By weight. None at all, if the model's checkpoints cut or move one's blocks."""
+        if isinstance(layer, OtherExperts):
+            return {}
+        forms = {}
+        for leaf in layer._weight_names:
+            name = f"{path}.{leaf}"
+            is_stack = isinstance(layer, ConvertedExperts)
+            form = self._stack_form(name, layer) if is_stack else self._matrix_form(name, layer)
+            if form is None or name + SCALE_SUFFIX not in self.state:
+                return {}
+            forms[name] = form
+        return forms
+
+    def _saved_as(self, name: str, probe: torch.Tensor) -> Tensors:
+        try:
+            return revert_weight_conversion(self.model, {name: probe})  # type: ignore[no-any-return]
+        except (IndexError, KeyError, RuntimeError, ValueError):  # its conversion needs other tensors too
+            return {}
+
+    def _matrix_form(self, name: str, layer: Freezable) -> Form | None:
+        keys = self._saved_as(name, self.state[name].to("meta"))
+        if len(keys) != 1 or self.names.target(key := next(iter(keys))) != Target(name):
+            return None
+        follows = self.names.with_own_prefix(self.names.renamed(key + SCALE_SUFFIX)) == name + SCALE_SUFFIX
+        return Form({key: WHOLE}, follows and not isinstance(layer, FusedFP8Conv1D))
+
+    def _stack_form(self, name: str, layer: Any) -> Form | None:
+        # Number each expert's matrices, and see where transformers would save each number.
+        path, _, leaf = name.rpartition(".")
+        halves = 2 if leaf == "gate_up_proj" else 1
+        saved = self._saved_as(name, torch.arange(layer.experts * halves, device="cpu").view(-1, halves, 1))
+        if not saved:
+            return None
+        first = next(iter(saved))
+        target, is_padded = self.names.target(first), layer._layout(leaf).padding is not None
+        can_be_cut = layer._pads or layer.stored_intermediate % BLOCK == 0 or has_whole_rows(self.recipe)
+        if target.is_stacked_on_load:
+            if not can_be_cut:
+                return Form({name: WHOLE}, False)
+            pieces = {key: layer._piece(leaf, *divmod(int(number), halves)) for key, number in saved.items()}
+            return Form(pieces, path.endswith(".experts") and first.endswith(".weight"))
+        if target.steps and not target.is_transposed_on_load:
+            return None
+        if not is_padded:
+            return Form({first: WHOLE}, False, target.is_transposed_on_load)
+        matrices = {each: half for each, (stack, half) in MATRICES.items() if stack == leaf and each.endswith("_proj")}
+        pieces = {
+            f"{first.removesuffix(leaf)}{expert}.{matrix}.weight": layer._piece(leaf, expert, half)
+            for expert in range(layer.experts)
+            for matrix, half in matrices.items()
+        }
+        return Form(pieces, False)
+
+    def _keep_whole_blocks(self) -> None:
+        """transformers infers a block's size from the count of scales, so it misreads a ragged one."""
+        total = self._size(self.in_fp8)
+        choices = {block: self._whole_in(block) for block in (self.block, *FINER_BLOCKS)}
+        enough = (block for block, layers in choices.items() if self._size(layers) >= (1 - RAGGED_SHARE) * total)
+        self.block = next(enough, self.block)
+        self.in_fp8 = choices[self.block]
+
+    def _size(self, layers: dict[str, dict[str, Form]]) -> int:
+        return sum(self.state[name].numel() for forms in layers.values() for name in forms)
+
+    def _whole_in(self, block: tuple[int, int]) -> dict[str, dict[str, Form]]:
+        def is_whole(name: str, form: Form) -> bool:
+            rows, columns = self.state[name][next(iter(form.pieces.values())).values].shape
+            return rows % block[0] == 0 and columns % block[1] == 0
+
+        return {path: forms for path, forms in self.in_fp8.items() if all(map(is_whole, forms, forms.values()))}
+
+    def _add(self, path: str, layer: Freezable, leaf: str) -> None:
+        name, layout = f"{path}.{leaf}", layer._layout(leaf)
+        if name + SCALE_SUFFIX not in self.state:  # floats have taken its place
+            return
+        data, scale = self.state.pop(name), self.state.pop(name + SCALE_SUFFIX)
+        if path not in self.in_fp8:
+            # FP16 has too few exponents to give the values back.
+            dtype = torch.float32 if layer._dtype_of_floats() == torch.float32 else torch.bfloat16
+            # An offloaded layer's scales stay on the GPU.
+            self.state[name] = layout.dequantize(data, scale.to(data.device), dtype).cpu()
+            prefix = KEPT_SCALES if getattr(layer, "_pads", True) else KEPT_UNPADDED_SCALES
+            self.tensors[prefix + name.replace(".", "/")] = _own_copy(scale)
+            return
+        form = self.in_fp8[path][name]
+        for key, piece in form.pieces.items():
+            values, scales = data[piece.values], scale[piece.scales]
+            if self.block in FINER_BLOCKS:
+                scales = layout.refine(scales, values.shape, self.block)
+            if form.transposed:
+                values, scales = values.mT, scales.mT
+            self.tensors[key], self.tensors[key + self.suffix] = _own_copy(values), _own_copy(scales)
+
+    def _drop_tied_copies(self) -> None:
+        for follower, leader in self.model.all_tied_weights_keys.items():
+            if follower in self.state and leader in self.state:
+                first, second = self.state[follower], self.state[leader]
+                if first.data_ptr() == second.data_ptr():
+                    del self.state[follower]
+
+    def _left(self) -> list[str]:
+        """By their stored names. transformers matches the model's, and finds those only through simple renamings."""
+        is_exact = has_whole_rows(self.recipe)  # compressed-tensors takes names as they are
+        stored_fp8 = [key.rpartition(".")[0] for key, each in self.tensors.items() if each.dtype == FP8]
+        left: list[str] = []
+        for path in float_layers(self.model, self.in_fp8):
+            names = [self._stored_name(path)]
+            if is_exact or self.names.renamed(names[0]) != path:
+                names.append(path)
+            left += names if is_exact else [anchored(name, [*stored_fp8, *self.in_fp8]) for name in names]
+        return list(dict.fromkeys(left))
+
+    def _stored_name(self, path: str) -> str:
+        """A name that no converter matches is only renamed."""
+        leaf = ".weight" if f"{path}.weight" in self.names.tensors else ".probe"
+        keys = self._saved_as(
+            path + leaf, self.names.tensors.get(path + leaf, torch.empty(0)).new_empty(0, device="meta")
+        )
+        return next(iter(keys)).removesuffix(leaf) if len(keys) == 1 else path
+
+
+def _cuts_a_weight(converter: Any) -> bool:
+    return len(converter.target_patterns) > 1 and converter.source_patterns[0].endswith(".weight")
+
+
+def _check_compressed_tensors_builds(model: Any) -> None:
+    for name, module in model.named_modules():
+        built_as = LLAMA_4[1] if isinstance(module, EveryTokenExperts) else type(module).__name__
+        patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(built_as)
+        if patch and "compressed-tensors" in patch["quantization_methods"]:
+            raise ValueError(
+                f"transformers builds other layers in place of {name} when it reads a scale for each channel: "
+                "use a recipe with blocks, or fusedfp8.save_pretrained(..., portable=False)"
+            )
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors takes no views. The copy is on the host, as the GPU may have no room for a second model."""
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

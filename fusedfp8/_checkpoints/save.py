@@ -1,0 +1,134 @@
+"""Saving a frozen model in a published layout."""
+
+import contextlib
+import copy
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from .._formats.blocks import FP8
+from .._frozen.forms import is_sharded
+from .._frozen.layout import SCALE_SUFFIX
+from .._modules.adapters import BASE_LAYER, TRAINED_COPIES
+from .._modules.freezable import Freezable
+from .._modules.linear import FusedFP8Linear
+from .._transformers_layers.conv1d import FusedFP8Conv1D
+from .._transformers_layers.experts import ConvertedExperts
+from .._transformers_layers.other_experts import OtherExperts
+from .export import Export
+from .files import read_index
+from .scheme import forget, frozen_layers, frozen_recipes
+
+STOCK_SAVE = PreTrainedModel.save_pretrained
+# Only these stand for a layer that a reader builds from the config.
+READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, ConvertedExperts, OtherExperts)
+
+
+def save(
+    model: Any, folder: Path, portable: bool = True, state_dict: dict[str, torch.Tensor] | None = None, **options: Any
+) -> None:
+    """`options` are for transformers' `save_pretrained`."""
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, not {type(model).__name__}; save its state_dict instead")
+    folder = folder.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"folder must be a folder, but {folder} is a file")
+    _check_layers(model)
+    if not (frozen := frozen_layers(model)):
+        raise ValueError("model must have a frozen layer: call convert(model, freeze=True) first")
+    if len(recipes := frozen_recipes(model)) > 1:
+        raise ValueError(f"model's frozen layers must have one recipe, not {recipes[0]} and {recipes[1]}")
+
+    twin = unquantized_twin(model)
+    twin._weight_conversions = None  # use the architecture's names, not only those that its last load met
+    vars(twin).pop("hf_device_map", None)
+    export = Export(_as_readers_build_it(twin), _whole_state(model, state_dict, frozen), frozen, recipes[0], portable)
+    setattr(twin.config, export.config_key, export.config)
+    options |= {"state_dict": export.tensors, "save_original_format": False}
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix="unfinished_save_", dir=folder))
+    try:
+        STOCK_SAVE(twin, draft, **options)
+    except BaseException:
+        shutil.rmtree(draft)
+        raise
+    _replace_checkpoint(folder, draft, options.get("variant"))
+    draft.rmdir()
+
+
+def _check_layers(model: Any) -> None:
+    for name, module in model.named_modules():
+        if name.endswith((f".{BASE_LAYER}", f".{TRAINED_COPIES}")):
+            raise ValueError(
+                f"{name.rpartition('.')[0]} has a peft adapter, which no reader would build from the config: "
+                "merge or unload it first, or save the adapter alone"
+            )
+        if isinstance(module, Freezable) and not isinstance(module, READABLE_LAYERS):
+            raise ValueError(
+                f"{name} is a {type(module).__name__}, which no reader would build from the config: "
+                "save the model's state_dict instead"
+            )
+        if isinstance(module, Freezable) and module._unpaired:
+            raise ValueError(f"{name} is half reloaded: load its {', '.join(module._unpaired)} first")
+
+
+def unquantized_twin(model: Any) -> Any:
+    twin = copy.copy(model)
+    twin.config, twin.hf_quantizer = copy.deepcopy(model.config), None
+    twin._weight_conversions = getattr(model, "_weight_conversions", None) or None
+    forget(twin.config)
+    return twin
+
+
+def _as_readers_build_it(twin: Any) -> Any:
+    """A publisher's own `model_type` has tensor names of its own, but a saved config has its class's."""
+    if vars(twin.config).pop("model_type", twin.config.model_type) == twin.config.model_type:
+        return twin
+    with torch.device("meta"):
+        return type(twin)._from_config(copy.deepcopy(twin.config))
+
+
+def _whole_state(model: Any, given: dict[str, torch.Tensor] | None, frozen: dict[str, Freezable]) -> dict[str, Any]:
+    state = dict(model.state_dict() if given is None else given)
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    for key, tensor in state.items():
+        if is_sharded(tensor):
+            raise ValueError(f"{key} is sharded: save a model that is whole, or pass its gathered state_dict")
+        if tensor.is_meta:
+            state[key] = load_offloaded_parameter(model, key)
+    for path, layer in frozen.items():
+        for leaf in layer._weight_names:
+            key = f"{path}.{leaf}"
+            if key not in state or (state[key].dtype == FP8) != (key + SCALE_SUFFIX in state):
+                raise ValueError(f"state_dict must have {key} as floats, or as FP8 with {key + SCALE_SUFFIX}")
+    return state
+
+
+def _replace_checkpoint(folder: Path, draft: Path, variant: str | None) -> None:
+    """A reader starts from the single file or the index. The old ones go first and the new one comes last, so an
+    interruption leaves nothing that loads, and never a mixture. The draft then still has the rest."""
+    written = sorted(file.name for file in draft.iterdir())
+    if not written:  # only rank 0 writes
+        return
+    infix = f".{variant}" if variant else ""
+    starts = f"model.safetensors.index{infix}.json", f"model{infix}.safetensors"
+    shard = re.compile(re.escape(f"model{infix}") + r"-\d{5}-of-\d{5}\.safetensors")
+    old_shards = {file.name for file in folder.iterdir() if shard.fullmatch(file.name)}
+    if not variant:
+        with contextlib.suppress(ValueError):  # a damaged index names none
+            old_shards |= {name for name in read_index(folder).values() if name.endswith(".safetensors")}
+
+    for name in (*starts, *old_shards):
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(written, key=lambda name: name in starts):
+        (draft / name).replace(folder / name)

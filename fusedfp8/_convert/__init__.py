@@ -1,0 +1,1 @@
+"""Whole models: which layers to take, taking them, and what that changes."""

@@ -1,0 +1,1 @@
+"""FP8 values, their scales and the recipes that say which share one."""

@@ -1,0 +1,1 @@
+"""Frozen weights: FP8 that acts as the floats that it stands for."""

@@ -1,0 +1,1 @@
+"""The public functions, and the shortest way from each to its launch."""

@@ -1,0 +1,111 @@
+"""An engine's dense layer: its weight, how that loads, and its call."""
+
+import itertools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._formats.fp8_tensor import FP8Tensor
+from ..._formats.recipe import weight_scale_shape
+from ..._functional.dense import linear_in_model
+from . import loading
+from .shards import Placed, Shard
+from .storage import Storage, Unsupported
+
+# Which of a layer's stacked matrices a tensor holds: one, several, or with None all.
+ShardId = int | str | Sequence[int] | None
+QKV = {"q": 0, "k": 1, "v": 2}
+# The classes whose sharding we repeat. Both engines have them.
+KNOWN_LAYERS = ("Replicated", "ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
+
+
+def check_loader(layer: nn.Module, engine_layers: ModuleType) -> None:
+
+    def loaders(kind: type) -> list[object]:
+        return [getattr(kind, name, None) for name in ("weight_loader", "weight_loader_v2")]
+
+    if loaders(type(layer)) not in [loaders(getattr(engine_layers, name + "Linear")) for name in KNOWN_LAYERS]:
+        raise Unsupported(f"{type(layer).__name__} loads its weight in a way of its own")
+
+
+class Dense:
+    """The engines' loaders assume that shards hold whole blocks, so this has its own."""
+
+    def __init__(self, name: str, storage: Storage, shard: Shard, dtype: torch.dtype) -> None:
+        self.name, self.storage, self.shard, self.dtype = name, storage, shard, dtype
+        # Plain values, which Dynamo traces without a guard on each field of the shard.
+        self.lead = shard.columns.offset
+        self.kept_rows = [(part.offset, part.span.size) for part in shard.parts] if shard.pads_rows else []
+
+    def create_weights(self, layer: nn.Module) -> None:
+        def load_weight(param: torch.Tensor, loaded_weight: torch.Tensor, loaded_shard_id: ShardId = None) -> None:
+            self._load_weight(layer, param, loaded_weight, self._parts(loaded_shard_id))
+
+        def load_scale(param: torch.Tensor, loaded_weight: torch.Tensor, loaded_shard_id: ShardId = None) -> None:
+            self._load_scale(param, loaded_weight, self._parts(loaded_shard_id))
+
+        loaders = load_weight, load_scale
+        loading.add_weight(layer, "weight", self.shard.shape, self.storage, loaders, input_dim=1, output_dim=0)
+
+    def check_loaded(self, layer: nn.Module) -> None:
+        loading.check_loaded(self.name, self.weight(layer))
+
+    def weight(self, layer: nn.Module) -> FP8Tensor:
+        return loading.weight_of(layer, "weight", self.storage)
+
+    def dequantize(self, layer: nn.Module) -> torch.Tensor:
+        """The shard, without its padding."""
+        padded = self.weight(layer).dequantize()
+        return torch.cat([padded[part.values[0], self.lead :] for part in self.shard.parts]).to(self.dtype)
+
+    def apply(self, layer: nn.Module, x: torch.Tensor | FP8Tensor, bias: torch.Tensor | None) -> Any:
+        if self.lead:
+            x = nn.functional.pad(x.dequantize().to(self.dtype) if isinstance(x, FP8Tensor) else x, (self.lead, 0))
+        out_dtype = self.dtype if isinstance(x, FP8Tensor) else None
+        if not self.kept_rows:
+            return linear_in_model(x, self.weight(layer), bias, out_dtype=out_dtype)
+        padded = linear_in_model(x, self.weight(layer), out_dtype=out_dtype)
+        out = torch.cat([padded.narrow(-1, offset, size) for offset, size in self.kept_rows], -1)
+        return out if bias is None else out + bias
+
+    def _parts(self, shard_id: ShardId) -> Sequence[Placed]:
+        if shard_id is None:
+            return self.shard.parts
+        if isinstance(shard_id, str):
+            return [self.shard.parts[QKV[shard_id]]]
+        return [self.shard.parts[index] for index in ([shard_id] if isinstance(shard_id, int) else shard_id)]
+
+    def _load_weight(
+        self, layer: nn.Module, param: torch.Tensor, tensor: torch.Tensor, parts: Sequence[Placed]
+    ) -> None:
+        loading.check_values(self.name, tensor, self.storage)
+        self._check_shape("weight", tensor, self._stored_shape(parts))
+        for part, values in zip(parts, tensor.split([part.span.whole for part in parts])):
+            if self.storage.in_floats:
+                cast = loading.cast_whole(values, param.device, self.dtype, self.storage)
+                self._load_scale(getattr(layer, "weight" + self.storage.scale_suffix), cast.scale, [part])
+                values = cast.data
+            (our_rows, rows), (our_columns, columns) = part.values, self.shard.columns.values
+            param.data[our_rows, our_columns].copy_(values[rows, columns])
+        if self.lead:  # an engine may have discarded the memory, and NaN times the input's zeros would be NaN
+            param.data[:, : self.lead].zero_()
+
+    def _load_scale(self, param: torch.Tensor, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
+        starts = [0, *itertools.accumulate(part.span.whole for part in parts[:-1])]
+        if any(start % part.block for start, part in zip(starts, parts)):
+            raise ValueError(f"{self.name} is stored as one matrix, and a block spans two of its projections")
+        tensor = tensor[:, None] if tensor.ndim == 1 else tensor
+        self._check_shape("scale", tensor, weight_scale_shape(self._stored_shape(parts), self.storage.recipe))
+        for start, part in zip(starts, parts):
+            (our_rows, rows), (our_columns, columns) = part.scales, self.shard.columns.scales
+            param.data[our_rows, our_columns].copy_(tensor[start // part.block :][rows, columns])
+
+    def _stored_shape(self, parts: Sequence[Placed]) -> tuple[int, int]:
+        return sum(part.span.whole for part in parts), self.shard.columns.span.whole
+
+    def _check_shape(self, what: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise ValueError(f"{self.name}'s {what} must be {list(shape)} in the checkpoint, not {list(tensor.shape)}")

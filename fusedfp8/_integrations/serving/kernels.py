@@ -1,0 +1,92 @@
+"""Lists the kernels that an engine's layer can need, by calling it on meta tensors."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..._formats.blocks import FP8
+from ..._formats.fp8_tensor import FP8Tensor
+from ..._formats.recipe import Recipe, weight_scale_rows, weight_scale_shape
+from ..._functional.dense import linear_in_model, quantize
+from ..._functional.experts import moe
+from ..._jit.render import Program
+from ..._ops.contract import BoundOp
+from ..._planning.problem import Problem
+from ..._planning.source import quantize_source
+from ..._precompile.precompile import recorded_kernels
+from ..._precompile.recording import Recorder
+from ..._torch_ops import schemas
+from .dense import Dense
+from .experts import Experts
+from .startup import compile_ahead
+
+
+def meta(*shape: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def kernels_of(run: Callable[[], object], dtype: torch.dtype) -> list[Program]:
+    with Recorder(training=False) as recorder, torch.no_grad():
+        run()
+    return recorded_kernels(recorder, dtype)
+
+
+def dense_kernels(
+    dense: Dense,
+    biased: bool,
+    prologue: Sequence[BoundOp] = (),
+    epilogue: Sequence[BoundOp] = (),
+    takes_fp8: bool = False,
+    gives_fp8: bool = False,
+) -> list[Program]:
+    (n, k), dtype, recipe = dense.shard.shape, dense.dtype, dense.storage.recipe
+    x: Any = meta(1, k, dtype=dtype)
+    call = functools.partial(
+        linear_in_model,
+        quantize(x, recipe) if takes_fp8 else x,
+        _meta_weight((n, k), recipe),
+        # Of ranks that split the columns, the first adds the bias.
+        meta(n, dtype=dtype) if biased and not dense.kept_rows and not dense.shard.columns.span.start else None,
+        prologue=prologue,
+        epilogue=epilogue,
+        out_dtype=FP8 if gives_fp8 else dtype,
+    )
+    return kernels_of(call, dtype) + _casts(dense, [dense.shard.columns.span.whole])
+
+
+def expert_kernels(experts: Experts) -> list[Program]:
+    gate_up, down = (_meta_weight(shape, experts.storage.recipe) for shape in experts.shapes.values())
+    x, routing = meta(1, experts.hidden, dtype=experts.dtype), (torch.int32, torch.float32)
+    ids, weights = (meta(1, 1, dtype=dtype) for dtype in routing)
+    kernels = kernels_of(lambda: moe(x, gate_up, down, ids, weights, activation=experts.gate), experts.dtype)
+    return kernels + _casts(experts, [experts.hidden, experts.intermediate])
+
+
+def compile_dense_ahead(dense: Dense, biased: bool) -> None:
+    compile_ahead((dense.shard, dense.storage, dense.dtype, biased), lambda: dense_kernels(dense, biased))
+
+
+def compile_experts_ahead(experts: Experts) -> None:
+    key = *experts.shapes.values(), experts.gate.op, experts.storage, experts.dtype
+    compile_ahead(key, lambda: expert_kernels(experts))
+
+
+def compile_call_ahead(op: Any, arguments: Sequence[Any]) -> None:
+    """For a GEMM in a graph, with fake arguments."""
+    problem = Problem.of(schemas.gemm_call(*arguments))
+    floats = next(each for each in (problem.x_dtype, problem.out_dtype, torch.bfloat16) if each != FP8)
+    compile_ahead((op, problem), lambda: kernels_of(lambda: op(*arguments), floats))
+
+
+def _casts(layer: Dense | Experts, widths: Iterable[int]) -> list[Program]:
+    """Of a float checkpoint's whole matrices."""
+    recipe = layer.storage.recipe
+    return [
+        quantize_source(layer.dtype, k, weight_scale_rows(recipe), recipe) for k in widths if layer.storage.in_floats
+    ]
+
+
+def _meta_weight(shape: tuple[int, ...], recipe: Recipe) -> FP8Tensor:
+    return FP8Tensor(meta(*shape, dtype=FP8), meta(*weight_scale_shape(shape, recipe), dtype=torch.float32), recipe)

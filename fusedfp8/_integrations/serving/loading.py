@@ -1,0 +1,62 @@
+"""What dense layers and experts do alike with a checkpoint's tensors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ..._formats.blocks import FP8
+from ..._formats.fp8_tensor import FP8Tensor
+from ..._formats.recipe import weight_scale_shape
+from ..._functional.dense import quantize_weight
+from .storage import Storage
+
+
+def add_weight(
+    layer: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    storage: Storage,
+    loaders: tuple[Callable[..., object], Callable[..., object]],
+    **attributes: object,
+) -> None:
+    """The values and their scales, each with its loader. A scale is NaN until it is loaded."""
+    scale = torch.full(weight_scale_shape(shape, storage.recipe), torch.nan, dtype=torch.float32)
+    tensors = {name: torch.zeros(shape, dtype=FP8), name + storage.scale_suffix: scale}
+    for (key, tensor), loader in zip(tensors.items(), loaders):
+        parameter = nn.Parameter(tensor, requires_grad=False)
+        vars(parameter).update(attributes, weight_loader=loader)
+        layer.register_parameter(key, parameter)
+
+
+def weight_of(layer: nn.Module, name: str, storage: Storage) -> FP8Tensor:
+    """It is read from the layer at each call, and nothing is derived from it, so a reload in place is complete."""
+    return FP8Tensor(getattr(layer, name), getattr(layer, name + storage.scale_suffix), storage.recipe)
+
+
+def cast_whole(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, storage: Storage) -> FP8Tensor:
+    """A matrix is cast before it is sharded, so that its FP8 is the same on any number of ranks."""
+    return quantize_weight(tensor.to(device, dtype).contiguous(), storage.recipe)
+
+
+def check_values(layer_name: str, tensor: torch.Tensor, storage: Storage) -> None:
+    if storage.in_floats and tensor.dtype.itemsize == 1:
+        raise ValueError(f"{layer_name} is stored in {tensor.dtype}, but the checkpoint has no quantization_config")
+    # vLLM's sparse updates mark unchanged values so. Those were cast, and the floats that an update needs are gone.
+    if storage.in_floats and not tensor.is_meta and tensor.isnan().any():
+        raise ValueError(
+            f"{layer_name} is cast to FP8 as it loads, so it takes no NaN and no sparse update: send the whole tensor"
+        )
+    if not storage.in_floats and tensor.dtype != FP8:
+        raise ValueError(
+            f"{layer_name} is stored in {tensor.dtype}, but the quantization_config does not list it among the layers "
+            f"that are not in {FP8}"
+        )
+
+
+def check_loaded(layer_name: str, weight: FP8Tensor) -> None:
+    if weight.scale.isnan().any():
+        raise ValueError(
+            f"{layer_name} has scales that were not loaded: the checkpoint lacks a part of it, or the model loads it "
+            "in a way that --quantization fusedfp8 does not support"
+        )

@@ -1,0 +1,117 @@
+"""Lists the kernels that serving a model can need, from its config alone, for `fusedfp8 precompile`.
+
+An engine cannot build its model without a GPU. So this reads transformers' model, and repeats what both engines do
+to the layers with these names, and what the graph pass then fuses in vLLM.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import epilogues, prologues
+from ..._checkpoints.files import read_blueprint
+from ..._formats.recipe import has_plain_blocks
+from ..._jit.render import Program
+from ..._transformers_layers.experts import are_experts
+from .dense import Dense
+from .experts import GATES, Experts
+from .kernels import dense_kernels, expert_kernels, meta
+from .shards import Shard, Span
+from .storage import FLOATS, Storage, is_router
+
+# The matrices that an engine stacks in one layer.
+STACKS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
+KEY_HEADS = ("k_proj", "v_proj")
+SPLIT_BY_ROWS = ("q_proj", *KEY_HEADS, "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj")
+SPLIT_BY_COLUMNS = ("o_proj", "down_proj")
+AFTER_A_NORM = ("q_proj", "qkv_proj", "q_a_proj", "q_b_proj", "gate_proj", "gate_up_proj")
+GATED = ("gate_proj", "gate_up_proj")
+
+Stack = tuple[tuple[str, int], ...]  # each matrix's name and rows
+
+
+def model_kernels(source: str, dtype: torch.dtype, ranks: int, expert_parallel: bool) -> list[Program]:
+    blueprint = read_blueprint(source)
+    storage = FLOATS if blueprint.scheme is None else FLOATS._replace(recipe=blueprint.scheme.recipe, in_floats=False)
+    model = blueprint.on_meta(dtype)
+    layers = _Layers(blueprint.config.get_text_config(), storage, dtype, ranks)
+    kernels = [
+        kernel
+        for described in dict.fromkeys(_dense_layers(model))
+        for rank in range(ranks)
+        for kernel in layers.dense(*described, rank)
+    ]
+    for count, hidden, intermediate in {module.down_proj.shape for module in model.modules() if are_experts(module)}:
+        kernels += layers.experts(count, hidden, intermediate, expert_parallel)
+    return kernels
+
+
+def _dense_layers(model: Any) -> Iterator[tuple[Stack, int, bool]]:
+    """Each with its columns, and whether it has a bias."""
+    for prefix, parent in model.named_modules():
+        layers = {
+            name: child
+            for name, child in parent.named_children()
+            if isinstance(child, nn.Linear)
+            and child is not model.get_output_embeddings()
+            and not is_router(f"{prefix}.{name}")
+        }
+        stacks: list[tuple[str, ...]] = [names for names in STACKS if layers.keys() >= set(names)]
+        stacks += [(name,) for name in layers if not any(name in names for names in stacks)]
+        for names in stacks:
+            first = layers[names[0]]
+            yield tuple((name, layers[name].out_features) for name in names), first.in_features, first.bias is not None
+
+
+class _Layers:
+    def __init__(self, config: Any, storage: Storage, dtype: torch.dtype, ranks: int) -> None:
+        self.storage, self.dtype, self.ranks = storage, dtype, ranks
+        self.key_heads = getattr(config, "num_key_value_heads", None) or ranks
+        self.gate = GATES.get(getattr(config, "hidden_act", "silu"))
+        self.listed: set[object] = set()  # most ranks' shards are alike
+
+    def dense(self, stack: Stack, columns: int, biased: bool, rank: int) -> list[Program]:
+        name = stack[0][0]
+        rows = [self._span(each, size, rank, SPLIT_BY_ROWS) for each, size in stack]
+        shard = Shard.of(rows, self._span(name, columns, rank, SPLIT_BY_COLUMNS), self.storage.recipe)
+        key = name, shard.shape, shard.pads_rows, shard.columns.offset, biased, biased and rank
+        if key in self.listed:
+            return []
+        self.listed.add(key)
+        layer = Dense(name, self.storage, shard, self.dtype)
+        biases = {biased, False} if name in SPLIT_BY_COLUMNS else {biased}  # an engine may add it after the all-reduce
+        calls = itertools.product(biases, self._fusions(layer))
+        return [kernel for bias, fusion in calls for kernel in dense_kernels(layer, bias, **fusion)]
+
+    def experts(self, count: int, hidden: int, intermediate: int, expert_parallel: bool) -> list[Program]:
+        if self.gate is None:
+            return []
+        counts = {count // self.ranks, -(-count // self.ranks)} - {0} if expert_parallel else {count}
+        layer = functools.partial(Experts, "experts", self.storage, self.gate, dtype=self.dtype)
+        layers = [layer((each, hidden, intermediate), 1 if expert_parallel else self.ranks) for each in counts]
+        return [kernel for each in layers for kernel in expert_kernels(each)]
+
+    def _span(self, name: str, whole: int, rank: int, split: tuple[str, ...]) -> Span:
+        shards = 1 if name not in split else min(self.ranks, self.key_heads) if name in KEY_HEADS else self.ranks
+        if whole % shards or self.ranks % shards:
+            raise ValueError(f"--tensor-parallel-size must split {name}'s {whole} features evenly, not {self.ranks}")
+        return Span.of_rank(whole, whole // shards, rank * shards // self.ranks)
+
+    def _fusions(self, layer: Dense) -> Iterator[dict[str, Any]]:
+        """Every combination, since an all-reduce, a router or LoRA can keep any of them out."""
+        (n, k), passes_fp8 = layer.shard.shape, has_plain_blocks(self.storage.recipe)
+        before: list[dict[str, Any]] = [{}]
+        after: list[dict[str, Any]] = [{}]
+        if layer.name in AFTER_A_NORM:
+            before.append({"prologue": [prologues.rms_norm(meta(k, dtype=self.dtype))]})
+        if layer.name == "down_proj" and passes_fp8:
+            before.append({"takes_fp8": True})
+        if layer.name in GATED and self.gate and not layer.kept_rows:
+            after.append({"epilogue": [self.gate], "gives_fp8": passes_fp8})
+        if layer.name in SPLIT_BY_COLUMNS and self.ranks == 1:
+            after.append({"epilogue": [epilogues.residual(meta(1, n, dtype=self.dtype))]})
+        return (first | second for first, second in itertools.product(before, after))

@@ -1,0 +1,105 @@
+"""A config for each kind of checkpoint. Those for FP8 are SGLang's own, which its models test for, with our methods."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.quantization.utils import is_layer_skipped
+from sglang.srt.platforms import current_platform
+
+from ..._formats.blocks import BLOCK
+from ..._planning.settings import set_batch_invariant
+from ..serving import methods, startup, storage
+from ..serving.storage import Storage, Unsupported
+from .experts import FusedFP8MoEMethod
+from .linear import FusedFP8LinearMethod
+
+NO_DIRECT_UPDATES = "--quantization fusedfp8 casts and shards weights as they load: leave out load_format='direct'"
+
+
+def register(name: str) -> None:
+    QUANTIZATION_METHODS[name] = FloatCheckpoint
+
+
+class TakesLayers(methods.TakesLayers):
+    layer_classes = LinearBase, FusedMoE
+    logger = logging.getLogger("fusedfp8")
+
+    def our_method(self, layer: Any, name: str, stored: Storage) -> Any:
+        storage.check_device(current_platform.device_type)
+        method = (FusedFP8LinearMethod if isinstance(layer, LinearBase) else FusedFP8MoEMethod)(layer, name, stored)
+        method.quant_config = self  # models read the block's size from it
+        layer._direct_weight_update_error = NO_DIRECT_UPDATES  # SGLang's own hook
+        if batch_invariant_or_deterministic():
+            set_batch_invariant(True)
+        startup.start(current_platform.device_type)
+        return method
+
+
+class FP8Checkpoint(TakesLayers, Fp8Config):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        if is_layer_skipped(name, self.ignored_layers, fused_mapping=self.packed_modules_mapping):
+            return None
+        if isinstance(layer, FusedMoE) and self.is_fp4_experts:
+            raise Unsupported("it is stored in FP4")
+        return storage.fp8_storage(self.stated)
+
+
+class CompressedCheckpoint(TakesLayers, CompressedTensorsConfig):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        if isinstance(layer, FusedMoE):
+            return storage.compressed_storage(self.stated, self._get_moe_scheme_dict(layer, name))
+        if self.linear_fp8_config is not None:
+            raise Unsupported("the checkpoint has a linear_fp8_config")
+        return storage.compressed_storage(self.stated, self.get_scheme_dict(layer, name))
+
+
+class Unquantized(QuantizationConfig):
+    """SGLang calls a method's class with no arguments for a float checkpoint, and its `from_config` for any other."""
+
+    weight_block_size = (BLOCK, BLOCK)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return storage.config_for(config, FP8Checkpoint, CompressedCheckpoint)
+
+    @classmethod
+    def override_quantization_method(cls, config: dict[str, Any], asked: str | None) -> str | None:
+        if asked != cls.get_name():
+            return None
+        storage.check_quant_method(config)
+        return asked
+
+    @classmethod
+    def get_name(cls) -> str:
+        return "fusedfp8"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+class FloatCheckpoint(TakesLayers, Unquantized):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        return storage.FLOATS if isinstance(layer, FusedMoE) else storage.float_storage(layer, name)

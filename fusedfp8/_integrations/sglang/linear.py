@@ -1,0 +1,34 @@
+"""SGLang's dense layers."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers import linear
+from sglang.srt.layers.quantization.base_config import LinearMethodBase
+
+from ..._formats.fp8_tensor import FP8Tensor
+from ..serving.dense import check_loader
+from ..serving.methods import DenseMethod
+from ..serving.storage import Storage, Unsupported
+
+
+class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
+    def __init__(self, layer: Any, name: str, storage: Storage) -> None:
+        check_loader(layer, linear)
+        if name.endswith(".kv_b_proj"):
+            raise Unsupported("the model folds its weight into attention")
+        super().__init__(name, storage)
+
+    def ranks_of(self, layer: Any) -> tuple[int, int]:
+        if isinstance(layer, linear.ReplicatedLinear):
+            return 0, 0
+        key_group = getattr(layer, "kv_tp_group", layer.tp_group)
+        return linear.get_group_rank_size(layer.tp_group)[0], linear.get_group_rank_size(key_group)[0]
+
+    def has_bias(self, layer: Any) -> bool:
+        return bool(layer.with_bias)
+
+    def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> Any:
+        if isinstance(x, tuple):  # a model has cast it already, for several layers
+            x = FP8Tensor(x[0], x[1], self.storage.recipe)
+        return self.dense.apply(layer, x, bias)

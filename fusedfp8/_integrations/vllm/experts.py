@@ -1,0 +1,54 @@
+"""vLLM's expert layers. Its runner routes the tokens, runs the shared experts and sums over the ranks."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+
+from ..._ops.contract import BoundOp
+from ..serving.experts import Experts, gate_for
+from ..serving.kernels import compile_experts_ahead
+from ..serving.methods import ExpertsMethod
+from ..serving.storage import Storage, refuse_any
+
+
+class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
+    supports_pre_processed_weights = True  # nothing is done to them after loading
+    supports_eplb = True  # every parameter is a stack of experts
+
+    def __init__(self, layer: Any, name: str, storage: Storage) -> None:
+        super().__init__(layer.moe_config)
+        moe = layer.moe_config
+        sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size
+        self.experts = Experts(name, storage, self.gate_of(layer), sizes, moe.tp_size, layer.params_dtype)
+
+    def gate_of(self, layer: Any) -> BoundOp:
+        moe = layer.moe_config
+        obstacles = {
+            "LoRA targets it; --lora-target-modules can leave it out": moe.is_lora_enabled,
+            "its tokens arrive through all-to-all kernels": moe.moe_parallel_config.use_all2all_kernels,
+            f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
+            "its experts have biases": moe.has_bias,
+            "its gate is clamped or scaled": (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta) != (None,) * 3,
+            "the router's weights multiply its input": layer.apply_router_weight_on_input,
+            "shared experts are stacked with its own": layer.expert_map_manager.num_fused_shared_experts,
+        }
+        refuse_any(obstacles)
+        return gate_for(moe.activation.value, moe.num_local_experts)
+
+    def create_weights(self, layer: Any, *, weight_loader: Any, **sizes: Any) -> None:
+        def is_local(parameter: torch.Tensor, expert: int) -> bool:
+            return bool(layer._map_global_expert_id_to_local_expert_id(expert) >= 0)
+
+        self.experts.create_weights(layer, weight_loader, is_local)
+        compile_experts_ahead(self.experts)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read one."""
+
+    def apply(
+        self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
+    ) -> torch.Tensor:
+        if layer.expert_map is not None:
+            topk_ids = layer.expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+        return self.experts.apply(layer, x, topk_ids, topk_weights)

@@ -1,1 +1,0 @@
-"""Choosing, composing and launching the SM90 kernels."""

@@ -1,0 +1,1 @@
+"""From a planned call to its kernel launches: addresses, workspaces and the argument struct."""

@@ -1,0 +1,183 @@
+"""From a checked call to its steps."""
+
+import itertools
+import math
+
+import torch
+
+from .._calls.call import LinearCall, Weight
+from .._calls.outputs import DeclaredOutputs, Outputs
+from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, scale_block_stride
+from .._formats.recipe import empty_scales_for
+from .._jit import driver
+from .._planning.arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight, TrainingStep
+from .._planning.cast_apart import cast_program, cast_threads
+from .._planning.problem import Problem
+from . import counters, steps
+from .addressing import empty_rows, locate_rows, locate_scales
+from .operands import Located, Rows, joint_biases, op_operands, operand_kinds
+from .planner import Planner
+from .steps import NO_EXPERTS, NO_TRAINING, Step
+
+
+class Launcher(Planner):
+    """Runs every call that has this one's signature, whatever its token count, strides and addresses.
+
+    A call only adds finished values to caches, and builds its arguments afresh. So threads can share a launcher,
+    and an interrupt at any line leaves the next call right.
+    """
+
+    def __init__(self, call: LinearCall) -> None:
+        problem, may_cast_apart = Problem.of(call).as_compiled, call.may_cast_apart and not any(call.training)
+        super().__init__(problem, call.x.get_device(), call.training.copies_transposed, may_cast_apart)
+        self.declared = DeclaredOutputs.of(call)
+        self.operand_kinds = operand_kinds(call.chain)
+        if self.after_cast:
+            self.cast_program, self.cast_threads = cast_program(problem), cast_threads(problem)
+            self.cast_operands = len(operand_kinds(call.chain.only("prologue")))
+
+    def __call__(self, call: LinearCall) -> Outputs:
+        if not driver.is_current(self.device):
+            return driver.on_device(self.device, self, call)
+        row_shape, groups = call.row_shape, call.groups
+        m, outputs = math.prod(row_shape), self.declared.allocate(call, row_shape)
+        if m == 0:  # a gather of no rows
+            return outputs
+        stream = driver.current_stream(self.device)
+        held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
+        operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
+        x = self._locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
+        planner: Planner = self
+        before: list[Step] = []
+        if self.after_cast and self.casts_apart(m):
+            cast, x = self._cast_step(call, m, x[0], operands[: self.cast_operands], held)
+            planner, operands, before = self.after_cast, operands[self.cast_operands :], [cast]
+        if self.problem.joint_biases:
+            operands += joint_biases(call.weights, held)
+
+        expected = groups.expected_rows * self.problem.experts if groups else 0
+        launch = planner.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
+        products, detours = _locate_products(call, outputs, held)
+        workspace = launch.workspace_bytes and reserve(self.device, launch.workspace_bytes, held)
+        at = steps.Gemm(
+            m,
+            x,
+            self._weights(call, held),
+            products,
+            operands,
+            workspace,
+            workspace and counters.counters_for(self.device, stream),
+            0 if outputs.scale is None else outputs.scale.data_ptr(),
+            _address(groups.sources, held) if groups and groups.sources is not None else 0,
+            _expert_rows(call, held) if groups else NO_EXPERTS,
+            _training_step(call, m, x[0], outputs, held) if any(call.training) else NO_TRAINING,
+            self._stored_weights(call, held) if launch.kernel.caster_maps.weights else (),
+        )
+        steps.run([*before, steps.gemm_step(launch, at)], stream)
+        for product, written in detours:
+            product.copy_(written)
+        return outputs
+
+    def _cast_step(
+        self, call: LinearCall, m: int, floats: Rows, operands: list[OpOperand], held: list[torch.Tensor]
+    ) -> tuple[Step, Located]:
+        """With where it leaves its FP8."""
+        values = empty_rows(call.x, (*call.x.shape[:-1], self.problem.k), FP8)
+        scales = empty_scales_for(values, call.recipe)
+        held += values, scales
+        rows = locate_rows(values, held)
+        matrix = Matrix(floats[0], rows[0], scales.data_ptr(), floats[1], rows[1], 1, scales.stride(-1), m)
+        listed = (OpOperand * max(1, len(operands)))(*operands)
+        step = steps.small_step(self.device, self.cast_program, driver.Grid((m, 1), self.cast_threads), matrix, listed)
+        return step, (rows, (scales.data_ptr(), 1, scales.stride(-1)))
+
+    def _weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[Located]:
+        weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
+        is_transposed = self.problem.weight_transposed
+        return [self._locate(data.mT if is_transposed else data, scale, data, held) for data, scale, _ in weights]
+
+    def _stored_weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[tuple[Rows, int]]:
+        stored = [data.mT if self.problem.weight_transposed else data for data, _, _ in call.weights]
+        return [(locate_rows(each, held), len(each)) for each in stored]
+
+    def _locate(
+        self, stored: torch.Tensor, scale: torch.Tensor | None, data: torch.Tensor, held: list[torch.Tensor]
+    ) -> Located:
+        rows = locate_rows(stored, held)
+        if scale is None:
+            return rows, None
+        if self.tokens_along_k:  # those of a transposed copy are flat
+            return rows, (_address(scale, held), 1, scale_block_stride(len(data)))
+        return rows, locate_scales(scale, held)
+
+
+def _address(tensor: torch.Tensor, held: list[torch.Tensor]) -> int:
+    held.append(tensor.contiguous())
+    return held[-1].data_ptr()
+
+
+def _locate_products(
+    call: LinearCall, outputs: Outputs, held: list[torch.Tensor]
+) -> tuple[list[Rows], list[tuple[torch.Tensor, torch.Tensor]]]:
+    """With those that the kernel cannot write in place, each beside the tensor that it writes instead."""
+    products, detours, has_values = [], [], call.targets or call.has_unwritten_rows
+    for product in outputs.products:
+        products.append(locate_rows(product, held) if has_values else _locate_new_rows(product, held))
+        if products[-1][0] != product.data_ptr():
+            detours.append((product, held[-1]))
+    return products, detours
+
+
+def reserve(device: int, size: int, held: list[torch.Tensor]) -> int:
+    """The address of a workspace of this many bytes.
+
+    `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
+    """
+    held.append(driver.empty(device, (size,), (1,), torch.uint8))
+    return held[-1].data_ptr()
+
+
+def _locate_new_rows(product: torch.Tensor, held: list[torch.Tensor]) -> Rows:
+    """As `locate_rows`, for a tensor that is contiguous and holds nothing worth copying."""
+    width = product.shape[-1]
+    if width % ROW_ALIGNMENT == 0 or product.dtype != FP8:
+        return product.data_ptr(), width
+    return locate_rows(empty_rows(product, product.shape, FP8), held)
+
+
+def _expert_rows(call: LinearCall, held: list[torch.Tensor]) -> ExpertRows:
+    groups = call.groups
+    assert groups is not None
+    held.append(groups.bounds.contiguous())
+    return ExpertRows(Integers.of(held[-1]), groups.tail_is_read and not groups.masked and not call.targets)
+
+
+def _with_stacked_scales(call: LinearCall, held: list[torch.Tensor]) -> Weight:
+    """The first of the weights. The kernel finds the others' values where they lie, but not their scales.
+
+    It does so while it transposes them, so transposed copies are joined here.
+    """
+    scales = [scale for _, scale, _ in call.weights if scale is not None]
+    if not scales:
+        return call.weights[0]
+    held.append(torch.cat(scales, -1))
+    if call.transposes_weights:
+        return Weight(call.weight, held[-1])
+    held.append(torch.cat([data.view(torch.uint8) for data, _, _ in call.weights], -1).view(FP8))
+    return Weight(held[-1], held[-2])
+
+
+def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, held: list[torch.Tensor]) -> TrainingStep:
+    copy, values, scale = Matrix(), outputs.transposed_values, outputs.transposed_scale
+    if values is not None and scale is not None:
+        width, padded_tokens = values.shape
+        addresses = x_rows[0], values.data_ptr(), scale.data_ptr()
+        copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), m)
+    others = (0 if each is None else each.data_ptr() for each in (outputs.bias_gradient, outputs.kept_sums))
+    step = TrainingStep(copy, *others, call.training.bias_dtype is not None)
+    first_k_block = 0
+    stacked = call.weights if call.stacks_weights and call.transposes_weights else ()
+    for index, (before, weight) in enumerate(itertools.pairwise(stacked)):
+        first_k_block += before.data.shape[-1] // BLOCK
+        step.stacked[index] = StackedWeight(*locate_rows(weight.data.mT, held), first_k_block)
+    return step

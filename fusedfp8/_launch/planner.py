@@ -1,0 +1,75 @@
+"""Picks the launch for each token count."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from .._formats.blocks import round_up
+from .._formats.recipe import has_whole_rows
+from .._planning import settings
+from .._planning.cast_apart import after_the_cast, apart_is_faster, can_cast_apart
+from .._planning.choice import chooser
+from .._planning.config import STRIP_ROWS, Config, splits_of
+from .._planning.problem import Grouping, Problem
+from .._planning.tiling import tile
+from .launch import Kernel, Launch
+
+REMEMBERED_LAUNCHES = 1024
+# A server compiles a problem's whole menu here, where others compile each kernel when a token count needs it.
+before_first_call: list[Callable[[Problem], None]] = []
+
+
+@functools.cache
+def sm_count(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+class Planner:
+    """The launches of one problem, under the settings of the moment it was made."""
+
+    def __init__(
+        self, problem: Problem, device: int, copies_transposed: bool = False, may_cast_apart: bool = False
+    ) -> None:
+        self.device, self.problem, self.copies_transposed = device, problem, copies_transposed
+        self.tokens_along_k = problem.grouping is Grouping.K
+        assert problem.may_copy_transposed or not copies_transposed
+        for prepare in before_first_call:
+            prepare(problem)
+
+        limit, batch_invariant = settings.current
+        card = sm_count(self.device)
+        self.sms = min(card, limit or card)
+        self.limited = self.sms < card
+        self.choose = chooser(self.problem, self.sms, batch_invariant)
+        self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
+        self.launch_for = functools.lru_cache(REMEMBERED_LAUNCHES)(self._launch_for)
+        self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
+        # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
+        self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
+
+        # A separate cast rounds a norm's factor differently, and does not keep to an SM limit.
+        self.after_cast: Planner | None = None
+        if may_cast_apart and not (batch_invariant or self.limited) and can_cast_apart(problem):
+            self.after_cast = Planner(after_the_cast(problem), device)
+            self.apart_is_faster = apart_is_faster(problem, self.sms)
+
+    def casts_apart(self, tokens: int) -> bool:
+        """Whether a cast kernel runs first. The GEMM is then `after_cast`'s."""
+        return self.after_cast is not None and self.apart_is_faster(tokens)
+
+    def _launch_for(self, tokens: int, expected: int = 0) -> Launch:
+        """`expected` is how many of an expert GEMM's rows are likely to be real."""
+        likely = expected if 0 < expected < tokens else tokens
+        config, split = self.choose(likely)
+        if self.rounds_counts:
+            tokens = likely = round_up(tokens, min(STRIP_ROWS, config.tile_m))
+        return self.planned(config, split, tokens, likely)
+
+    def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
+        problem, m = self.problem.with_tokens(tokens)
+        tiling = tile(
+            problem, m if self.tokens_along_k else likely, config, min(split, splits_of(problem, config)[-1]), self.sms
+        )
+        assert tiling is not None
+        return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)

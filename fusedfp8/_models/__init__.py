@@ -1,1 +1,0 @@
-"""Whole models: converting, loading and saving them."""

@@ -1,0 +1,49 @@
+"""When a call is faster as two steps: its prologue and its cast, and then a GEMM on their FP8."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
+from .._formats.recipe import has_plain_blocks
+from .._jit.render import Program
+from .choice import cheapest, tabulate
+from .cost import predict_cast_apart, predict_prologue
+from .problem import Grouping, Problem
+from .source import cast_apart_source
+
+LANES_PER_BLOCK, MOST_THREADS = 8, 1024
+MOST_COLUMNS = 2 * MOST_THREADS // LANES_PER_BLOCK * BLOCK  # a CTA holds a row in its registers
+
+
+def can_cast_apart(problem: Problem) -> bool:
+    is_dense = problem.grouping is Grouping.NONE and not problem.weight_transposed
+    return is_dense and problem.x_dtype != FP8 and has_plain_blocks(problem.recipe) and problem.k <= MOST_COLUMNS
+
+
+def after_the_cast(problem: Problem) -> Problem:
+    """The second launch's."""
+    return replace(problem, x_dtype=FP8, ops=tuple(each for each in problem.ops if each.op.stage == "epilogue"))
+
+
+def cast_threads(problem: Problem) -> int:
+    rounds = ceil_div(problem.k_blocks * LANES_PER_BLOCK, MOST_THREADS)
+    return round_up(ceil_div(problem.k_blocks, rounds) * LANES_PER_BLOCK, 32)
+
+
+def cast_program(problem: Problem) -> Program:
+    """The first launch's."""
+    return cast_apart_source(problem, cast_threads(problem))
+
+
+@functools.lru_cache(1024)
+def apart_is_faster(problem: Problem, sms: int) -> Callable[[int], bool]:
+    """For each token count."""
+    second = after_the_cast(problem)
+
+    def ask(m: int) -> bool:
+        tiling, fused = cheapest(problem, m, sms, False)
+        apart = predict_cast_apart(problem, m) + cheapest(second, m, sms, False)[1]
+        return apart < fused + predict_prologue(problem, m, tiling)
+
+    return tabulate(ask)

@@ -1,1 +1,0 @@
-"""The torch ops, their gradients, and the public functions on top of them."""

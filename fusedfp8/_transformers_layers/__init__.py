@@ -1,0 +1,1 @@
+"""Our stand-ins for transformers' own layers. transformers is optional, so this is imported only on use."""
