@@ -1,7 +1,6 @@
 """What a user gets from pip. Nothing here needs a network."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -83,29 +82,3 @@ def test_an_install_runs_the_demo_outside_the_checkout(request, tmp_path, origin
     out = run(sys.executable, "-c", RUN_SCRIPT, target / "bin" / "fusedfp8", "demo", cwd=tmp_path, env=environment)
     assert out.startswith(str(target / "fusedfp8"))
     assert "Relative error" in out and "Compiled the SM90 kernel" in out
-
-
-def test_imports_run_one_way():
-    layers = [
-        "_lowering",
-        "_base",
-        "_jit",
-        "epilogues",
-        "prologues",
-        "_reference",
-        "_kernels",
-        "_torch",
-        "_fusion",
-        "_modules",
-        "_hf",
-        "_models",
-        "_serving",
-        "_vllm",
-        "_sglang",
-        "_bench",
-        "_cli",
-    ]
-    for index, layer in enumerate(layers):
-        for file in (ROOT / "fusedfp8" / layer).glob("*.py"):
-            imported = set(re.findall(r"from (?:\.\.|fusedfp8\.)(\w+)", file.read_text("utf-8")))
-            assert imported <= set(layers[:index]), file

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from processes import ROOT
 
 from fusedfp8 import CompileError
 from fusedfp8._jit import cache
@@ -17,7 +18,6 @@ from fusedfp8._jit.cache import cubin_for_launch, entry_path, read_entry
 from fusedfp8._jit.render import Program, headers
 from fusedfp8._planning.source import quantize_source
 
-ROOT = Path(__file__).parents[1]
 ELF = b"\x7fELF"
 # For a new process: `kernel(k)` is a real kernel that compiles quickly.
 PRELUDE = """

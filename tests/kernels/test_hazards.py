@@ -20,7 +20,7 @@ def build(request):
 @pytest.mark.parametrize("name", ["concurrency", "soak"])
 def test_in_a_process_of_its_own(name):
     output = run_python(
-        "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", ROOT / "tests" / "isolated" / f"{name}.py", seconds=590
+        "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", ROOT / f"tests/kernels/isolated/{name}.py", seconds=590
     )
     print(output[-500:])
     assert " passed" in output

@@ -2,15 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import oracle
 import pytest
 import torch
+from processes import ROOT
 
 import fusedfp8
 
-ROOT = Path(__file__).parents[1]
 CAPTURED = ROOT / "captured" / "smollm2.pt"
 
 pytestmark = pytest.mark.hub  # only the capture downloads, so with its file these tests need no network

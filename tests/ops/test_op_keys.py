@@ -3,6 +3,7 @@
 import functools
 import pickle
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +131,7 @@ def test_functions_that_cannot_be_read_never_share_a_key():
 
 LOADER = """
 import sys, torch
+sys.path.append(sys.argv[2])
 from test_op_keys import times, twin
 
 def attempt():
@@ -149,7 +151,9 @@ attempt()
 
 def test_an_exported_program_takes_its_own_twin_or_names_it(tmp_path):
     torch.export.save(torch.export.export(Layer(twin(times(11))), (torch.ones(2, 16),)), tmp_path / "layer.pt2")
-    undefined, wrong_twin, right_twin = run_python("-c", LOADER, tmp_path / "layer.pt2").splitlines()
+    undefined, wrong_twin, right_twin = run_python(
+        "-c", LOADER, tmp_path / "layer.pt2", Path(__file__).parent
+    ).splitlines()
     assert "epilogue same" in undefined and "import the module that defines it" in undefined
     assert "epilogue same" in wrong_twin and "differs from the one defined here" in wrong_twin
     assert right_twin == "11"

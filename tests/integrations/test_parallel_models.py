@@ -4,5 +4,5 @@ from processes import ROOT, run_ranks
 
 
 def test_two_ranks_agree_with_one(tmp_path):
-    out = run_ranks(2, ROOT / "tests" / "model_ranks.py", tmp_path, CUDA_VISIBLE_DEVICES="")
+    out = run_ranks(2, ROOT / "tests/integrations/model_ranks.py", tmp_path, CUDA_VISIBLE_DEVICES="")
     assert out.count("agrees") == 2

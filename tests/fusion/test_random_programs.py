@@ -1,4 +1,4 @@
-"""Random programs compute the same, fused or not. `PROGRAMS=1000 pytest tests/test_random_programs.py` tries more."""
+"""Random programs compute the same, fused or not. With `PROGRAMS=1000` in the environment, it tries more."""
 
 import os
 import random

@@ -5,14 +5,16 @@ from pathlib import Path
 import programs
 import pytest
 import torch
+from processes import run_python
 from safetensors.torch import load_file
 from stored import MODELS, MODULES, RECIPES, TOKENS, build_model, build_module, call_module
 from tiny_models import assert_same_bits, distance
 from torch.export.passes import move_to_device_pass
 
 import fusedfp8
+from fusedfp8._stored.pickles import MOVED
 
-RELEASES = sorted(file.parent for file in (Path(__file__).parent / "released").glob("*/outputs.pt"))
+RELEASES = sorted(file.parent for file in (Path(__file__).parents[1] / "released").glob("*/outputs.pt"))
 PROGRAMS = [file for folder in RELEASES for file in sorted(folder.glob("*.pt2")) if file.stem != "control"]
 CHECKPOINTS = [file.parent for folder in RELEASES for file in sorted(folder.glob("*/config.json"))]
 WITH_FUSED_MODELS = [folder for folder in RELEASES if (folder / "fused_models.pt").exists()]
@@ -185,3 +187,9 @@ def test_the_programs_hold_every_torch_op_of_a_forward_pass():
     held = {each.name() for each in targets if isinstance(each, torch._ops.OpOverload) and each.namespace == "fusedfp8"}
     defined = {each.name for each in torch._C._jit_get_all_schemas() if each.name.startswith("fusedfp8::")}
     assert {name.removeprefix("fusedfp8::") for name in defined - held} <= NEVER_EXPORTED
+
+
+def test_every_old_path_opens_in_a_process_that_has_not_imported_fusedfp8():
+    pickles = [f"cfusedfp8.{old}\n{name}\n." for old, names in MOVED.items() for name in names]
+    program = "import pickle, sys; print(*(pickle.loads(each.encode()).__name__ for each in sys.argv[1:]))"
+    assert run_python("-c", program, *pickles).split() == [name for names in MOVED.values() for name in names]

@@ -7,7 +7,7 @@ import interface
 import pytest
 import torch
 
-RECORDS = sorted((Path(__file__).parent / "released").glob("*/interface.json"))
+RECORDS = sorted((Path(__file__).parents[1] / "released").glob("*/interface.json"))
 
 # The breaks that CHANGELOG.md gives an upgrade step for.
 NEW_DEFAULTS = {"transparent", "fuse", "min_features"}

@@ -5,26 +5,12 @@ import pytest
 import torch
 from forcing import on_every_kernel, one_of_each_family
 from oracle import FP8, assert_same_bits
+from sorted_rows import SIZES, integers, offsets_of, runs
 
 import fusedfp8
 from fusedfp8 import FP8Tensor, epilogues, grouped_linear, linear, masked_linear, prologues
 
-# Empty experts first, last and between; runs that start anywhere; odd and even counts of every tile.
-SIZES = [0, 1, 127, 0, 33, 300, 129, 16, 0]
 EXPERTS, N, K = len(SIZES), 416, 648
-
-
-def integers(values, device, dtype=torch.int32):
-    return torch.tensor(values, device=device, dtype=dtype)
-
-
-def runs(sizes):
-    ends = torch.tensor(sizes).cumsum(0).tolist()
-    return [slice(end - size, end) for size, end in zip(sizes, ends)]
-
-
-def offsets_of(sizes, device):
-    return integers([run.stop for run in runs(sizes)], device)
 
 
 def assert_sorted_product(out, x, w, sizes, bias=None):

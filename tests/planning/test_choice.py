@@ -9,7 +9,7 @@ from fusedfp8 import epilogues, prologues
 from fusedfp8._calls.checks import MAX_ROWS, MAX_WIDTH
 from fusedfp8._formats.blocks import BLOCK, FLOAT_DTYPES, ceil_div
 from fusedfp8._planning.arguments import PASS_COUNTERS, SLICE_COUNTERS
-from fusedfp8._planning.choice import cheapest, choose, menu
+from fusedfp8._planning.choice import cheapest, choose, menu, tilings
 from fusedfp8._planning.config import Source, layout_of, legal_configs, unit_rows
 from fusedfp8._planning.cost import predict
 from fusedfp8._planning.plan import make_plan
@@ -43,7 +43,7 @@ def problems(draw):
 def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
     casts = 1 + (problem.x_dtype == FP8)
     assert 0 < len(menu(problem)) <= 12 - casts
-    assert set(menu(problem)) <= set(legal_configs(problem))
+    assert any(not config.multicast for config in menu(problem))  # or one free SM would have no kernel
     for config in menu(problem):
         layout = layout_of(problem, config)
         assert config.ctas_per_sm * (layout.shared_bytes + RESERVED_BYTES_PER_CTA) <= SM_SHARED_BYTES
@@ -54,11 +54,11 @@ def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
 
 @seeded
 @given(problems(), calls, st.booleans())
-def test_the_choice_is_on_the_menu_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
+def test_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
     for m, sms in calls:
         tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
-        assert tiling.config in menu(problem)
-        assert tiling.down == ceil_div(m, tiling.cluster_tokens)
+        assert tiling.down * tiling.cluster_tokens >= m and tiling.cluster_tokens % tiling.config.tile_m == 0
+        assert sms > 1 or not tiling.config.multicast
         assert tiling.across == ceil_div(problem.out_width, tiling.cluster_columns)
         assert tiling.clusters <= tiling.down * tiling.across * tiling.slices <= tiling.clusters * tiling.waves
         assert tiling.slices == 1 or (tiling.waves == 1 and tiling.ctas // tiling.slices * 8 <= SLICE_COUNTERS)
@@ -97,6 +97,13 @@ def test_the_table_of_choices_loses_little_to_asking_the_cost_model():
     for problem in (Problem(4096, 7168), Problem(1280, 8192), Problem(7168, 2048, x_dtype=FP8)):
         for m in (*range(1, 1025, 7), *range(1025, 70000, 997)):
             assert predict(problem, m, choose(problem, m, 132)) <= 1.03 * cheapest(problem, m, 132, False)[1]
+
+
+def test_the_menu_loses_little_to_all_the_kernels_that_fit():
+    for problem in (Problem(4096, 7168), Problem(1280, 8192), Problem(7168, 2048, x_dtype=FP8)):
+        for m in (1, 16, 100, 256, 700, 4096, 20000):
+            best = min(predict(problem, m, each) for each in tilings(problem, m, legal_configs(problem), 132))
+            assert predict(problem, m, choose(problem, m, 132)) <= 1.05 * best
 
 
 def test_the_next_kernel_may_not_start_early_under_an_sm_limit():

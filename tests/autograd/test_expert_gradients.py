@@ -9,7 +9,7 @@ import pytest
 import torch
 from forcing import gpu_activity, largest_of_each_family, no_launchers, on_every_kernel
 from oracle import FP8, assert_same_bits
-from test_experts import SIZES, integers, offsets_of, runs
+from sorted_rows import SIZES, integers, offsets_of, runs
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 

@@ -1,10 +1,6 @@
 """After `precompile`, no token count, SM limit or mode needs a compile."""
 
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import fake_driver
@@ -12,6 +8,7 @@ import pytest
 import torch
 from forcing import no_launchers
 from oracle import FP8
+from processes import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -279,9 +276,5 @@ except fusedfp8.CompileError:
 @pytest.mark.gpu
 def test_a_new_strict_process_serves_any_token_count(folder):
     kernels = precompile([(N, K)], bias=True).kernels
-    tests = Path(__file__).parent
-    path = os.pathsep.join([str(tests.parent), str(tests), *sys.path])
-    environment = os.environ | {"FUSEDFP8_STRICT": "1", "PYTHONPATH": path}
-    done = subprocess.run([sys.executable, "-c", SERVE], env=environment, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout) == (0, "only FP16 needs a compile\n"), done.stderr
+    assert run_python("-c", SERVE, FUSEDFP8_STRICT="1") == "only FP16 needs a compile\n"
     assert len(list(folder.glob("*.cubin"))) == kernels
