@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from . import _stored, epilogues, prologues  # noqa: F401
+from ._calls.settings import set_batch_invariant, set_sm_limit
 from ._convert.compare import compare
 from ._convert.convert import convert
 from ._formats.fp8_tensor import FP8Tensor
@@ -20,7 +21,6 @@ from ._modules.explain import explain_fusion
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
 from ._ops.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
-from ._planning.settings import set_batch_invariant, set_sm_limit
 from ._precompile.precompile import precompile
 
 if TYPE_CHECKING:

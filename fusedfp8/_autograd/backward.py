@@ -8,7 +8,7 @@ they always do on experts' sorted rows.
 """
 
 import functools
-import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
@@ -25,7 +25,7 @@ from .._reference.linear import apply_steps
 from .._torch_ops import expert_ops, library
 from ..epilogues import bias, residual, row_scale
 from .chain_gradients import apply_chain, differentiate, dtype_between_ops
-from .gradients import Buffer, Transposed, input_gradient, weight_gradient
+from .gradients import NO_BUFFER, Buffer, Transposed, input_gradient, weight_gradient
 from .sorted_rows import SortedRows, gradient_of_columns
 
 ROW_FACTOR = row_scale.as_prologue()
@@ -43,10 +43,12 @@ class Needs(NamedTuple):
     epilogue: list[bool]
 
     @classmethod
-    def of(cls, call: LinearCall, flags: Sequence[bool]) -> "Needs":
-        rest, count = iter(flags[1:]), len(call.weights)
-        sizes = count, count, call.chain.only("prologue").tensor_count, len(flags)
-        return cls(flags[0], *[list(itertools.islice(rest, size)) for size in sizes])
+    def of(cls, call: LinearCall, flags: list[bool]) -> "Needs":
+        """`flags` are in the order of `differentiable_inputs`."""
+        biases = 1 + len(call.weights)
+        prologue = biases + len(call.weights)
+        epilogue = prologue + call.chain.prologue_tensors
+        return cls(flags[0], flags[1:biases], flags[biases:prologue], flags[prologue:epilogue], flags[epilogue:])
 
     @property
     def input_gradient(self) -> bool:
@@ -76,6 +78,10 @@ def _without_last_residuals(chain: Chain) -> Chain:
     return chain
 
 
+def _as_matrix(rows: Tensor) -> Tensor:
+    return rows if rows.ndim == 2 else rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+
+
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
 
@@ -101,24 +107,38 @@ class Backward:
         self,
         call: LinearCall,
         needs: Needs,
-        sums: Tensor | None,
-        x_copy: Transposed | None,
-        into: Buffer,
-        weight_dtype: torch.dtype,
+        sums: Tensor | None = None,
+        x_copy: Transposed | None = None,
+        into: Buffer = NO_BUFFER,
+        weight_dtype: torch.dtype = torch.float32,  # of their gradient
     ) -> None:
         self.call, self.needs, self.sums, self.x_copy = call, needs, sums, x_copy
         self.into, self.weight_dtype, self.is_plain = into, weight_dtype, call.is_plain and call.x.dtype != FP8
         self.prologue, self.epilogue = call.chain.only("prologue"), call.chain.only("epilogue")
 
     def run(self, dys: Sequence[Tensor | None]) -> Gradients:
-        """For the call's `differentiable_inputs`. A weight whose product has no gradient takes no part."""
+        """For the call's `differentiable_inputs`."""
+        call, needs = self.call, self.needs
+        if len(call.weights) > 1 or call.weights[0].bias is not None:
+            return self._run_several(dys)
+        dy = _as_matrix(cast(Tensor, dys[0]))
+        dx, d_prologue, d_weights, d_epilogue = self._run_stacked(
+            dy, call.weights, needs.weights[0], self.epilogue, needs.epilogue
+        )
+        return [self._like_x(dx), d_weights[0] if d_weights else None, None, *d_prologue, *d_epilogue]
+
+    def _like_x(self, dx: Tensor | None) -> Tensor | None:
+        return dx if dx is None or len(self.call.x.shape) == 2 else dx.reshape(self.call.x.shape)
+
+    def _run_several(self, dys: Sequence[Tensor | None]) -> Gradients:
+        """Their biases join the epilogue as one. A weight whose product has no gradient takes no part."""
         call, needs = self.call, self.needs
         used = [index for index in range(len(call.weights)) if dys[index % len(dys)] is not None]
         weights = [call.weights[index] for index in used]
         if self.sums is not None and len(used) < len(call.weights):
             parts = self.sums.split(call.heights, 1)
             self.sums = _side_by_side([parts[index] for index in used])
-        dy = _side_by_side([each.reshape(call.rows, each.shape[-1]) for each in dys if each is not None])
+        dy = _side_by_side([_as_matrix(each) for each in dys if each is not None])
 
         chain, chain_needs, heights = self.epilogue, needs.epilogue, [data.shape[-2] for data, _, _ in weights]
         biases = [each for _, _, each in weights if each is not None]
@@ -138,25 +158,26 @@ class Backward:
                 of_weights[index] = d_weights[place]
             if needs.biases[index] and d_bias is not None:
                 of_biases[index] = d_bias.split(heights)[place]
-        return [dx if dx is None else dx.reshape(call.x.shape), *of_weights, *of_biases, *d_prologue, *d_chain]
+        return [self._like_x(dx), *of_weights, *of_biases, *d_prologue, *d_chain]
 
     def _run_stacked(
-        self, dy: Tensor, weights: list[Weight], wants_weights: bool, whole: Chain, needs: list[bool]
+        self, dy: Tensor, weights: Sequence[Weight], wants_weights: bool, whole: Chain, needs: list[bool]
     ) -> tuple[Tensor | None, Gradients, list[Tensor], Gradients]:
         """The gradients of x, of the prologue's tensors, of the weights, and of the `whole` epilogue's tensors."""
         # In a dense call, a last residual's gradient is dy, and a first bias's comes with the weight's.
         is_dense = self.call.groups is None
         chain = _without_last_residuals(whole) if is_dense else whole
-        residuals = zip(whole.tensors[chain.tensor_count :], needs[chain.tensor_count :])
+        count = len(chain.tensors)
+        residuals = zip(whole.tensors[count:], needs[count:])
         d_residuals = [dy.reshape(each.shape).to(each.dtype) if need else None for each, need in residuals]
-        needs, bias_dtype = needs[: chain.tensor_count], None
+        needs, bias_dtype = needs[:count], None
         if is_dense and wants_weights and chain.text.startswith(BIAS_ALONE) and needs[0]:
             needs, bias_dtype = [False, *needs[1:]], chain.tensors[0].dtype
 
         heights = [data.shape[-2] for data, _, _ in weights]
         dy, derivative, d_chain = self._through_epilogue(dy, chain, needs, heights)
         # No block of the stack may hold two weights' rows.
-        spans = [*(round_up(height, BLOCK) for height in heights[:-1]), heights[-1]]
+        spans = [round_up(height, BLOCK) for height in heights[:-1]] + heights[-1:]
         if spans != heights:
             *earlier, last = dy.split(heights, 1)
             dy = torch.cat([*(_padded(each, 1) for each in earlier), last], 1)
@@ -197,7 +218,12 @@ class Backward:
         return dy.sum(0, dtype=torch.float32).to(like.dtype)
 
     def _to_input(
-        self, dy: Tensor, before: list[Step], weights: list[Weight], for_weights: bool, bias_dtype: torch.dtype | None
+        self,
+        dy: Tensor,
+        before: list[Step],
+        weights: Sequence[Weight],
+        for_weights: bool,
+        bias_dtype: torch.dtype | None,
     ) -> tuple[Tensor | None, Gradients, Transposed | None]:
         """The gradients of x and of the prologue's tensors, and the transposed copy of the sums' gradient."""
         call, needs, steps = self.call, self.needs, self.prologue.steps()
@@ -213,7 +239,7 @@ class Backward:
 
         dtype = dtype_between_ops(call.x) if by_autograd or call.x.dtype == FP8 else call.x.dtype
         chain = chain_of_steps([*before, *after]) if before or after else NO_OPS
-        stack = [*(each._replace(data=_padded(each.data, 0)) for each in weights[:-1]), weights[-1]]
+        stack = [each._replace(data=_padded(each.data, 0)) for each in weights[:-1]] + [weights[-1]]
         copies = for_weights and call.groups is None
         product, copy = input_gradient(
             dy, stack, dtype, call.recipe, chain=chain, groups=call.groups, copies=copies, bias_dtype=bias_dtype

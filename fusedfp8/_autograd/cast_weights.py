@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._calls.call import Backprop, LinearCall, Weight
+from .._calls.call import LinearCall, Weight
 from .._formats.recipe import key_of
 
 aten = torch.ops.aten
@@ -67,17 +67,17 @@ class GatheredWeight(Tensor):
         )
 
 
-def with_cast_weights(call: LinearCall, backprop: Backprop) -> tuple[LinearCall, Backprop]:
-    """Both are unchanged unless every weight has a cast."""
+def with_cast_weights(call: LinearCall) -> tuple[LinearCall, list[Tensor], Tensor | None]:
+    """With the floats that they were cast from, and a lone one's transposed copy. Every weight must have a cast."""
     weights, transposed = [], None
     for data, _, bias in call.weights:
         cast = _cast_of(data, key_of(call.recipe))
         if cast is None:
-            return call, backprop
+            return call, [], None
         weights.append(Weight(cast.values, cast.scale, bias))
         transposed = cast.transposed if len(call.weights) == 1 else None
     masters = [each.data for each in call.weights]
-    return call._replace(weights=weights), backprop._replace(masters=masters, transposed_master=transposed)
+    return call._replace(weights=weights), masters, transposed
 
 
 def _cast_of(weight: Tensor, recipe_key: str) -> CastWeight | None:

@@ -1,19 +1,20 @@
 """`Product`: any `LinearCall` under autograd. Its forward pass declares what is saved, and `Backward` reads that."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._calls.call import Groups, LinearCall, Training, Weight
+from .._calls.call import Gradient, Groups, LinearCall, Training, Weight
 from .._calls.outputs import Outputs
 from .._formats.blocks import FP8
 from .._formats.recipe import Recipe
 from .._ops.chain import Chain
 from .._torch_ops import library
 from .backward import Backward, Needs, read_operands, reads_sums
-from .gradients import NO_BUFFER, Buffer, Transposed, transposed_copy_in
+from .gradients import Buffer, Transposed, transposed_copy_in
 from .refusal import refuse_second_derivatives
 from .saved import savable_scale, save, saved, unread
 
@@ -28,18 +29,18 @@ class Settings(NamedTuple):
     recipe: Recipe
     weight_dtype: torch.dtype  # of its gradient
     # Other layers, and other steps, change it before this backward pass runs. So it is not a saved tensor.
-    into: Buffer = NO_BUFFER
-    again: Training | None = None  # with which the forward launch runs again, for what it did not keep
+    into: Buffer
+    again: Training | None  # with which the forward launch runs again, for what it did not keep
 
 
 class Kept(NamedTuple):
-    """The tensors that are saved after the call's own."""
+    """The tensors that are saved before the call's own."""
 
-    offsets: Tensor | None = None
-    sums: Tensor | None = None
-    x_copy: Tensor | None = None  # transposed, in FP8
-    x_copy_scale: Tensor | None = None
-    weight_copy: Tensor | None = None  # transposed, if the weight was cast ahead
+    offsets: Tensor | None
+    sums: Tensor | None
+    x_copy: Tensor | None  # transposed, in FP8
+    x_copy_scale: Tensor | None
+    weight_copy: Tensor | None  # transposed, if the weight was cast ahead
 
 
 def differentiable_inputs(call: LinearCall, x: Tensor | None, weights: Sequence[Tensor]) -> list[Tensor | None]:
@@ -63,10 +64,10 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[LinearCall, Buffer, bool, Tensor | None], *inputs: Any) -> tuple[Tensor, ...]:
         call, into, recompute, weight_copy = how
-        needs = Needs.of(call, ctx.needs_input_grad[1:])
+        needs = Needs.of(call, list(ctx.needs_input_grad[1:]))
         # After a prologue, x itself is saved for the ops' sake. Sorted rows' copy would be padded for every expert.
         copies = any(needs.weights) and call.x_scale is None and call.groups is None and not call.has_prologue
-        training = Training(copies_transposed=copies, keeps_sums=reads_sums(call, needs))
+        training = Training(Gradient.NONE, copies, None, reads_sums(call, needs))
         again = training if recompute and training.keeps_sums else None
         outputs = library.linear(call if again else call._replace(training=training))
         tensors = with_anchor(outputs)
@@ -74,11 +75,10 @@ class Product(torch.autograd.Function):
             ctx.mark_non_differentiable(*tensors[:-1])
         ctx.set_materialize_grads(False)
 
-        read = call if again else _as_it_is_read(call, needs, copies)
+        read = _tensors_of(call) if again else _as_they_are_read(call, needs, copies)
         offsets = None if call.groups is None else call.groups.bounds
         kept = Kept(offsets, outputs.kept_sums, outputs.transposed_values, outputs.transposed_scale, weight_copy)
-        of_weights = (each for weight in read.weights for each in weight)
-        save(ctx, read.x, savable_scale(read.x_scale), *of_weights, *read.chain.tensors, *kept)
+        save(ctx, *kept, *read)
         described = len(call.weights), call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
         ctx.settings = Settings(*described, inputs[1].dtype, into, again)
         return tuple(tensors)
@@ -91,7 +91,7 @@ class Product(torch.autograd.Function):
         flags = list(ctx.needs_input_grad[1:])
         flags[1] &= settings.into.is_wanted()
         dys = gradients[-1:] if call.out_dtype == FP8 else gradients
-        if not any(flags) or all(dy is None for dy in dys):
+        if not any(flags) or all([dy is None for dy in dys]):
             return (None,) * len(ctx.needs_input_grad)
 
         sums, x_copy = kept.sums, None if kept.x_copy is None else Transposed(kept.x_copy, kept.x_copy_scale)
@@ -104,25 +104,24 @@ class Product(torch.autograd.Function):
         return None, *backward.run(dys)
 
 
-def _as_it_is_read(call: LinearCall, needs: Needs, has_copy: bool) -> LinearCall:
-    reads_x = (any(needs.weights) and not has_copy) or (needs.input_gradient and call.has_prologue)
-    weights = (
-        call.weights if needs.input_gradient else [Weight(unread(data), None, bias) for data, _, bias in call.weights]
-    )
+def _tensors_of(call: LinearCall) -> list[Any]:
+    return [call.x, savable_scale(call.x_scale), *itertools.chain(*call.weights), *call.chain.tensors]
+
+
+def _as_they_are_read(call: LinearCall, needs: Needs, has_copy: bool) -> list[Any]:
+    """`_tensors_of` the call, with an `Unread` for each that no wanted gradient depends on."""
+    reads_weights = needs.input_gradient
+    reads_x = (any(needs.weights) and not has_copy) or (reads_weights and call.has_prologue)
+    values = [call.x, savable_scale(call.x_scale)] if reads_x else [unread(call.x), None]
+    for data, scale, bias in call.weights:
+        values += [data, scale, bias] if reads_weights else [unread(data), None, bias]
     tensors, count = call.chain.tensors, read_operands(call)
-    chain = Chain(call.chain.text, [*tensors[:count], *map(unread, tensors[count:])], call.chain.numbers)
-    x, x_scale = (call.x, call.x_scale) if reads_x else (unread(call.x), None)
-    return call._replace(x=x, x_scale=x_scale, weights=weights, chain=chain)
+    return [*values, *tensors[:count], *map(unread, tensors[count:])]
 
 
 def _restored(settings: Settings, values: list[Any]) -> tuple[LinearCall, Kept]:
-    """A pass that keeps nothing of its own saves only the call's tensors."""
-    x, x_scale, *rest = values
+    kept, (x, x_scale, *rest) = Kept(*values[: len(Kept._fields)]), values[len(Kept._fields) :]
     weights = [Weight(*rest[start : start + 3]) for start in range(0, 3 * settings.weights, 3)]
     chain = Chain(settings.text, rest[3 * settings.weights :], settings.numbers)
-    chain, kept = (
-        chain._replace(tensors=chain.tensors[: chain.tensor_count]),
-        Kept(*chain.tensors[chain.tensor_count :]),
-    )
     groups = None if kept.offsets is None else Groups(kept.offsets)
     return LinearCall(x, x_scale, weights, chain, settings.out_dtype, settings.recipe, groups=groups), kept

@@ -21,12 +21,18 @@ def unread(tensor: Tensor) -> Any:
 
 def save(ctx: Any, *values: Tensor | Unread | None) -> None:
     """Autograd refuses tensors that were made in inference mode, as a frozen weight may be. They are held aside."""
-    ctx.aside = [None if isinstance(each, Tensor) and not each.is_inference() else each for each in values]
-    ctx.save_for_backward(*[each if aside is None else None for each, aside in zip(values, ctx.aside)])
+    tensors, ctx.aside = list(values), {}
+    for index, each in enumerate(values):
+        if each is not None and (isinstance(each, Unread) or each.is_inference()):
+            tensors[index], ctx.aside[index] = None, each
+    ctx.save_for_backward(*tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
-    return [each if aside is None else aside for each, aside in zip(ctx.saved_tensors, ctx.aside)]
+    values = list(ctx.saved_tensors)
+    for index, each in ctx.aside.items():
+        values[index] = each
+    return values
 
 
 _contiguous_copy = library.define(

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._formats.recipe import DEFAULT
 from .._ops.contract import Kind
 from .._ops.keys import find_op
-from .._planning import settings
+from . import settings
 from .call import Gradient, LinearCall
 from .checks import MAX_ROWS
 from .moe_call import MoECall
@@ -33,7 +33,7 @@ def signature_of(call: LinearCall) -> Hashable:
         x.device,
     ]
     if training.gradient is Gradient.WEIGHT:  # its tokens lie along K, and its tensors come from a call that passed
-        return *parts, shape[0], len(call.weight), elements > 0
+        return *parts, shape[0], call.weight.shape[0], elements > 0
     if training.gradient:
         parts.append(call.transposes_weights)
 

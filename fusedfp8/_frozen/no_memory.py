@@ -26,12 +26,13 @@ def _guard_pointer() -> torch.library.Library:
     library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
     for op in (aten._has_compatible_shallow_copy_type.default, aten.set_.source_Tensor_storage_offset):
         # Only tensors with a `__torch_dispatch__` have this key.
-        library.impl(op, functools.partial(_refuse_plain_target, op), "PythonTLSSnapshot", with_keyset=True)
+        stock = torch.library.get_kernel(op, "PythonTLSSnapshot")
+        library.impl(op, functools.partial(_refuse_plain_target, stock), "PythonTLSSnapshot", with_keyset=True)
     return library
 
 
-def _refuse_plain_target(op: Any, keys: Any, target: Tensor, source: Tensor, *rest: Any) -> Any:
+def _refuse_plain_target(stock: Any, keys: Any, target: Tensor, source: Tensor, *rest: Any) -> Any:
     if isinstance(source, WithoutMemory) and not isinstance(target, WithoutMemory):
         raise RuntimeError(f"a frozen weight has no float memory for another tensor to take: {ADVICE}")
     with torch._C.DisableTorchFunction():
-        return op.redispatch(keys.remove(torch.DispatchKey.PythonTLSSnapshot), target, source, *rest)
+        return stock.call_boxed(keys, target, source, *rest)

@@ -231,14 +231,16 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
         return [_on_shards(call, weight_grad_into)]
 
     anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor_for_use()
-    backprop = Backprop(anchor, weight_grad_into, recompute, (), None)
-    if call.weight_scale is None:
-        call, backprop = with_cast_weights(call, backprop)
-    if not needs_gradient([*call.inputs(), anchor, *call.targets, *backprop.masters]):
+    masters: Sequence[torch.Tensor] = ()
+    transposed_master = None
+    if call.weights[0].scale is None:
+        call, masters, transposed_master = with_cast_weights(call)
+    if not (torch.is_grad_enabled() and needs_gradient([*call.inputs(), anchor, *call.targets, *masters])):
         outputs, out_anchor = library.linear(call), None
     elif call.targets:
         raise RuntimeError(f"{target_name(call)} has no gradient: detach the inputs, or use torch.no_grad()")
     else:
+        backprop = Backprop(anchor, weight_grad_into, recompute, masters, transposed_master)
         outputs, out_anchor = differentiable.linear(call, backprop)
     if outputs.scale is None:
         return outputs.products

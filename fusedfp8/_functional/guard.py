@@ -12,8 +12,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
+from .._calls import settings
 from .._calls.checks import MAX_ROWS
-from .._planning import settings
 
 
 class Guard:
@@ -33,11 +33,11 @@ class Guard:
         self.check = cast(Any, TensorGuards)(x, *present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         self.count, self.most_elements, self.state = len(present), MAX_ROWS * x.shape[-1], _state(tensors)
 
-    def holds(self, x: Any, tensors: Sequence[Any]) -> bool:
+    def holds(self, x: Tensor, tensors: Sequence[Any]) -> bool:
         present = [each for each in tensors if each is not None]
         if len(present) != self.count or not self.check(x, *present):
             return False
-        return self.state == _state(tensors) and bool(0 < x.numel() <= self.most_elements)
+        return self.state == _state(tensors) and 0 < x.numel() <= self.most_elements
 
 
 def has_rows(x: Tensor) -> bool:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd.product import Product, Settings
-from .._autograd.saved import save, unread
+from .._autograd.backward import Backward, Needs
+from .._autograd.refusal import refuse_second_derivatives
+from .._autograd.saved import Unread, save, saved, unread
+from .._calls import settings
 from .._calls.call import LinearCall, Weight
 from .._formats.recipe import DEFAULT, Recipe
 from .._launch.launcher import Launcher
 from .._launch.plain_layer import PlainLayer
 from .._ops.chain import BIAS_ALONE, NO_OPS, Chain
-from .._planning import settings
 from .._torch_ops import dispatch, library
 from .guard import Guard, has_rows
 
@@ -24,7 +25,7 @@ class _LastCall(NamedTuple):
     guard: Guard
     recipe: Recipe
     layer: PlainLayer
-    backward: Settings | None  # if x or the bias needs a gradient
+    described: LinearCall | None  # with no tensor, if x or the bias needs a gradient
 
 
 _layers: dict[Hashable, PlainLayer | None] = {}
@@ -42,20 +43,20 @@ def linear(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Reci
         if len(_last_calls) >= MOST_LAYERS:
             _last_calls.clear()
         _last_calls[id(weight)] = last
-    if last.backward is None:
+    if last.described is None:
         return last.layer.run(x)
-    inputs = (x, weight, None) if bias is None else (x, weight, None, bias)
-    return _WarmProduct.apply_directly((last.layer, last.backward, scale), *inputs)  # type: ignore[no-any-return]
+    return _WarmProduct.apply_directly((last, scale), x, weight, bias)  # type: ignore[no-any-return]
 
 
 def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Recipe) -> _LastCall | None:
+    records = torch.is_grad_enabled()
+    if records and getattr(weight, "requires_grad", True):
+        return None
     if not (library.nothing_is_watching((x, weight, scale, bias)) and x.is_cuda and has_rows(x)):
         return None
-    needs_gradient = False
-    if torch.is_grad_enabled():
-        if weight.requires_grad or (scale is not None and scale.requires_grad):
-            return None
-        needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    if records and scale is not None and scale.requires_grad:
+        return None
+    needs_gradient = records and (x.requires_grad or (bias is not None and bias.requires_grad))
 
     # An address tells the device too.
     out_dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
@@ -74,8 +75,9 @@ def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Re
         layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
     if layer is None:
         return None
-    backward = Settings(1, "" if bias is None else BIAS_ALONE, [], out_dtype, recipe, weight.dtype)
-    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, backward if needs_gradient else None)
+    ops = NO_OPS if bias is None else Chain(BIAS_ALONE, [unread(bias)], [])
+    described = LinearCall(unread(x), None, [Weight(unread(weight))], ops, out_dtype, recipe)
+    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, described if needs_gradient else None)
 
 
 def _plain_layer(call: LinearCall) -> PlainLayer | None:
@@ -86,8 +88,8 @@ def _plain_layer(call: LinearCall) -> PlainLayer | None:
     return layer if layer.needs_no_copy else None
 
 
-class _WarmProduct(Product):
-    """`Product`, for a weight that needs no gradient, with the forward pass of a warm call."""
+class _WarmProduct(torch.autograd.Function):
+    """A warm call under autograd, for a weight that needs no gradient."""
 
     @classmethod
     def apply_directly(cls, *arguments: Any) -> Any:
@@ -95,8 +97,19 @@ class _WarmProduct(Product):
         return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
     @staticmethod
-    def forward(ctx: Any, how: Any, x: Tensor, weight: Tensor, no_bias: None, *bias: Tensor) -> Tensor:  # type: ignore[override]
-        layer, ctx.settings, scale = how
-        of_weight = (weight, scale) if x.requires_grad else (unread(weight), None)
-        save(ctx, unread(x), None, *of_weight, None, *map(unread, bias))
-        return layer.run(x)  # type: ignore[no-any-return]
+    def forward(ctx: Any, how: tuple[_LastCall, Tensor | None], x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        last, scale = how
+        ctx.call, ctx.x_shape = last.described, x.shape
+        if x.requires_grad:
+            save(ctx, weight, scale)
+        return last.layer.run(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        call, (_, wants_x, _, wants_bias) = ctx.call, ctx.needs_input_grad
+        weights = [Weight(*saved(ctx))] if wants_x else call.weights
+        call = LinearCall(Unread(ctx.x_shape, call.x.dtype), None, weights, *call[3:])  # type: ignore[arg-type]
+        needs = Needs(wants_x, [False], [False], [], [wants_bias] * len(call.chain.tensors))
+        dx, _, _, *d_bias = Backward(call, needs).run([dy])
+        return None, dx, None, d_bias[0] if d_bias else None

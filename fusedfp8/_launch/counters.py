@@ -24,20 +24,20 @@ _unused: dict[int, list[int]] = collections.defaultdict(list)
 def counters_for(device: int, stream: int) -> int:
     """Their address. The device must be current."""
     key = device, _identity(stream)
-    while key not in _taken:
+    while (address := _taken.get(key)) is None:
         # Each step is atomic, so another thread, or an interrupt, can at worst waste a set.
         try:
             _taken.setdefault(key, _unused[device].pop())
         except IndexError:
             _unused[device].extend(_zeroed_counters())
-    return _taken[key]
+    return address
 
 
 def _identity(stream: int) -> Hashable:
     """A handle does not name a stream: the default ones have the same handle in every thread and context."""
-    capturing, number = ctypes.c_int(), ctypes.c_uint64()
+    number = ctypes.c_uint64()
     # A stream that is being captured has no id to give. The legacy stream cannot be captured.
-    if stream and (driver.function("cuStreamIsCapturing")(stream, capturing) or capturing.value):
+    if stream and (driver.function("cuStreamIsCapturing")(stream, capturing := ctypes.c_int()) or capturing.value):
         driver.checked((driver.function("cuStreamGetCaptureInfo")(stream, capturing, number, None, None, None),))
         return number.value, stream, threading.get_ident()
     if status := driver.function("cuStreamGetId")(stream, number):

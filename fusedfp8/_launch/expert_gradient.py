@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from .._calls import settings
 from .._formats.blocks import BLOCK, ceil_div, scale_block_stride
 from .._formats.recipe import Recipe
 from .._jit import driver
 from .._jit.tensor_map import NO_MAP, matrix_map
-from .._planning import settings
 from .._planning.arguments import (
     PASS_COUNTERS,
     ExpertRows,
@@ -76,7 +76,7 @@ class ExpertGradient:
         plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
         # Its matrices lie block by block of tokens, as no other GEMM's do, so only their order is `pack`'s.
         rest = steps.after_matrices(plan, zeroed, 0, ExpertRows(Integers.of(held[0])))
-        steps.run([(self.kernel.handle, self.grid, steps.one_struct(*steps.Parameters(b"", *matrices, rest)))], stream)
+        steps.run([(self.kernel.handle, self.grid, steps.one_struct([*matrices, rest]))], stream)
         return out
 
     def _product(self, out: Tensor) -> bytes:

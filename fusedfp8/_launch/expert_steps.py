@@ -24,7 +24,7 @@ from .launch import WORKSPACE_ALIGNMENT, Launch
 from .operands import Located
 from .planner import Planner
 from .quantize import token_cast_grid
-from .steps import Gemm, Step, gemm_step, small_step
+from .steps import NO_TRAINING, Step, gemm_step, small_step
 
 FEW_TOKENS, MOST_CHOICES_OF_FEW = 8, 32  # the narrowest tile; for each token, a warp's lanes
 # A row is gathered again for each tile across the weight, but placed only once. That pays where the weight is tall,
@@ -143,28 +143,22 @@ class Way:
         """`tokens` are their rows, their place and their sources. `parts` are the addresses of the first's output, of
         its scales and of the second's output."""
         (first, second), (values, scales, products) = launches, parts
-        shared = Gemm(rows, at.x, (), (), counters=at.counters, expert_rows=expert_rows)
-        shared = shared._replace(training=TrainingStep(kept_sums=at.kept[-1])) if at.kept else shared
+        training = TrainingStep(kept_sums=at.kept[-1]) if at.kept else NO_TRAINING
+        step = functools.partial(gemm_step, counters=at.counters, expert_rows=expert_rows, training=training)
         inner = (values, self.inner_stride), (scales, 1, scale_block_stride(rows)) if self.inner_is_fp8 else None
-        gate_up = shared._replace(
-            rows=tokens[0],
-            x=tokens[1],
-            sources=tokens[2],
-            weights=[at.gate_up],
-            products=[inner[0]],
-            product_rows=rows,
+        gate_up = step(
+            first,
+            *tokens[:2],
+            (at.gate_up,),
+            [inner[0]],
+            [at.first_operands],
+            workspaces[0],
             product_scales=scales if self.inner_is_fp8 else 0,
-            operands=[at.first_operands],
-            workspace=workspaces[0],
+            product_rows=rows,
+            sources=tokens[2],
         )
-        down = shared._replace(
-            x=inner,
-            weights=[at.down],
-            products=[(products, self.hidden)],
-            operands=[at.second_operands],
-            workspace=workspaces[1],
-        )
-        return [gemm_step(first, gate_up), gemm_step(second, down)]
+        down = step(second, rows, inner, (at.down,), [(products, self.hidden)], [at.second_operands], workspaces[1])
+        return [gate_up, down]
 
 
 def _starts(*sizes: int) -> list[int]:

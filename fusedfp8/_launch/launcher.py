@@ -10,14 +10,16 @@ from .._calls.outputs import DeclaredOutputs, Outputs
 from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, scale_block_stride
 from .._formats.recipe import empty_scales_for
 from .._jit import driver
-from .._planning.arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight, TrainingStep
+from .._planning.arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight
 from .._planning.cast_apart import cast_program, cast_threads
 from .._planning.problem import Problem
 from . import counters, steps
 from .addressing import empty_rows, locate_rows, locate_scales
-from .operands import Located, Rows, joint_biases, op_operands, operand_kinds
+from .operands import Located, Rows, joint_biases, op_operands, operand_kinds, pack_training
 from .planner import Planner
 from .steps import NO_EXPERTS, NO_TRAINING, Step
+
+NO_MATRIX = (0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 class Launcher(Planner):
@@ -59,7 +61,8 @@ class Launcher(Planner):
         launch = planner.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
         products, detours = _locate_products(call, outputs, held)
         workspace = launch.workspace_bytes and reserve(self.device, launch.workspace_bytes, held)
-        at = steps.Gemm(
+        gemm = steps.gemm_step(
+            launch,
             m,
             x,
             self._weights(call, held),
@@ -67,13 +70,13 @@ class Launcher(Planner):
             operands,
             workspace,
             workspace and counters.counters_for(self.device, stream),
-            0 if outputs.scale is None else outputs.scale.data_ptr(),
-            _address(groups.sources, held) if groups and groups.sources is not None else 0,
-            _expert_rows(call, held) if groups else NO_EXPERTS,
-            _training_step(call, m, x[0], outputs, held) if any(call.training) else NO_TRAINING,
-            self._stored_weights(call, held) if launch.kernel.caster_maps.weights else (),
+            product_scales=0 if outputs.scale is None else outputs.scale.data_ptr(),
+            sources=_address(groups.sources, held) if groups and groups.sources is not None else 0,
+            expert_rows=_expert_rows(call, held) if groups else NO_EXPERTS,
+            training=_training_step(call, m, x[0], outputs, held) if any(call.training) else NO_TRAINING,
+            stored_weights=self._stored_weights(call, held) if launch.kernel.caster_maps.weights else (),
         )
-        steps.run([*before, steps.gemm_step(launch, at)], stream)
+        steps.run([*before, gemm], stream)
         for product, written in detours:
             product.copy_(written)
         return outputs
@@ -91,10 +94,12 @@ class Launcher(Planner):
         step = steps.small_step(self.device, self.cast_program, driver.Grid((m, 1), self.cast_threads), matrix, listed)
         return step, (rows, (scales.data_ptr(), 1, scales.stride(-1)))
 
-    def _weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[Located]:
+    def _weights(self, call: LinearCall, held: list[torch.Tensor]) -> tuple[Located, ...]:
         weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
-        is_transposed = self.problem.weight_transposed
-        return [self._locate(data.mT if is_transposed else data, scale, data, held) for data, scale, _ in weights]
+        located: tuple[Located, ...] = ()
+        for data, scale, _ in weights:
+            located += (self._locate(data.mT if self.problem.weight_transposed else data, scale, data, held),)
+        return located
 
     def _stored_weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[tuple[Rows, int]]:
         stored = [data.mT if self.problem.weight_transposed else data for data, _, _ in call.weights]
@@ -107,7 +112,7 @@ class Launcher(Planner):
         if scale is None:
             return rows, None
         if self.tokens_along_k:  # those of a transposed copy are flat
-            return rows, (_address(scale, held), 1, scale_block_stride(len(data)))
+            return rows, (_address(scale, held), 1, scale_block_stride(data.shape[0]))
         return rows, locate_scales(scale, held)
 
 
@@ -167,17 +172,18 @@ def _with_stacked_scales(call: LinearCall, held: list[torch.Tensor]) -> Weight:
     return Weight(held[-1], held[-2])
 
 
-def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, held: list[torch.Tensor]) -> TrainingStep:
-    copy, values, scale = Matrix(), outputs.transposed_values, outputs.transposed_scale
+def _training_step(call: LinearCall, m: int, x_rows: Rows, outputs: Outputs, held: list[torch.Tensor]) -> bytes:
+    copy, values, scale = NO_MATRIX, outputs.transposed_values, outputs.transposed_scale
     if values is not None and scale is not None:
         width, padded_tokens = values.shape
         addresses = x_rows[0], values.data_ptr(), scale.data_ptr()
-        copy = Matrix(*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), m)
-    others = (0 if each is None else each.data_ptr() for each in (outputs.bias_gradient, outputs.kept_sums))
-    step = TrainingStep(copy, *others, call.training.bias_dtype is not None)
-    first_k_block = 0
-    stacked = call.weights if call.stacks_weights and call.transposes_weights else ()
-    for index, (before, weight) in enumerate(itertools.pairwise(stacked)):
-        first_k_block += before.data.shape[-1] // BLOCK
-        step.stacked[index] = StackedWeight(*locate_rows(weight.data.mT, held), first_k_block)
-    return step
+        copy = (*addresses, x_rows[1], padded_tokens, 0, scale_block_stride(width), m, 0)
+    bias_gradient = 0 if outputs.bias_gradient is None else outputs.bias_gradient.data_ptr()
+    kept_sums = 0 if outputs.kept_sums is None else outputs.kept_sums.data_ptr()
+    step = pack_training(*copy, bias_gradient, kept_sums, call.training.bias_dtype is not None)
+    if call.stacks_weights and call.transposes_weights:
+        first_k_block = 0
+        for before, weight in itertools.pairwise(call.weights):
+            first_k_block += before.data.shape[-1] // BLOCK
+            step += bytes(StackedWeight(*locate_rows(weight.data.mT, held), first_k_block))
+    return step.ljust(len(NO_TRAINING), b"\0")

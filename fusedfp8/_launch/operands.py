@@ -47,6 +47,7 @@ def _format(kind: Any) -> str:
 
 # These take their tensor maps and then every field in turn, and are several times as fast as the structs' constructors.
 _pack_input = struct.Struct(f"{2 * MAP_BYTES}s{_format(Input)}").pack
+pack_training = struct.Struct(_format(Matrix) + "PPi0P").pack  # a `TrainingStep`, up to its stacked weights
 _pack_product = struct.Struct(f"{MAP_BYTES}s{_format(Product)}").pack
 
 
@@ -106,8 +107,12 @@ def _fp8_token_maps(launch: Launch, rows: int, stage_rows: int, values: Rows, sc
 
 
 @functools.lru_cache(REMEMBERED)
-def weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scales | None, workspace: int) -> bytes:
-    """`workspace` is the start of all the weights' room."""
+def weights_argument(kernel: Kernel, k: int, weights: tuple[Located, ...], workspace: int) -> bytes:
+    """`workspace` is the start of their room."""
+    return b"".join([_weight_argument(kernel, index, k, *each, workspace) for index, each in enumerate(weights)])
+
+
+def _weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Scales | None, workspace: int) -> bytes:
     problem, config, height = kernel.problem, kernel.config, kernel.problem.heights[index]
     values, value_stride = rows
     k_scales = scales_along(problem.recipe, k)

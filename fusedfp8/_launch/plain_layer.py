@@ -7,52 +7,56 @@ import torch
 from .._calls.call import LinearCall
 from .._formats.blocks import ROW_ALIGNMENT
 from .._jit import driver
-from . import counters, steps
+from . import counters
 from .addressing import contiguous_layout, locate_rows
 from .launch import Launch
-from .launcher import Launcher, reserve
-from .operands import RECENT, locate, op_operands
+from .launcher import Launcher
+from .operands import RECENT, Rows, locate, op_operands
 from .steady import SteadyGemm, steady_gemm
+from .steps import gemm_step
 
 
 class PlainLayer:
     """It holds addresses and no tensor, so it serves only while they lie there."""
 
-    __slots__ = "device", "launcher", "n", "needs_no_copy", "operands", "out_dtype", "steady", "weights"
+    __slots__ = "device", "k", "launcher", "n", "needs_no_copy", "operands", "out_dtype", "steady", "weights"
 
     def __init__(self, launcher: Launcher, call: LinearCall) -> None:
         self.launcher, self.device = launcher, launcher.device
-        self.n, self.out_dtype = len(call.weight), call.out_dtype
+        self.n, self.k, self.out_dtype = len(call.weight), call.k, call.out_dtype
         copies: list[torch.Tensor] = []
-        self.weights = [locate(call.weight, call.weight_scale, copies)]
-        self.operands = op_operands(launcher.operand_kinds, call.chain, copies)
+        self.weights = (locate(call.weight, call.weight_scale, copies),)
+        self.operands = [bytes(each) for each in op_operands(launcher.operand_kinds, call.chain, copies)]
         own = [tensor.data_ptr() for tensor in call.inputs() if tensor is not None]
         self.needs_no_copy = all(copy.data_ptr() in own for copy in copies)
         # For the last shape of x that allowed one: that shape, the output's shape and strides, and the GEMM.
         self.steady: tuple[torch.Size, tuple[int, ...], tuple[int, ...], SteadyGemm] | None = None
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        device, steady, address = self.device, self.steady, x.data_ptr()
+        device, steady, address, shape = self.device, self.steady, x.data_ptr(), x.shape
         if not driver.is_current(device):
             return driver.on_device(device, self.run, x)
-        if steady is None or steady[0] != x.shape or address % ROW_ALIGNMENT or not x.is_contiguous():
-            return self._run_any(x)
+        if address % ROW_ALIGNMENT or self.k % ROW_ALIGNMENT or not x.is_contiguous():
+            held: list[torch.Tensor] = []
+            return self._run_any(shape, locate_rows(x, held))
+        if steady is None or steady[0] != shape:
+            return self._run_any(shape, (address, self.k))
         out = driver.empty(device, steady[1], steady[2], self.out_dtype)
         steady[3](address, out.data_ptr())
         return out
 
-    def _run_any(self, x: torch.Tensor) -> torch.Tensor:
-        device, stream = self.device, driver.current_stream(self.device)
-        launch, m, shape, strides = _plan(self.launcher, x.shape)
-        held: list[torch.Tensor] = []
-        room = launch.workspace_bytes and reserve(device, launch.workspace_bytes, held)
+    def _run_any(self, x_shape: torch.Size, x: Rows) -> torch.Tensor:
+        device, stream, room, zeroed = self.device, driver.current_stream(self.device), 0, 0
+        launch, m, shape, strides = _plan(self.launcher, x_shape)
+        if launch.workspace_bytes:
+            workspace = driver.empty(device, (launch.workspace_bytes,), (1,), torch.uint8)  # see `reserve`
+            room, zeroed = workspace.data_ptr(), counters.counters_for(device, stream)
+        elif x[1] == self.k:
+            self.steady = x_shape, shape, strides, steady_gemm(device, launch, m, self.weights, self.operands)
         out = driver.empty(device, shape, strides, self.out_dtype)
-        matrices = (locate_rows(x, held), None), self.weights, [(out.data_ptr(), self.n)]
-        at = steps.Gemm(m, *matrices, self.operands, room, room and counters.counters_for(device, stream))
-        parameters = steps.pack(launch, at)
-        driver.launch(launch.kernel.handle, launch.grid, stream, steps.one_struct(*parameters))
-        if not held:
-            self.steady = x.shape, shape, strides, steady_gemm(device, launch, m, parameters)
+        products = ((out.data_ptr(), self.n),)
+        kernel, grid, struct = gemm_step(launch, m, (x, None), self.weights, products, self.operands, room, zeroed)
+        driver.launch(kernel, grid, stream, struct)
         return out
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from .._calls import settings
 from .._formats.blocks import round_up
 from .._formats.recipe import has_whole_rows
-from .._planning import settings
 from .._planning.cast_apart import after_the_cast, apart_is_faster, can_cast_apart
 from .._planning.choice import chooser
 from .._planning.config import STRIP_ROWS, Config, splits_of

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from .._jit import driver
 from .launch import Launch
-from .operands import product_argument, tokens_argument
-from .steps import Parameters
+from .operands import Located, product_argument, tokens_argument, weights_argument
+from .steps import NO_EXPERTS, after_matrices
 
 MOST_ADDRESSES, MOST_SHAPES = 2048, 64
 SteadyGemm = Callable[[int, int], None]  # takes the addresses of the tokens and of the product
@@ -37,7 +37,9 @@ def _shared_parts(device: int, launch: Launch, m: int) -> tuple[_ByAddress, _ByA
     return _ByAddress(tokens), _ByAddress(product), driver.prepare(launch.kernel.handle, launch.grid, device)
 
 
-def steady_gemm(device: int, launch: Launch, m: int, packed: Parameters) -> SteadyGemm:
-    """The GEMM that was `packed`, for other contiguous floats. It must need no workspace."""
-    (tokens, products, start), weights, rest = _shared_parts(device, launch, m), packed.weights, packed.rest
+def steady_gemm(device: int, launch: Launch, m: int, located: tuple[Located, ...], operands: list[bytes]) -> SteadyGemm:
+    """`gemm_step` with all else filled in, for contiguous floats. The launch must need no workspace."""
+    tokens, products, start = _shared_parts(device, launch, m)
+    weights = weights_argument(launch.kernel, launch.problem.k, located, 0)
+    rest = after_matrices(launch.plan, 0, 0, NO_EXPERTS, operands=operands)
     return lambda x_address, out_address: start(b"".join((tokens[x_address], weights, products[out_address], rest)))

@@ -25,6 +25,8 @@ class Chain(NamedTuple):
     numbers: list[float]
 
     def steps(self, stage: str | None = None) -> list[Step]:
+        if not self.text:
+            return []
         sources: dict[str, Iterator[float | torch.Tensor]] = {"t": iter(self.tensors), "n": iter(self.numbers)}
         entries = (entry.split(":") for entry in self.text.split())
         steps = [Step(find_op(key), tuple(next(sources[form]) for form in forms)) for key, forms in entries]
@@ -33,6 +35,8 @@ class Chain(NamedTuple):
     def only(self, stage: str) -> "Chain":
         """Prologues come first."""
         text, tensors, numbers = _prologues_of(self.text)
+        if not text:
+            return NO_OPS if stage == "prologue" else self
         if stage == "prologue":
             return Chain(text, self.tensors[:tensors], self.numbers[:numbers])
         return Chain(self.text[len(text) :], self.tensors[tensors:], self.numbers[numbers:])
@@ -41,6 +45,10 @@ class Chain(NamedTuple):
     def tensor_count(self) -> int:
         """As its text says."""
         return _forms(self.text).count("t")
+
+    @property
+    def prologue_tensors(self) -> int:
+        return _prologues_of(self.text)[1]
 
     def with_tensors(self, change: Callable[[Kind, torch.Tensor], torch.Tensor]) -> "Chain":
         operands = (each for op, values in self.steps() for each in zip(op.parameters, values))

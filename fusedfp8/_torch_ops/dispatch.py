@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from .._calls import settings
 from .._calls.call import ColumnsCall, LinearCall
 from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
 from .._calls.moe_call import Kept, MoECall
@@ -18,7 +19,6 @@ from .._launch import quantize as kernel_cast
 from .._launch.addressing import may_overlap, share_elements
 from .._launch.expert_layer import ExpertLayer
 from .._launch.launcher import Launcher
-from .._planning import settings
 from .._reference import cast as reference_cast
 from .._reference import experts as reference_experts
 from .._reference import linear as reference_linear

@@ -229,8 +229,10 @@ def test_saved_tensors_may_be_offloaded(device):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-def test_one_compiled_step_serves_every_token_count(device, backend, fresh_compiler):
-    model = new_model(device)
+@pytest.mark.parametrize("fuse", [False, True])
+def test_one_compiled_step_serves_every_token_count(device, backend, fuse, fresh_compiler):
+    fusedfp8.convert(model := new_model(device), fuse=fuse)
+    fusedfp8.set_batch_invariant(fuse)  # a fused launch may split K otherwise than the layer's own does
     run = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for m, stance in ((300, "default"), (9, "fail_on_recompile"), (128, "fail_on_recompile")):
         x = oracle.tokens(m, K, device)

@@ -58,7 +58,7 @@ def error_for_a_late_clamp(model):
 
 
 def observe(runner, successor):
-    from fusedfp8._planning import settings
+    from fusedfp8._calls import settings
 
     def addresses():
         return [each.data_ptr() for each in runner.model.parameters()]

@@ -34,8 +34,8 @@ def deterministic_inference_turns_on_batch_invariance():
     from sglang.srt.batch_invariant_ops import batch_invariant_ops
     from sglang.srt.layers.linear import ReplicatedLinear
 
+    from fusedfp8._calls import settings
     from fusedfp8._integrations.sglang.config import FloatCheckpoint
-    from fusedfp8._planning import settings
 
     with mock.patch.object(batch_invariant_ops, "_batch_invariant_MODE", True):  # turning it on needs a GPU
         ReplicatedLinear(128, 128, params_dtype=torch.bfloat16, quant_config=FloatCheckpoint())

@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
 )
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from fusedfp8._calls import settings
 from fusedfp8._integrations.serving import startup, storage
-from fusedfp8._planning import settings
 
 
 class NotingQueue(startup.Queue):

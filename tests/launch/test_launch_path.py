@@ -24,7 +24,7 @@ from fusedfp8._jit import driver
 from fusedfp8._launch import operands, plain_layer
 from fusedfp8._ops.chain import NO_OPS
 from fusedfp8._planning import choice, settings
-from fusedfp8._planning.arguments import Input, Matrix, Product
+from fusedfp8._planning.arguments import Input, Matrix, Product, TrainingStep
 from fusedfp8._torch_ops import dispatch, library, schemas
 
 PACKAGE = str(Path(fusedfp8.__file__).parent)
@@ -213,6 +213,8 @@ def test_a_torch_op_s_arguments_hold_the_whole_call(has_targets):
 def test_packed_arguments_have_the_bytes_of_their_structs():
     tensor_map, fields = bytes(range(128)), (2**40, 2**41, 2**42, 1, 2, 3, 4, 5, 2**43)
     assert operands._pack_input(2 * tensor_map, *fields, 6, 7) == 2 * tensor_map + bytes(Input(Matrix(*fields), 6, 7))
+    training = bytes(TrainingStep(Matrix(*fields), 5, 6, 1))
+    assert operands.pack_training(*fields, 5, 6, 1) == training[: TrainingStep.stacked.offset]
     assert operands._pack_product(tensor_map, *fields, 0) == tensor_map + bytes(Product(Matrix(*fields)))
 
 

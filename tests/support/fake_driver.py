@@ -91,7 +91,7 @@ def forget_arguments():
     for cached in (
         operands.tokens_argument,
         operands._workspace_tokens,
-        operands.weight_argument,
+        operands.weights_argument,
         operands._block_map,
         operands.product_argument,
         plain_layer._plan,

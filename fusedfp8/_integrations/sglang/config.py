@@ -15,8 +15,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.platforms import current_platform
 
+from ..._calls.settings import set_batch_invariant
 from ..._formats.blocks import BLOCK
-from ..._planning.settings import set_batch_invariant
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
 from .experts import FusedFP8MoEMethod

@@ -14,8 +14,8 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.platforms import current_platform
 
+from ..._calls.settings import set_batch_invariant
 from ..._formats.blocks import FP8
-from ..._planning.settings import set_batch_invariant
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
 from .experts import FusedFP8MoEMethod
