@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import pytest
@@ -6,6 +8,7 @@ import torch
 import fusedfp8
 from fusedfp8._jit import cache
 from fusedfp8._jit.compiler import Compiled
+from fusedfp8._planning import cast_apart, choice
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,6 +19,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """transformers and Dynamo collect garbage often, and would each time search all that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,9 +42,27 @@ def seeded_and_default_settings():
     fusedfp8.set_batch_invariant(False)
 
 
+short_menu = functools.cache(choice._menu.__wrapped__)
+
+
 @pytest.fixture
-def stub_compiler(monkeypatch):
-    """For tests of which kernels are listed."""
+def short_menus(monkeypatch):
+    """For tests of which kernels are listed. Any menu will do, so theirs come from fewer token counts."""
+
+    def forget_choices():
+        choice.chooser.cache_clear()
+        cast_apart.apart_is_faster.cache_clear()
+
+    monkeypatch.setattr(choice, "MENU_TOKENS", (1, 64, 512, choice.MENU_TOKENS[-1]))
+    monkeypatch.setattr(choice, "MORE_EXPERT_ROWS", ())
+    monkeypatch.setattr(choice, "_menu", short_menu)
+    forget_choices()
+    yield
+    forget_choices()
+
+
+@pytest.fixture
+def stub_compiler(monkeypatch, short_menus):
     monkeypatch.setattr(cache, "compile_source", lambda source: Compiled(b"cubin", ""))
 
 

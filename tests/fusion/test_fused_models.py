@@ -116,7 +116,7 @@ def test_generate_replays_fused_decoding_steps_as_cuda_graphs():
 
 
 @pytest.fixture
-def listed(monkeypatch):
+def listed(monkeypatch, short_menus):
     programs = set()
     monkeypatch.setattr(precompile_module, "compile_all", lambda sources, **options: programs.update(sources) or [])
     return programs

@@ -1,5 +1,9 @@
-"""Every kernel family compiles for sm_90a, and ptxas takes none of its slow ways out. No GPU is needed."""
+"""Every kernel family compiles for sm_90a, and ptxas takes none of its slow ways out. No GPU is needed.
 
+Kernels that differ only in their tile are nearly alike, so the largest stands for them. `ALL_KERNELS=1` compiles all.
+"""
+
+import os
 import re
 
 import pytest
@@ -76,12 +80,20 @@ def assert_compiles_cleanly(source):
     assert not re.search("serialized|Performance Loss|warning", log), log
 
 
+def kernels_of(name, problem):
+    """The menu is what users run. Other shapes get other menus, so a few problems try every family."""
+    families = largest_of_each_family(legal_configs(problem))
+    if os.environ.get("ALL_KERNELS"):
+        return dict.fromkeys((*families, *menu(problem)))
+    return families if name in ("frozen", "float_weights", "fp8_tokens") else largest_of_each_family(menu(problem))
+
+
 @pytest.mark.parametrize(
     ("problem", "config"),
     [
         pytest.param(problem, config, id=f"{name}-{config.name}")
         for name, problem in PROBLEMS.items()
-        for config in dict.fromkeys((*largest_of_each_family(legal_configs(problem)), *menu(problem)))
+        for config in kernels_of(name, problem)
     ],
 )
 def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):

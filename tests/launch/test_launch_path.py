@@ -17,13 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
 from fusedfp8 import epilogues, linear, quantize, quantize_weight
+from fusedfp8._calls import settings
 from fusedfp8._calls.call import Backprop, Groups, LinearCall, Weight
 from fusedfp8._functional import shortcut
 from fusedfp8._functional.guard import Guard
 from fusedfp8._jit import driver
 from fusedfp8._launch import operands, plain_layer
 from fusedfp8._ops.chain import NO_OPS
-from fusedfp8._planning import choice, settings
+from fusedfp8._planning import choice
 from fusedfp8._planning.arguments import Input, Matrix, Product, TrainingStep
 from fusedfp8._torch_ops import dispatch, library, schemas
 

@@ -39,8 +39,15 @@ def problems(draw):
 
 
 @seeded
-@given(problems())
-def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
+@given(problems(), calls, st.booleans())
+def test_any_problem_s_menu_choices_and_plans(problem, calls, batch_invariant):
+    """In one test, as drawing up a problem's menu takes most of the time."""
+    assert_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem)
+    assert_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_invariant)
+    assert_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(problem, calls, batch_invariant)
+
+
+def assert_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
     casts = 1 + (problem.x_dtype == FP8)
     assert 0 < len(menu(problem)) <= 12 - casts
     assert any(not config.multicast for config in menu(problem))  # or one free SM would have no kernel
@@ -52,9 +59,7 @@ def test_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
         assert (config.weight_source is Source.FP8) == (problem.weight_dtype == FP8)
 
 
-@seeded
-@given(problems(), calls, st.booleans())
-def test_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
+def assert_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
     for m, sms in calls:
         tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
         assert tiling.down * tiling.cluster_tokens >= m and tiling.cluster_tokens % tiling.config.tile_m == 0
@@ -66,12 +71,10 @@ def test_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_in
         assert 1 <= tiling.split <= (1 if batch_invariant else min(tiling.cluster * tiling.slices, problem.k_blocks))
 
 
-@seeded
-@given(problems(), calls)
-def test_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(problem, calls):
+def assert_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(problem, calls, batch_invariant):
     for tokens, sms in calls:
         m = min(tokens, MAX_ELEMENTS // max(problem.n, problem.k))
-        tiling = choose(problem, m, sms)
+        tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
         plan, config = make_plan(problem, m, tiling), tiling.config
         for source, each, rows, scale_rows, tile_rows, counters in (
             (config.token_source, plan.token_pass, m, 1, tiling.cluster_tokens, PASS_COUNTERS["tokens"]),
