@@ -58,7 +58,7 @@ def _tensors(arguments: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
-    """An op's autograd kernel. `autograd.py` has had no say in a call from an exported graph, or with tangents."""
+    """An op's autograd kernel. A call from an exported graph, or with tangents, has not met `differentiable.py`."""
     run = functools.partial(library.below_autograd, op, keys, *arguments)
     if library.in_forward_mode() and any(
         forward_ad.unpack_dual(each).tangent is not None for each in _tensors(arguments)

@@ -74,7 +74,7 @@ class ExpertGradient:
             self._product(out),
         )
         plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
-        # Its matrices lie block by block of tokens, as no other GEMM's do, so only their order is `pack`'s.
+        # Its matrices lie block by block of tokens, as no other GEMM's do, so only their order is `gemm_step`'s.
         rest = steps.after_matrices(plan, zeroed, 0, ExpertRows(Integers.of(held[0])))
         steps.run([(self.kernel.handle, self.grid, steps.one_struct([*matrices, rest]))], stream)
         return out

@@ -122,10 +122,6 @@ class Problem:
         return self.k // 2 if any(op.second for op, _ in self.ops) else self.k
 
     @cached_property
-    def sums_by_expert(self) -> bool:
-        return self.grouping is Grouping.K and self.experts > 0
-
-    @cached_property
     def weight_scales_by_tma(self) -> bool:
         """A transposed copy has a scale for each row and block, and they lie as the tokens' do."""
         return self.grouping is Grouping.K
