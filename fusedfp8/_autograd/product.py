@@ -34,7 +34,7 @@ class Settings(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """The tensors that are saved before the call's own."""
+    """The tensors that are saved after the call's own."""
 
     offsets: Tensor | None
     sums: Tensor | None
@@ -78,7 +78,7 @@ class Product(torch.autograd.Function):
         read = _tensors_of(call) if again else _as_they_are_read(call, needs, copies)
         offsets = None if call.groups is None else call.groups.bounds
         kept = Kept(offsets, outputs.kept_sums, outputs.transposed_values, outputs.transposed_scale, weight_copy)
-        save(ctx, *kept, *read)
+        save(ctx, *read, *kept)
         described = len(call.weights), call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
         ctx.settings = Settings(*described, inputs[1].dtype, into, again)
         return tuple(tensors)
@@ -120,7 +120,7 @@ def _as_they_are_read(call: LinearCall, needs: Needs, has_copy: bool) -> list[An
 
 
 def _restored(settings: Settings, values: list[Any]) -> tuple[LinearCall, Kept]:
-    kept, (x, x_scale, *rest) = Kept(*values[: len(Kept._fields)]), values[len(Kept._fields) :]
+    (x, x_scale, *rest), kept = values[: -len(Kept._fields)], Kept(*values[-len(Kept._fields) :])
     weights = [Weight(*rest[start : start + 3]) for start in range(0, 3 * settings.weights, 3)]
     chain = Chain(settings.text, rest[3 * settings.weights :], settings.numbers)
     groups = None if kept.offsets is None else Groups(kept.offsets)
