@@ -11,7 +11,7 @@ from .._formats.recipe import Recipe
 from .._modules.adapters import BASE_LAYER
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable, check_flags
-from .._modules.fuse import set_fusion
+from .._modules.fuse import fused_layers, set_fusion
 from .report import Report, report_on
 from .selection import checked_options, is_prequantized, select, transformers_models
 
@@ -55,7 +55,8 @@ def convert(
                 layer.recipe = recipe
             taken.append(layer)
             converted.extend(names)
-    set_fusion(taken, fuse)
+    # Our layers fuse from the start, so `fuse=False` must also reach those that are left.
+    set_fusion(taken if fuse else fused_layers(model).values(), fuse)
     frozen = [layer for layer in taken if freeze or layer.frozen]
     adapted = {module._modules.get(BASE_LAYER) for module in model.modules()}
     for first, *others in sharers(frozen):

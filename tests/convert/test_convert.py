@@ -168,3 +168,9 @@ class Attention(nn.Module):
 def test_the_layers_that_gain_are_taken_with_those_that_share_their_input(hidden, options, converted):
     with torch.device("meta"):
         assert convert(Attention(hidden), **options).converted == converted
+
+
+def test_fuse_false_reaches_our_own_layers_that_are_left():
+    model = nn.Sequential(FusedFP8Linear(64, 64), nn.Linear(1024, 1024))
+    assert list(convert(model, fuse=False).left) == ["0"]
+    assert not any(layer._fuses for layer in model)
