@@ -1,4 +1,4 @@
-// What a launch passes at run time. `_kernels/arguments.py` mirrors these structs field by field.
+// What a launch passes at run time. `_planning/arguments.py` mirrors these structs field by field.
 #pragma once
 #include "instructions/tma.cuh"
 

@@ -11,6 +11,7 @@ from fusedfp8._jit.compiler import Compiled
 from fusedfp8._planning import cast_apart, choice
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+gc.set_threshold(100_000)  # tracing makes millions of objects, and by default every 700 start a collection
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers fill the cores, and spinning threads would slow them tenfold
 

@@ -1,4 +1,4 @@
-// A CTA's shared memory. `layout_of` in `_kernels/config.py` sizes it.
+// A CTA's shared memory. `layout_of` in `_planning/config.py` sizes it.
 #pragma once
 #include "experts/chosen.cuh"
 #include "gemm/traits.cuh"

@@ -143,7 +143,7 @@ def test_bench_prints_only_json_on_request(command):
     assert report["geometric_means"]["16"] == pytest.approx(row["ratios"])
 
 
-@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3_moe", tiny_models.RAGGED)])
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {"n_layer": 1}), ("qwen3_moe", tiny_models.RAGGED)])
 def test_precompile_needs_only_a_model_s_config(command, folder, stub_compiler, tmp_path_factory, kind, sizes):
     model, checkpoint = tiny_models.frozen(kind, **sizes), tmp_path_factory.mktemp("checkpoint")
     fusedfp8.save_pretrained(model, checkpoint)
@@ -169,5 +169,5 @@ def test_precompile_covers_training_under_autocast(command, folder, stub_compile
 def test_precompile_says_when_a_model_loads_in_another_dtype(folder, stub_compiler, capsys, tmp_path_factory):
     tiny_models.build("gpt2", torch.float16).save_pretrained(checkpoint := tmp_path_factory.mktemp("checkpoint"))
     for options, says in (([], True), (["--dtype", "fp16"], False)):
-        main(["precompile", str(checkpoint), *options])
+        main(["precompile", str(checkpoint), "--no-fuse", *options])
         assert ("loads in torch.float16" in capsys.readouterr().err) == says

@@ -228,6 +228,9 @@ def test_trainer_steps_lower_the_loss(tmp_path, kind, device):
     assert not any(torch.equal(model.get_parameter(name).cpu(), weight) for name, weight in before.items())
 
 
+FLOAT_LOSSES = {}
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "recipe"),
@@ -237,7 +240,9 @@ def test_trainer_steps_lower_the_loss(tmp_path, kind, device):
 def test_a_real_model_keeps_its_loss(name, recipe):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:3000], return_tensors="pt").input_ids
-    before = model(text, labels=text).loss
+    if name not in FLOAT_LOSSES:
+        FLOAT_LOSSES[name] = model(text, labels=text).loss
+    before = FLOAT_LOSSES[name]
     assert list(convert(model, freeze=True, recipe=RECIPES[recipe], min_features=0).left) == ["lm_head"]
     assert_all_but_the_head_is_fp8(model)
     after = model(text, labels=text).loss
