@@ -314,3 +314,16 @@ def test_a_warm_layer_follows_changes_to_its_tensors():
         change()
         weight = fusedfp8.FP8Tensor(layer.weight, layer.weight_scale_inv) if layer.frozen else layer.weight
         oracle.assert_same_bits(layer(x), linear(x, weight, layer.bias, out_dtype=x.dtype))
+
+
+@pytest.mark.parametrize("x_trains", [False, True])
+def test_a_warm_call_gives_its_bias_and_its_input_their_gradients(x_trains):
+    layer = fusedfp8.FusedFP8Linear(256, 128, dtype=torch.bfloat16).freeze()
+    with fake_driver.installed() as fake:
+        for rows in (3, 5):
+            x = torch.ones(2, rows, 256, dtype=torch.bfloat16, requires_grad=x_trains)
+            out = layer(x)
+            assert "Warm" in out.grad_fn.name()
+            d_bias, *dx = torch.autograd.grad(out, [layer.bias, x][: 1 + x_trains], torch.ones_like(out))
+            assert (d_bias == 2 * rows).all() and [each.shape for each in dx] == [x.shape] * x_trains
+        assert len(fake.launches) == 2 * (1 + x_trains)

@@ -1,5 +1,6 @@
 """What a release stored opens whole, and gives the outputs that it gave. `released/write.py` wrote the files."""
 
+import sys
 from pathlib import Path
 
 import programs
@@ -193,3 +194,5 @@ def test_every_old_path_opens_in_a_process_that_has_not_imported_fusedfp8():
     pickles = [f"cfusedfp8.{old}\n{name}\n." for old, names in MOVED.items() for name in names]
     program = "import pickle, sys; print(*(pickle.loads(each.encode()).__name__ for each in sys.argv[1:]))"
     assert run_python("-c", program, *pickles).split() == [name for names in MOVED.values() for name in names]
+    # Any of them may come first, and Python then imports its folder before it.
+    assert all(f"fusedfp8.{old.partition('.')[0]}" in sys.modules for old in MOVED)
