@@ -14,6 +14,7 @@ HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9,
 gc.set_threshold(100_000)  # tracing makes millions of objects, and by default every 700 start a collection
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers fill the cores, and spinning threads would slow them tenfold
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
 def pytest_collection_modifyitems(items):

@@ -127,6 +127,7 @@ if __name__ == "__main__":
     check_bits(new_model(), BOTH, mp_policy=MIXED)
     if DEVICE == "cpu" or RANKS > 1:
         check_bits(new_model(), BOTH, reshard_after_forward=False)
+        check_bits(new_model(), BOTH, compile_layers, mp_policy=MIXED)
         check_bits(new_model(), BOTH, lambda model: lambda x: checkpoint(model, x, use_reentrant=True))
         check_bits(new_model(301), ["2.weight"] if RANKS > 1 else BOTH)
         check_bits(nn.Sequential(FusedFP8MLP(256, 128)), ["0.gate_up", "0.down"], mp_policy=MIXED)
@@ -134,7 +135,6 @@ if __name__ == "__main__":
         tied[2].weight = tied[0].weight
         assert gather_in_fp8(fully_shard(tied, mesh=MESH)) == []
     if RANKS > 1:
-        check_bits(new_model(), BOTH, compile_layers, mp_policy=MIXED)
         check_bytes_also_after_loading()
         check_ddp_with_cast_once()
     check_refusals()
