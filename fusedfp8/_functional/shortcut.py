@@ -75,9 +75,11 @@ def _examine(x: Any, weight: Tensor, scale: Tensor | None, bias: Any, recipe: Re
         layer = _layers[key] = _plain_layer(LinearCall(x, None, [Weight(weight, scale)], chain, out_dtype, recipe))
     if layer is None:
         return None
-    ops = NO_OPS if bias is None else Chain(BIAS_ALONE, [unread(bias)], [])
-    described = LinearCall(unread(x), None, [Weight(unread(weight))], ops, out_dtype, recipe)
-    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, described if needs_gradient else None)
+    described = None
+    if needs_gradient:
+        ops = NO_OPS if bias is None else Chain(BIAS_ALONE, [unread(bias)], [])
+        described = LinearCall(unread(x), None, [Weight(unread(weight))], ops, out_dtype, recipe)
+    return _LastCall(Guard(x, (weight, scale, bias)), recipe, layer, described)
 
 
 def _plain_layer(call: LinearCall) -> PlainLayer | None:
