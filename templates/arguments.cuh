@@ -99,6 +99,14 @@ struct CasterPlan {
 // only after its own last load, or the two would compete for memory.
 enum class NextKernel { AT_END, AT_START, AFTER_LOADS };
 
+// One step of a chain: see `gemm/chain.cuh`.
+struct StepPlan {
+    u32 teams;           // that take its tiles. Each has a CTA for each part of K
+    u32 writers;         // the CTAs that cast its tokens
+    u32 window;          // the stages of weights that a CTA may have in flight
+    u32 waiting_window;  // the same, until its tokens have come
+};
+
 // All that follows from the token count.
 struct Plan {
     Raster tiles;
@@ -107,6 +115,7 @@ struct Plan {
     Divisor k_parts;  // the product of those two
     PassPlan token_pass, weight_pass;
     CasterPlan casters;
+    StepPlan step;
     int prefetch_blocks;  // of the first tile's weights, while the previous kernel ends
     NextKernel next_may_start;
     int weights_read_once;  // and so need not stay in L2
@@ -127,6 +136,7 @@ struct Counters {
     PassCounters<1216> tokens;
     PassCounters<736> weights;
     u32 slice_arrivals[640];  // see `split_k.cuh`
+    u32 hand_overs[4][32];    // for each step of a chain, in a line of its own
 };
 
 enum class FloatType { BF16, FP16, FP32 };

@@ -1,19 +1,21 @@
-"""A converted and compiled decoder block, beside a serving engine's. Weights are cold and activations hot, as in a
+"""Converted and compiled decoder blocks, beside a serving engine's. Weights are cold and activations hot, as in a
 model: each block reads the output of the one before."""
 
 import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._convert.convert import convert
+from .._formats.blocks import ceil_div
 from . import baselines, engine
 from .decoder import DecoderBlock, Shape
 from .linear import random_bf16
-from .timing import Contender, Method, Row, copies_for, race
+from .timing import COLD_BYTES, Contender, Method, Row, race
 from .warming import Job
 
 STANDARD_BLOCKS = (
@@ -21,7 +23,8 @@ STANDARD_BLOCKS = (
     Shape(2560, 4096, 1024, 9728),  # Qwen3 4B
     Shape(8192, 1024, 128, 3584),  # one of Llama-3 70B's eight shards
 )
-STANDARD_TOKENS = (1, 16, 64, 256, 512, 4096)
+STANDARD_TOKENS = (1, 16, 32, 64, 256, 512, 4096)
+BLOCKS = 4  # in a row, in one graph: a chain reaches from one into the next
 FORMS = ("unfused", "fused", "BF16")
 MAX_GRAPHS = 256  # every shape and form is a graph of the same `forward`, of which Dynamo allows eight
 
@@ -29,29 +32,36 @@ Step = Callable[[Tensor], Tensor]
 
 
 @functools.cache
-def _float_blocks(shape: Shape) -> list[DecoderBlock]:
-    copies = copies_for(sum(n * k for n, k in shape.joined_weights))
+def _float_models(shape: Shape) -> list[nn.Sequential]:
+    copies = ceil_div(COLD_BYTES, BLOCKS * sum(n * k for n, k in shape.joined_weights))
     with torch.device("cuda"):
-        return [DecoderBlock(shape).bfloat16().eval().requires_grad_(False) for _ in range(copies)]
+        models = [nn.Sequential(*(DecoderBlock(shape) for _ in range(BLOCKS))) for _ in range(copies)]
+    return [model.bfloat16().eval().requires_grad_(False) for model in models]
 
 
-def compiled(block: DecoderBlock, form: str) -> Step:
+def compiled(model: nn.Module, form: str) -> Step:
     if form == "fused":
-        convert(block := copy.deepcopy(block), freeze=True)
+        convert(model := copy.deepcopy(model), freeze=True)
     elif form == "unfused":
-        convert(block := copy.deepcopy(block), freeze=True, fuse=False)
+        convert(model := copy.deepcopy(model), freeze=True, fuse=False)
     # Only a dimension that is marked becomes dynamic, and not the widths when a second shape arrives.
-    return torch.compile(block, fullgraph=True, dynamic=False)
+    return torch.compile(model, fullgraph=True, dynamic=False)
 
 
 @functools.cache
-def _compiled_blocks(shape: Shape, form: str) -> list[Step]:
-    return [compiled(block, form) for block in _float_blocks(shape)]
+def _compiled_models(shape: Shape, form: str) -> list[Step]:
+    return [compiled(model, form) for model in _float_models(shape)]
 
 
 @functools.cache
-def _engine_blocks(shape: Shape) -> list[engine.EngineBlock]:
-    return [engine.EngineBlock(block) for block in _float_blocks(shape)]
+def _engine_models(shape: Shape) -> list[list[engine.EngineBlock]]:
+    return [[engine.EngineBlock(cast(DecoderBlock, block)) for block in model] for model in _float_models(shape)]
+
+
+def _through_engine(blocks: Sequence[engine.EngineBlock], residual: Tensor, x: Tensor) -> Tensor:
+    for block in blocks:
+        x = block(x, residual)
+    return x
 
 
 def _races_the_engine(shape: Shape) -> bool:
@@ -72,7 +82,7 @@ def _through(steps: Iterable[Step], x: Tensor) -> Tensor:
     return x
 
 
-def _chained(steps: Sequence[Step], x: Tensor) -> Contender:
+def _in_a_row(steps: Sequence[Step], x: Tensor) -> Contender:
     latest = [x]
 
     def run(index: int) -> None:
@@ -89,16 +99,16 @@ def _chained(steps: Sequence[Step], x: Tensor) -> Contender:
 def against_engine(m: int, hidden: int, queries: int, keys: int, intermediate: int, method: Method) -> Row:
     shape = Shape(hidden, queries, keys, intermediate)
     x = _random_tokens(m, shape)
-    steps = {form: _compiled_blocks(shape, form) for form in FORMS}
-    outputs = {form: _through(blocks, x) for form, blocks in steps.items()}
-    runs = {form: _chained(blocks, x) for form, blocks in steps.items()}
+    steps = {form: _compiled_models(shape, form) for form in FORMS}
+    outputs = {form: _through(models, x) for form, models in steps.items()}
+    runs = {form: _in_a_row(models, x) for form, models in steps.items()}
     if _races_the_engine(shape):
         residual = torch.zeros_like(x[0])
-        blocks: list[Step] = [functools.partial(block, residual=residual) for block in _engine_blocks(shape)]
-        outputs["engine"] = _through(blocks, x[0]) + residual
-        runs["engine"] = _chained(blocks, x[0])
+        models: list[Step] = [functools.partial(_through_engine, each, residual) for each in _engine_models(shape)]
+        outputs["engine"] = _through(models, x[0]) + residual
+        runs["engine"] = _in_a_row(models, x[0])
 
-    times = race(runs, len(_float_blocks(shape)), method)
+    times = {name: time / BLOCKS for name, time in race(runs, len(_float_models(shape)), method).items()}
     ratios = {f"vs {name}": times[name] / times["fused"] for name in ("engine", "unfused", "BF16") if name in times}
     # Against what the blocks add to x, or the residual would hide an error.
     added = (outputs["BF16"].float() - x).norm()
@@ -112,7 +122,7 @@ def against_engine(m: int, hidden: int, queries: int, keys: int, intermediate: i
 
 def _compile_form(shape: Shape, form: str, token_counts: Iterable[int]) -> None:
     for m in token_counts:
-        _through(_compiled_blocks(shape, form), _random_tokens(m, shape))
+        _through(_compiled_models(shape, form), _random_tokens(m, shape))
 
 
 def compile_jobs(cases: Iterable[tuple[int, ...]]) -> list[Job]:

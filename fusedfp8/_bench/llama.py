@@ -16,6 +16,8 @@ HEAD_WIDTH, QUERIES_PER_KEY, LAYERS, VOCABULARY = 128, 4, 32, 128256
 LLAMA_8B = (4096, 14336)
 DECODE_CONTEXT = 1024  # cached tokens in each sequence
 MOST_DECODED = 256  # a larger token count is one sequence's prefill
+# What it recommends. Given as options, it applies to one compile alone, not to the process.
+TORCHAO_TUNING: dict[str, Any] = {"coordinate_descent_tuning": True, "coordinate_descent_check_all_directions": True}
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -73,13 +75,11 @@ def _row(tokens: int, shape: tuple[int, int], times: dict[str, float], ratios: d
     return Row(tokens, shape, times, {"vs BF16": times["BF16"] / times["FP8"], **ratios}, rates)
 
 
-def _with_torchao(block: Block) -> Callable[..., Tensor]:
-    """Its FP8 with a scale for each row. Its recommended tuning applies to this compile alone, not to the process."""
+def cast_with_torchao(module: nn.Module) -> None:
+    """Its FP8 with a scale for each row."""
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    quantize_(block, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
-    tuning: dict[str, Any] = {"coordinate_descent_tuning": True, "coordinate_descent_check_all_directions": True}
-    return torch.compile(block, fullgraph=True, dynamic=False, options=tuning)
+    quantize_(module, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False))
 
 
 @torch.no_grad()
@@ -90,7 +90,8 @@ def prefill_block(tokens: int, hidden: int, intermediate: int, method: Method) -
     convert(blocks["FP8"], freeze=True)
     compiled = {name: torch.compile(block, fullgraph=True, dynamic=False) for name, block in blocks.items()}
     if importlib.util.find_spec("torchao"):
-        compiled["torchao"] = _with_torchao(copy.deepcopy(plain))
+        cast_with_torchao(theirs := copy.deepcopy(plain))
+        compiled["torchao"] = torch.compile(theirs, fullgraph=True, dynamic=False, options=TORCHAO_TUNING)
     x, rotation = torch.randn(1, tokens, hidden, device="cuda", dtype=torch.bfloat16), angles(tokens)
 
     def step(block: Callable[..., Tensor]) -> Contender:

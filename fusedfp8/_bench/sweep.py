@@ -7,8 +7,9 @@ import torch
 from .._calls.call import LinearCall, Weight
 from .._jit.parallel import compile_all
 from .._launch.launcher import Launcher
-from .._launch.planner import sm_count
+from .._launch.planner import card_of
 from .._ops.chain import NO_OPS
+from .._planning.card import Card
 from .._planning.choice import choose, tilings
 from .._planning.config import legal_configs
 from .._planning.cost import predict
@@ -32,8 +33,8 @@ HOPELESS = 1.3
 MOST_RIVALS = 24
 
 
-def rivals(problem: Problem, m: int, sms: int) -> list[Tiling]:
-    options = sorted(tilings(problem, m, legal_configs(problem), sms), key=lambda each: predict(problem, m, each))
+def rivals(problem: Problem, m: int, card: Card) -> list[Tiling]:
+    options = sorted(tilings(problem, m, legal_configs(problem), card), key=lambda each: predict(problem, m, each))
     limit = HOPELESS * predict(problem, m, options[0])
     return [each for each in options[:MOST_RIVALS] if predict(problem, m, each) <= limit]
 
@@ -41,9 +42,9 @@ def rivals(problem: Problem, m: int, sms: int) -> list[Tiling]:
 def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
     (x, *_), weights = cold_operands(m, n, k)
     calls = [LinearCall(x, None, [Weight(w.data, w.scale)], NO_OPS, x.dtype) for w in weights]
-    problem, sms = Problem.of(calls[0]), sm_count(torch.cuda.current_device())
-    pick = choose(problem, m, sms)
-    options = [pick, *rivals(problem, m, sms)]
+    problem, card = Problem.of(calls[0]), card_of(torch.cuda.current_device())
+    pick = choose(problem, m, card)
+    options = [pick, *rivals(problem, m, card)]
     compile_all(gemm_source(problem, each.config) for each in options)
 
     def contender(tiling: Tiling) -> Contender:

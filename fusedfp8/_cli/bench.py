@@ -67,7 +67,7 @@ SUITES = {
     "block": Suite(
         block.against_engine,
         every(block.STANDARD_TOKENS, block.STANDARD_BLOCKS),
-        "a fused and compiled decoder block against a serving engine's, hidden x queries x keys x intermediate",
+        "fused and compiled decoder blocks against a serving engine's, hidden x queries x keys x intermediate",
         block.compile_jobs,
     ),
     "linear": Suite(
@@ -101,6 +101,11 @@ SUITES = {
         llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
     ),
     "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused block of it, against torchao"),
+    "generate-compiled": Suite(
+        generation.compiled_model,
+        every((1, 16), [generation.QWEN3_8B]),
+        "a whole Qwen3's compiled generate() against torchao, M sequences",
+    ),
     "generate": Suite(generation.dense_model, [(1, *generation.QWEN3_8B)], "a Qwen3's eager generate(), M sequences"),
     "generate-moe": Suite(generation.expert_model, [(1, *generation.QWEN3_30B_A3B)], "likewise with experts, ExHxI"),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
@@ -185,7 +190,7 @@ def run(options: argparse.Namespace) -> None:
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
     if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
-    if not has_torchao and options.suite in ("prefill", "training-block", "training-batch"):
+    if not has_torchao and options.suite in ("prefill", "generate-compiled", "training-block", "training-batch"):
         print("torchao is not installed, so it was not raced: pip install torchao")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))

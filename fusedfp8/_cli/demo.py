@@ -11,7 +11,8 @@ from torch import nn
 from .._bench.timing import Method, copies_for, race
 from .._jit.compiler import compile_source
 from .._modules.linear import FusedFP8Linear
-from .._planning.choice import MENU_SMS, choose
+from .._planning.card import MENU_CARD
+from .._planning.choice import choose
 from .._planning.problem import Problem
 from .._planning.source import gemm_source
 from .options import has_hopper
@@ -64,7 +65,7 @@ def _without_hopper(console: Console) -> None:
         f"Relative error against nn.Linear: {_error(*_layers('cpu'), torch.randn(16, K, dtype=torch.bfloat16))}"
     )
     problem = Problem(N, K)
-    source = gemm_source(problem, choose(problem, 4096, MENU_SMS).config)
+    source = gemm_source(problem, choose(problem, 4096, MENU_CARD).config)
     start = time.perf_counter()
     size = len(compile_source(source).cubin)
     console.print(

@@ -12,8 +12,9 @@ from .._formats.blocks import FP8
 from .._formats.recipe import DEFAULT
 from .._jit.cache import cache_dir, is_strict
 from .._jit.compiler import nvrtc_version
-from .._launch.planner import sm_count
-from .._planning.choice import MENU_SMS, choose
+from .._launch.planner import card_of
+from .._planning.card import MENU_CARD, Card
+from .._planning.choice import choose
 from .._planning.config import layout_of
 from .._planning.cost import predict
 from .._planning.problem import Problem
@@ -30,17 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    sms = sm_count(torch.cuda.current_device()) if has_hopper() else MENU_SMS
+    card = card_of(torch.cuda.current_device()) if has_hopper() else MENU_CARD
     if options.source:
         if not options.shape:
             raise ValueError("--source needs a shape, as in 4096x7168")
         problem = _problem(options)
-        print(gemm_source(problem, choose(problem, options.tokens[0], sms).config).text)
+        print(gemm_source(problem, choose(problem, options.tokens[0], card).config).text)
         return
     entries = list(cache_dir().glob("*.cubin"))
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
     facts = {
-        "card": f"{card}, {sms} SMs" if has_hopper() else f"{card}; without Hopper, calls run the PyTorch reference",
+        "card": f"{gpu}, {card.sms} SMs" if has_hopper() else f"{gpu}; without Hopper, calls run the PyTorch reference",
         "fusedfp8": __version__,
         "torch": torch.__version__,
         "cuda-bindings": metadata.version("cuda-bindings"),
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
     for name, fact in facts.items():
         print(f"{name:14}{fact}")
     if options.shape:
-        Console().print(_choices(_problem(options), options.tokens, sms))
+        Console().print(_choices(_problem(options), options.tokens, card))
 
 
 def _problem(options: argparse.Namespace) -> Problem:
@@ -66,11 +67,11 @@ def _problem(options: argparse.Namespace) -> Problem:
     )
 
 
-def _choices(problem: Problem, tokens: list[int], sms: int) -> Table:
+def _choices(problem: Problem, tokens: list[int], card: Card) -> Table:
     columns = ("M", Column("kernel", overflow="fold"), "CTAs", "waves", "stages", "est. µs")
-    table = Table(*columns, title=f"N={problem.n}, K={problem.k}, on {sms} SMs", box=None)
+    table = Table(*columns, title=f"N={problem.n}, K={problem.k}, on {card.sms} SMs", box=None)
     for m in tokens:
-        tiling = choose(problem, m, sms)
+        tiling = choose(problem, m, card)
         cells = (m, tiling.name, tiling.ctas, tiling.waves, layout_of(problem, tiling.config).stages)
         table.add_row(*map(str, cells), f"{predict(problem, m, tiling):.1f}")
     return table

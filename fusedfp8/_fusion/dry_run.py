@@ -12,17 +12,17 @@ from torch._higher_order_ops import auto_functionalize
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes import post_grad
-from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .._calls.call import LinearCall
 from .graph_pass import fuse
 from .marker import MARKER
 from .recomputed import is_only_for_its_copy, keep_only_the_copy
-from .summary import SUMMARY, Summary
+from .summary import Summary, summarized
 from .training_pass import fuse_step
 
-# It is told of each GEMM that the pass has seen, as it runs, with the tensors among its arguments.
-Listener = Callable[[Summary, list[torch.Tensor]], None]
+# It is told of each GEMM that the pass has seen, as it runs, with its call. It is told of a chain's all at once.
+Listener = Callable[[list[tuple[Summary, LinearCall]]], None]
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
 # Ops that write come wrapped, which hides them from the caller's modes. Inductor's unwrapping skips meta tensors.
 _UNWRAPPED: dict[Any, Callable[..., Any]] = {
@@ -33,9 +33,8 @@ _UNWRAPPED: dict[Any, Callable[..., Any]] = {
 
 class _Interpreter(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
-        if SUMMARY in node.meta and (listener := _listener.get()):
-            arguments = _pytree.tree_leaves(self.fetch_args_kwargs_from_env(node))
-            listener(node.meta[SUMMARY], [each for each in arguments if isinstance(each, torch.Tensor)])
+        if (listener := _listener.get()) and (gemms := summarized(node, self.env.__getitem__)):
+            listener(gemms)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from .._lowering.formula import CannotLower
 from .._ops.chain import NO_OPS
 from .._ops.contract import Kind
 from . import epilogue, nodes
+from .chains import link_chains
 from .gemm import Gemm, call_of, dtype_of, read_gemm, with_op, write_gemm
 from .halves import halves_of
 from .limits import Limits
@@ -69,6 +70,7 @@ class _Pass:
         self._take_norms()
         for summary in [node.meta[SUMMARY] for node in sorted(self.inputs)]:
             self._hand_on_fp8(self._read(next(node for node in self.inputs if node.meta[SUMMARY] is summary)))
+        link_chains(self.inputs, self.builder)
 
     def _read(self, node: fx.Node) -> Gemm:
         return read_gemm(node, self.builder)

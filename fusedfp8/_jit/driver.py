@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int, c_void_p
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,11 @@ from .render import Program
 
 Result = TypeVar("Result")
 Handle = c_void_p
+
+SHARED_BYTES_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+MOST_SHARED_BYTES = 227 * 1024
+# The driver tells what fits only of a kernel. It assembles this one itself, so no cache need hold it.
+EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -101,8 +106,9 @@ def load(program: Program, device: int, shared_bytes: int) -> Handle:
     """The kernel's handle. It belongs to no context, so a launch runs in its stream's. The device must be current."""
     with outside_capture():
         kernel = _kernel(program)
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuKernelSetAttribute(limit, shared_bytes, kernel, checked(driver.cuDeviceGet(device))))
+        checked(
+            driver.cuKernelSetAttribute(SHARED_BYTES_LIMIT, shared_bytes, kernel, checked(driver.cuDeviceGet(device)))
+        )
         checked(driver.cuKernelGetFunction(kernel))  # loads it now, and not in a launch that is being captured
         return Handle(int(kernel))
 
@@ -112,10 +118,11 @@ class Grid(NamedTuple):
     threads: int
     shared_bytes: int = 0
     clustered: bool = False  # each row of CTAs is a cluster
+    cooperative: bool = False  # it starts only once all its CTAs can, so they may wait for each other
 
 
 @functools.lru_cache(4096)
-def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, object]:
+def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, Any]:
     """Its address, and its owner."""
     # Every kernel waits for its predecessor before it touches what that one uses, so it may always start early.
     attributes = [driver.CUlaunchAttribute()]
@@ -126,6 +133,10 @@ def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, object]:
         attributes[1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attributes[1].value.clusterDim
         size.x, size.y, size.z = grid.ctas[0], 1, 1
+    if grid.cooperative:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attributes[-1].value.cooperative = 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid.ctas, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
@@ -134,10 +145,30 @@ def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, object]:
     return c_void_p(config.getPtr()), config
 
 
-def launch(kernel: Handle, grid: Grid, stream: int, parameters: Any) -> None:
-    """The device must be current. `parameters` points to the address of each."""
+def resident_clusters(device: int, sizes: Iterable[int]) -> tuple[int, ...]:
+    """For each size, how many clusters the card holds at once if each CTA fills an SM."""
+    before = checked(driver.cuCtxGetCurrent())
+    try:
+        checked(driver.cuCtxSetCurrent(_primary_context(device)))  # the current one may be green
+        with outside_capture():
+            kernel = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(EMPTY_KERNEL)), b"empty"))
+            checked(driver.cuFuncSetAttribute(kernel, SHARED_BYTES_LIMIT, MOST_SHARED_BYTES))
+            configs = [_launch_config(Grid((size, 1), 32, MOST_SHARED_BYTES, True), 0)[1] for size in sizes]
+            return tuple(checked(driver.cuOccupancyMaxActiveClusters(kernel, each)) for each in configs)
+    finally:
+        checked(driver.cuCtxSetCurrent(before))
+
+
+def is_green(stream: int) -> bool:
+    """Whether its launches run in a green context, which has only some of the SMs."""
+    return bool(int(checked(driver.cuStreamGetGreenCtx(stream))))
+
+
+def launch(kernel: Handle, grid: Grid, stream: int, parameters: Sequence[bytes]) -> None:
+    """The device must be current."""
+    pointers = (ctypes.c_char_p * len(parameters))(*parameters)
     address, _kept_alive = _launch_config(grid, stream)
-    if status := function("cuLaunchKernelEx")(address, kernel, parameters, None):
+    if status := function("cuLaunchKernelEx")(address, kernel, pointers, None):
         checked((status,))
 
 

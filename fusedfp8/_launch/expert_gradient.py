@@ -45,14 +45,13 @@ class ExpertGradient:
 
     def __init__(self, problem: Problem, device: int) -> None:
         self.problem, self.device = problem, device
-        card = planner.sm_count(device)
-        sms = min(card, settings.current.sm_limit or card)
+        card = planner.card_of(device).limited_to(settings.current.sm_limit)
         config = WEIGHT_GRADIENT_CONFIG
-        self.kernel = driver.on_device(device, Kernel, problem, config, device)
-        self.next_may_start = NextKernel.AT_END if sms < card else NextKernel.AT_START
+        self.kernel = driver.on_device(device, Kernel.load, problem, config, device)
+        self.next_may_start = NextKernel.AT_END if card.is_limited else NextKernel.AT_START
 
         down, across = ceil_div(problem.fixed_m, config.tile_m), ceil_div(problem.n, config.tile_n)
-        ctas = min(sms, problem.experts * down * across)
+        ctas = min(card.sms, problem.experts * down * across)
         # A wave that is about square reads the least memory.
         self.tiles = raster(down, across, min(down, math.ceil(math.sqrt(ctas * config.tile_n / config.tile_m))))
         self.tiles.count *= problem.experts
@@ -76,7 +75,7 @@ class ExpertGradient:
         plan, zeroed = self._plan(tokens, k_blocks), counters.counters_for(self.device, stream)
         # Its matrices lie block by block of tokens, as no other GEMM's do, so only their order is `gemm_step`'s.
         rest = steps.after_matrices(plan, zeroed, 0, ExpertRows(Integers.of(held[0])))
-        steps.run([(self.kernel.handle, self.grid, steps.one_struct([*matrices, rest]))], stream)
+        steps.run([(self.kernel.handle, self.grid, [b"".join([*matrices, rest])])], stream)
         return out
 
     def _product(self, out: Tensor) -> bytes:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from .._formats.blocks import ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
 from .._jit import driver
-from .._planning.config import Config, Source, caster_maps_of, layout_of
-from .._planning.plan import make_plan
+from .._planning.arguments import Plan
+from .._planning.config import Config, Layout, Source, caster_maps_of, layout_of
 from .._planning.problem import Problem
 from .._planning.source import gemm_source
 from .._planning.tiling import Tiling, spare_rows
@@ -40,14 +40,19 @@ def _weight_workspace(problem: Problem, config: Config) -> WeightWorkspace:
 
 
 class Kernel:
-    def __init__(self, problem: Problem, config: Config, device: int) -> None:
-        """The device must be current."""
-        self.problem, self.config = problem, config
-        self.layout = layout_of(problem, config)
+    """Or one step of a chain's."""
+
+    def __init__(self, problem: Problem, config: Config, layout: Layout, handle: driver.Handle) -> None:
+        self.problem, self.config, self.layout, self.handle = problem, config, layout, handle
         self.caster_maps = caster_maps_of(problem, config)
         self.threads = 32 * config.warps
         self.weight_workspace = _weight_workspace(problem, config)
-        self.handle = driver.load(gemm_source(problem, config), device, self.layout.shared_bytes)
+
+    @classmethod
+    def load(cls, problem: Problem, config: Config, device: int) -> "Kernel":
+        """The device must be current."""
+        layout = layout_of(problem, config)
+        return cls(problem, config, layout, driver.load(gemm_source(problem, config), device, layout.shared_bytes))
 
 
 class Launch:
@@ -64,14 +69,12 @@ class Launch:
         "workspace_bytes",
     )
 
-    def __init__(
-        self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, limited: bool, copies_transposed: bool
-    ) -> None:
+    def __init__(self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, plan: Plan) -> None:
         """`problem` is the kernel's, with the K of this launch. `m` is the most rows that it serves."""
         self.kernel, self.problem = kernel, problem
         ctas = tiling.cluster, tiling.clusters
         self.grid = driver.Grid(ctas, kernel.threads, kernel.layout.shared_bytes, tiling.cluster > 1)
-        self.plan = bytes(make_plan(problem, m, tiling, limited=limited, copies_transposed=copies_transposed))
+        self.plan = bytes(plan)
         self.token_rows = self.token_value_bytes = 0
         self.workspace_bytes = kernel.weight_workspace.size
         if kernel.config.token_source is Source.SHARED_PASS:

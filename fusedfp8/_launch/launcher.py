@@ -38,17 +38,17 @@ class Launcher(Planner):
             self.cast_program, self.cast_threads = cast_program(problem), cast_threads(problem)
             self.cast_operands = len(operand_kinds(call.chain.only("prologue")))
 
-    def __call__(self, call: LinearCall) -> Outputs:
+    def __call__(self, call: LinearCall, outputs: Outputs | None = None) -> Outputs:
         if not driver.is_current(self.device):
-            return driver.on_device(self.device, self, call)
+            return driver.on_device(self.device, self, call, outputs)
         row_shape, groups = call.row_shape, call.groups
-        m, outputs = math.prod(row_shape), self.declared.allocate(call, row_shape)
+        m, outputs = math.prod(row_shape), outputs or self.declared.allocate(call, row_shape)
         if m == 0:  # a gather of no rows
             return outputs
         stream = driver.current_stream(self.device)
         held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
         operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
-        x = self._locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
+        x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
         planner: Planner = self
         before: list[Step] = []
         if self.after_cast and self.casts_apart(m):
@@ -59,13 +59,13 @@ class Launcher(Planner):
 
         expected = groups.expected_rows * self.problem.experts if groups else 0
         launch = planner.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
-        products, detours = _locate_products(call, outputs, held)
+        products, detours = locate_products(call, outputs, held)
         workspace = launch.workspace_bytes and reserve(self.device, launch.workspace_bytes, held)
         gemm = steps.gemm_step(
             launch,
             m,
             x,
-            self._weights(call, held),
+            self.locate_weights(call, held),
             products,
             operands,
             workspace,
@@ -94,18 +94,18 @@ class Launcher(Planner):
         step = steps.small_step(self.device, self.cast_program, driver.Grid((m, 1), self.cast_threads), matrix, listed)
         return step, (rows, (scales.data_ptr(), 1, scales.stride(-1)))
 
-    def _weights(self, call: LinearCall, held: list[torch.Tensor]) -> tuple[Located, ...]:
+    def locate_weights(self, call: LinearCall, held: list[torch.Tensor]) -> tuple[Located, ...]:
         weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
         located: tuple[Located, ...] = ()
         for data, scale, _ in weights:
-            located += (self._locate(data.mT if self.problem.weight_transposed else data, scale, data, held),)
+            located += (self.locate(data.mT if self.problem.weight_transposed else data, scale, data, held),)
         return located
 
     def _stored_weights(self, call: LinearCall, held: list[torch.Tensor]) -> list[tuple[Rows, int]]:
         stored = [data.mT if self.problem.weight_transposed else data for data, _, _ in call.weights]
         return [(locate_rows(each, held), len(each)) for each in stored]
 
-    def _locate(
+    def locate(
         self, stored: torch.Tensor, scale: torch.Tensor | None, data: torch.Tensor, held: list[torch.Tensor]
     ) -> Located:
         rows = locate_rows(stored, held)
@@ -121,7 +121,7 @@ def _address(tensor: torch.Tensor, held: list[torch.Tensor]) -> int:
     return held[-1].data_ptr()
 
 
-def _locate_products(
+def locate_products(
     call: LinearCall, outputs: Outputs, held: list[torch.Tensor]
 ) -> tuple[list[Rows], list[tuple[torch.Tensor, torch.Tensor]]]:
     """With those that the kernel cannot write in place, each beside the tensor that it writes instead."""

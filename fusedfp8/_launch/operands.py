@@ -55,7 +55,7 @@ def _scale_map(scales: Scales, blocks: int, rows: int, box: int) -> bytes:
     return matrix_map(scales[0], 4, (blocks, rows), scales[2], (1, box), PLAIN)
 
 
-def _scales_suit_tma(scales: Scales, rows: int) -> bool:
+def scales_suit_tma(scales: Scales, rows: int) -> bool:
     """Whether they lie as `empty_token_scales` lays them."""
     address, row_stride, block_stride = scales
     aligned = address % ROW_ALIGNMENT == 0 and 4 * block_stride % ROW_ALIGNMENT == 0
@@ -99,7 +99,7 @@ def _fp8_token_maps(launch: Launch, rows: int, stage_rows: int, values: Rows, sc
     box = (stage_rows // 2 if config.multicast == "tokens" else stage_rows, BLOCK)
     values_map = matrix_map(values[0], 1, (rows, problem.k), values[1], box, SWIZZLED)
     planes = int(not has_whole_rows(problem.recipe)) + int(problem.sums_rows)  # of scales and of sums, in a stage
-    if not (planes and _scales_suit_tma(scales, rows)):
+    if not (planes and scales_suit_tma(scales, rows)):
         return values_map + NO_MAP, (stage_rows * BLOCK, False)
     scales_box = scale_box(problem, config)
     scale_map = _scale_map(scales, problem.token_scale_blocks, rows, scales_box)

@@ -3,14 +3,15 @@
 import functools
 from collections.abc import Callable
 
-import torch
-
 from .._calls import settings
 from .._formats.blocks import round_up
 from .._formats.recipe import has_whole_rows
+from .._jit import driver
+from .._planning.card import Card
 from .._planning.cast_apart import after_the_cast, apart_is_faster, can_cast_apart
 from .._planning.choice import chooser
-from .._planning.config import STRIP_ROWS, Config, splits_of
+from .._planning.config import MAX_CLUSTER, STRIP_ROWS, Config, splits_of
+from .._planning.plan import make_plan
 from .._planning.problem import Grouping, Problem
 from .._planning.tiling import tile
 from .launch import Kernel, Launch
@@ -21,8 +22,9 @@ before_first_call: list[Callable[[Problem], None]] = []
 
 
 @functools.cache
-def sm_count(device: int) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def card_of(device: int) -> Card:
+    clusters = driver.resident_clusters(device, range(1, MAX_CLUSTER + 1))
+    return Card(clusters[0], clusters)
 
 
 class Planner:
@@ -38,11 +40,9 @@ class Planner:
             prepare(problem)
 
         limit, batch_invariant = settings.current
-        card = sm_count(self.device)
-        self.sms = min(card, limit or card)
-        self.limited = self.sms < card
-        self.choose = chooser(self.problem, self.sms, batch_invariant)
-        self.kernel = functools.cache(lambda config: Kernel(self.problem, config, self.device))
+        self.card = card_of(device).limited_to(limit)
+        self.choose = chooser(self.problem, self.card, batch_invariant)
+        self.kernel = functools.cache(lambda config: Kernel.load(self.problem, config, self.device))
         self.launch_for = functools.lru_cache(REMEMBERED_LAUNCHES)(self._launch_for)
         self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
         # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
@@ -50,9 +50,9 @@ class Planner:
 
         # A separate cast rounds a norm's factor differently, and does not keep to an SM limit.
         self.after_cast: Planner | None = None
-        if may_cast_apart and not (batch_invariant or self.limited) and can_cast_apart(problem):
+        if may_cast_apart and not (batch_invariant or self.card.is_limited) and can_cast_apart(problem):
             self.after_cast = Planner(after_the_cast(problem), device)
-            self.apart_is_faster = apart_is_faster(problem, self.sms)
+            self.apart_is_faster = apart_is_faster(problem, self.card)
 
     def casts_apart(self, tokens: int) -> bool:
         """Whether a cast kernel runs first. The GEMM is then `after_cast`'s."""
@@ -69,7 +69,8 @@ class Planner:
     def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
         problem, m = self.problem.with_tokens(tokens)
         tiling = tile(
-            problem, m if self.tokens_along_k else likely, config, min(split, splits_of(problem, config)[-1]), self.sms
+            problem, m if self.tokens_along_k else likely, config, min(split, splits_of(problem, config)[-1]), self.card
         )
         assert tiling is not None
-        return Launch(self.kernel(config), problem, m, tiling, self.limited, self.copies_transposed)
+        plan = make_plan(problem, m, tiling, limited=self.card.is_limited, copies_transposed=self.copies_transposed)
+        return Launch(self.kernel(config), problem, m, tiling, plan)

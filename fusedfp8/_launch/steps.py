@@ -1,6 +1,5 @@
 """Every call becomes a list of steps, each one kernel launch. `gemm_step` packs the struct of every GEMM among them."""
 
-import ctypes
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ NO_EXPERTS, NO_TRAINING = bytes(ExpertRows()), bytes(TrainingStep())
 PADDING = bytes(128)  # the kernel's struct is rounded up to its tensor maps' alignment, and holds at least one operand
 _pack_addresses = struct.Struct("2P").pack
 
-Step = tuple[driver.Handle, driver.Grid, Any]  # a kernel, its grid, and a pointer to the address of each parameter
+Step = tuple[driver.Handle, driver.Grid, Sequence[bytes]]  # a kernel, its grid, and its parameters
 
 
 def gemm_step(
@@ -49,7 +48,7 @@ def gemm_step(
         parts.append(staged_argument(launch, rows, operands[staged]))
     slice_sums = workspace and workspace + launch.slice_offset
     parts.append(after_matrices(launch.plan, counters, slice_sums, expert_rows, training, operands))
-    return kernel.handle, launch.grid, one_struct(parts)
+    return kernel.handle, launch.grid, (b"".join(parts),)
 
 
 def after_matrices(
@@ -65,12 +64,7 @@ def after_matrices(
 
 def small_step(device: int, program: Program, grid: driver.Grid, *parameters: Any) -> Step:
     """For a kernel that is no GEMM. Its parameters are ctypes objects."""
-    copies = (ctypes.c_char_p * len(parameters))(*map(bytes, parameters))
-    return driver.load(program, device, grid.shared_bytes), grid, copies
-
-
-def one_struct(parts: Iterable[bytes]) -> Any:
-    return ctypes.byref(ctypes.c_char_p(b"".join(parts)))
+    return driver.load(program, device, grid.shared_bytes), grid, [*map(bytes, parameters)]
 
 
 def run(steps: Iterable[Step], stream: int) -> None:

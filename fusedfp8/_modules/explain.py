@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._calls.call import LinearCall
 from .._fusion.summary import Summary
 from .fuse import fused_layers
 
@@ -26,12 +27,17 @@ class Launch:
 class FusionReport:
     launches: list[Launch]  # in the order in which they ran
     outside: list[str]  # the layers that ran outside any compiled graph, or not at all
+    chains: list[list[Launch]]  # runs of `launches` that become one for a few tokens, where that is faster
 
     def __str__(self) -> str:
         layers = sum(len(each.layers) for each in self.launches)
         outside = [f"Outside any compiled graph: {', '.join(self.outside)}."] if self.outside else []
+        chains = [
+            f"One launch for a few tokens: {', '.join(' + '.join(step.layers) for step in chain)}."
+            for chain in self.chains
+        ]
         return "\n".join(
-            [f"Layer calls: {layers}. Launches: {len(self.launches)}.", *map(str, self.launches), *outside]
+            [f"Layer calls: {layers}. Launches: {len(self.launches)}.", *map(str, self.launches), *chains, *outside]
         )
 
 
@@ -53,15 +59,17 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
     names: dict[tuple[object, int], list[str]] = defaultdict(list)
     for name, layer in layers.items():
         names[_place(layer._weight_parts("weight")[0])].append(name)
-    launches, seen = [], set[str]()
+    runs, seen = [], set[str]()
 
-    def note(summary: Summary, tensors: list[torch.Tensor]) -> None:
+    def described(summary: Summary, call: LinearCall) -> Launch:
+        tensors = [each for each in call.inputs() if isinstance(each, torch.Tensor)]
         found = [names[_place(each)] for each in tensors if _place(each) in names]
         seen.update(name for tied in found for name in tied)
-        launches.append(Launch([" = ".join(tied) for tied in found] or ["?"], [*summary.fused], [*summary.left]))
+        return Launch([" = ".join(tied) for tied in found] or ["?"], [*summary.fused], [*summary.left])
 
-    run_fused(model, args, kwargs, note)
-    return FusionReport(launches, [name for name in layers if name not in seen])
+    run_fused(model, args, kwargs, lambda gemms: runs.append([described(*each) for each in gemms]))
+    launches, chains = [each for run in runs for each in run], [run for run in runs if len(run) > 1]
+    return FusionReport(launches, [name for name in layers if name not in seen], chains)
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, int]:

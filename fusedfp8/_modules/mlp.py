@@ -1,13 +1,17 @@
 """`FusedFP8MLP`."""
 
 import math
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from .._calls.call import LinearCall, Weight
+from .._calls.chain_call import Earlier
 from .._formats.recipe import Recipe, dtype_between_gemms
-from .._functional.dense import Operand, Ops, linear_of_parts, recipe_for
+from .._functional.dense import Operand, Ops, linear_of_parts, needs_gradient, recipe_for
+from .._ops.chain import flatten
+from .._torch_ops import library
 from ..epilogues import residual, swiglu
 from ..prologues.rms_norm import rms_norm
 from .freezable import Freezable, check_sizes
@@ -15,6 +19,8 @@ from .freezable import Freezable, check_sizes
 
 class FusedFP8MLP(Freezable):
     """`x + down(silu(gate(h)) * up(h))` with `h = rms_norm(x)`, in two launches.
+
+    Frozen, and with no gradient to make, it takes a few tokens in one.
 
     `gate_up` is `[2 * intermediate, hidden]`, gate rows first, and `down` is `[hidden, intermediate]`.
     With `recompute`, the backward pass multiplies by `gate_up` again, rather than keep that product.
@@ -58,9 +64,24 @@ class FusedFP8MLP(Freezable):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
         norm, between = rms_norm(self.norm_weight, self.eps), dtype_between_gemms(self.recipe)
+        gate_up, down = Weight(*self._weight_parts("gate_up")), Weight(*self._weight_parts("down"))
+        if self._may_chain(x, gate_up, down):
+            first = LinearCall(x, None, [gate_up], flatten([norm], [swiglu()]), between, self.recipe)
+            second = LinearCall(cast(Any, Earlier(0)), None, [down], flatten([], [residual(x)]), x.dtype, self.recipe)
+            return library.chain([first, second])[-1]
         inner = self._linear("gate_up", x, norm, swiglu(), between)
         # The residual stream keeps its dtype under autocast, as `x + mlp(x)` would.
         return cast(torch.Tensor, self._linear("down", inner, (), residual(x), x.dtype))
+
+    def _may_chain(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> bool:
+        if gate_up.scale is None or down.scale is None or self.weight_grad_into is not None:
+            return False
+        if torch.compiler._is_exporting_flag:  # a stored program holds only single GEMMs
+            return False
+        is_sharded = hasattr(x, "device_mesh") or hasattr(gate_up.data, "device_mesh")
+        return not (
+            is_sharded or needs_gradient([x, self.norm_weight, gate_up.data, gate_up.scale, down.data, down.scale])
+        )
 
     def _linear(self, name: str, x: Operand, prologue: Ops, epilogue: Ops, out_dtype: torch.dtype) -> Operand:
         buffers = self.weight_grad_into

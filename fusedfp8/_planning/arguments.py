@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._calls.chain_call import MAX_STEPS
 from .._jit.tensor_map import MAP_BYTES
 
 PASS_COUNTERS = {"tokens": 1216, "weights": 736}
@@ -96,6 +97,10 @@ class CasterPlan(ctypes.Structure):
     _fields_ = (*_fields(c_uint32, "first tiles_before turns_of_others"), ("waves_per_token_group", c_float))
 
 
+class StepPlan(ctypes.Structure):
+    _fields_ = _fields(c_uint32, "teams writers window waiting_window")
+
+
 class NextKernel(enum.IntEnum):
     AT_END = 0
     AT_START = 1
@@ -108,6 +113,7 @@ class Plan(ctypes.Structure):
         *_fields(Divisor, "split slices k_parts"),
         *_fields(PassPlan, "token_pass weight_pass"),
         ("casters", CasterPlan),
+        ("step", StepPlan),
         *_fields(c_int, "prefetch_blocks next_may_start weights_read_once k rows_per_expert"),
         ("alignment", c_void_p * 0),  # for the pointer that follows
     )
@@ -143,6 +149,7 @@ class Counters(ctypes.Structure):
         ("arrivals_and_departures", c_uint32 * 32),
         *((name, c_uint32 * (32 + count)) for name, count in PASS_COUNTERS.items()),
         ("slice_arrivals", c_uint32 * SLICE_COUNTERS),
+        ("hand_overs", c_uint32 * 32 * MAX_STEPS),
     )
 
 

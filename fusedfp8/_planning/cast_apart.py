@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
 from .._formats.recipe import has_plain_blocks
 from .._jit.render import Program
+from .card import Card
 from .choice import cheapest, tabulate
 from .cost import predict_cast_apart, predict_prologue
 from .problem import Grouping, Problem
@@ -37,13 +38,13 @@ def cast_program(problem: Problem) -> Program:
 
 
 @functools.lru_cache(1024)
-def apart_is_faster(problem: Problem, sms: int) -> Callable[[int], bool]:
+def apart_is_faster(problem: Problem, card: Card) -> Callable[[int], bool]:
     """For each token count."""
     second = after_the_cast(problem)
 
     def ask(m: int) -> bool:
-        tiling, fused = cheapest(problem, m, sms, False)
-        apart = predict_cast_apart(problem, m) + cheapest(second, m, sms, False)[1]
+        tiling, fused = cheapest(problem, m, card, False)
+        apart = predict_cast_apart(problem, m) + cheapest(second, m, card, False)[1]
         return apart < fused + predict_prologue(problem, m, tiling)
 
     return tabulate(ask)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from .._formats.blocks import FP8
+from .card import MENU_CARD, Card
 from .config import Config, legal_configs, splits_of
 from .cost import predict, predict_transposed_copy
 from .problem import Grouping, Problem
@@ -14,8 +15,6 @@ from .tiling import Tiling, tile
 
 MENU_SIZE = 11
 WORTH_A_KERNEL = 0.005  # the least that it must save, as a share of one token count's time
-# The menu does not depend on the card, so it can be compiled without one and no SM limit changes it.
-MENU_SMS = 132
 # Small batches come in round sizes. Larger ones are spread finely, since their best tile follows the last wave.
 MENU_TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, *(round(2 ** (step / 3)) for step in range(22, 37)), 8192, 65536)
 # Experts share the rows out, so their best tile still changes at counts where a dense layer's has settled.
@@ -28,9 +27,9 @@ ASKED_TOKENS = (
 EXACT_TOKENS = 1024  # up to here, the very count at which the answer changes is found
 
 
-def tilings(problem: Problem, m: int, configs: Iterable[Config], sms: int, *, may_split: bool = True) -> list[Tiling]:
+def tilings(problem: Problem, m: int, configs: Iterable[Config], card: Card, *, may_split: bool = True) -> list[Tiling]:
     options = (
-        tile(problem, m, config, split, sms)
+        tile(problem, m, config, split, card)
         for config in configs
         for split in (splits_of(problem, config) if may_split else (1,))
     )
@@ -50,7 +49,7 @@ def _has_optional_casters(problem: Problem, config: Config) -> bool:
 def _optional_casters(problem: Problem) -> list[Config]:
     """One at the most. They only replace an unsplit choice, which has the same bits."""
     configs = [config for config in legal_configs(problem) if _has_optional_casters(problem, config)]
-    options = tilings(problem, MENU_TOKENS[-1], configs, MENU_SMS)
+    options = tilings(problem, MENU_TOKENS[-1], configs, MENU_CARD)
     return [min(options, key=lambda each: predict(problem, MENU_TOKENS[-1], each)).config] if options else []
 
 
@@ -60,7 +59,7 @@ def _menu(problem: Problem) -> tuple[Config, ...]:
     counts = (*MENU_TOKENS, *MORE_EXPERT_ROWS) if problem.grouping is Grouping.M else MENU_TOKENS
     cases = [problem.with_tokens(count) for count in counts]
     times = [
-        [min(predict(*case, each) for each in tilings(*case, [config], MENU_SMS)) for case in cases]
+        [min(predict(*case, each) for each in tilings(*case, [config], MENU_CARD)) for case in cases]
         for config in configs
     ]
     ideal = [min(column) for column in zip(*times)]
@@ -88,17 +87,17 @@ def _menu(problem: Problem) -> tuple[Config, ...]:
     return tuple(dict.fromkeys(configs[index] for index in sorted(chosen)))
 
 
-def cheapest(problem: Problem, tokens: int, sms: int, batch_invariant: bool) -> tuple[Tiling, float]:
+def cheapest(problem: Problem, tokens: int, card: Card, batch_invariant: bool) -> tuple[Tiling, float]:
     """And its predicted time."""
     configs, casters = _menu(problem.as_compiled), _optional_casters(problem.as_compiled)
     problem, m = problem.with_tokens(tokens)
-    options = tilings(problem, m, configs, sms, may_split=False)
+    options = tilings(problem, m, configs, card, may_split=False)
     # Without a split every kernel adds the blocks of K in the same order, and so gives the same bits.
     if not batch_invariant:
-        options = tilings(problem, m, configs, sms) if min(each.waves for each in options) <= 2 else options
+        options = tilings(problem, m, configs, card) if min(each.waves for each in options) <= 2 else options
     time, index = min((predict(problem, m, option), index) for index, option in enumerate(options))
     best = options[index]
-    for option in tilings(problem, m, casters if best.split == 1 else [], sms):
+    for option in tilings(problem, m, casters if best.split == 1 else [], card):
         its_time = predict(problem, m, option)
         if option.waves > 1 and its_time < time + predict_transposed_copy(problem, m, best):
             return option, its_time
@@ -129,13 +128,13 @@ def tabulate(ask: Callable[[int], Answer]) -> Callable[[int], Answer]:
 
 
 @functools.lru_cache(1024)
-def chooser(problem: Problem, sms: int, batch_invariant: bool) -> Callable[[int], tuple[Config, int]]:
+def chooser(problem: Problem, card: Card, batch_invariant: bool) -> Callable[[int], tuple[Config, int]]:
     """From a token count to a kernel and its split."""
-    return tabulate(lambda tokens: cheapest(problem, tokens, sms, batch_invariant)[0][:2])
+    return tabulate(lambda tokens: cheapest(problem, tokens, card, batch_invariant)[0][:2])
 
 
-def choose(problem: Problem, m: int, sms: int, *, batch_invariant: bool = False) -> Tiling:
+def choose(problem: Problem, m: int, card: Card, *, batch_invariant: bool = False) -> Tiling:
     """For a problem whose tokens lie along M."""
-    tiling = tile(problem, m, *chooser(problem, sms, batch_invariant)(m), sms)
+    tiling = tile(problem, m, *chooser(problem, card, batch_invariant)(m), card)
     assert tiling is not None
     return tiling

@@ -101,7 +101,8 @@ class Layout(NamedTuple):
     output_bytes: int
     shared_bytes: int
     weight_scale_stages: int
-    stages_operand: bool  # see `output_buffers.cuh`
+    stages_operand: bool = False  # see `output_buffers.cuh`
+    sums_in_stages: bool = False  # see `split_k.cuh`
 
 
 def _stage_bytes(problem: Problem, config: Config) -> int:
@@ -125,6 +126,12 @@ def _chunk_bytes(problem: Problem, config: Config) -> int:
     return math.gcd(BLOCK, 2 * config.mma_n) if problem.out_dtype.itemsize == 2 and rows_are_aligned else 0
 
 
+def partial_sum_bytes(config: Config, split: int) -> int:
+    """That a CTA is sent: see `split_k.cuh`."""
+    parcels = round_up(config.tile_m // 2 // config.parcel_pairs, split)
+    return round_up(parcels * config.parcel_pairs * (config.tile_n + 4) * 8, 128)
+
+
 @functools.lru_cache(4096)
 def layout_of(problem: Problem, config: Config) -> Layout:
     # The up half of a single gated weight starts wherever the gate half ends.
@@ -143,8 +150,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
 
     output_bytes, chunk_bytes = 128, _chunk_bytes(problem, config)
     if config.split_k:
-        parcels = max(round_up(config.tile_m // 2 // config.parcel_pairs, size) for size in _cluster_sizes(config))
-        output_bytes = round_up(parcels * config.parcel_pairs * (config.tile_n + 4) * 8, 128)
+        output_bytes = max(partial_sum_bytes(config, size) for size in _cluster_sizes(config))
     elif chunk_bytes:
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * chunk_bytes

@@ -8,12 +8,13 @@ import math
 
 from .._formats.blocks import BLOCK, FP8, ceil_div
 from .._formats.recipe import has_whole_rows
+from .card import MENU_CARD
 from .casters import POWER_REGAINED
 from .config import STRIP_ROWS, Config, Source, layout_of
 from .problem import Problem
-from .tiling import Tiling, fills_its_tiles, live_experts, resident_clusters
+from .tiling import Tiling, fills_its_tiles, live_experts
 
-CARD_SMS = 132
+CARD_SMS = MENU_CARD.sms
 
 # Traffic. SMs that want the same line at once share one read of L2, which tokens gain most from.
 MEMORY_RATE = 3.42e6  # above the card's peak, since a launch's first reads overlap its start
@@ -197,7 +198,7 @@ def _start(problem: Problem, tiling: Tiling, rows: float, busy: int) -> float:
     config = tiling.config
     casts = {Source.FP8: 0, Source.IN_STAGE: START_IN_STAGE, Source.SHARED_PASS: START_SHARED_PASS}
     time = START + casts[config.token_source] + START_PAIR_TOKENS * (config.multicast == "tokens")
-    if tiling.cluster > 4 and tiling.clusters >= resident_clusters(tiling.cluster, CARD_SMS):
+    if tiling.cluster > 4 and tiling.clusters >= MENU_CARD.resident_clusters(tiling.cluster):
         time += START_CLUSTERS_CROWDED
     if config.token_source is Source.IN_STAGE:
         backlog = min(layout_of(problem, config).stages, problem.k_blocks / tiling.split)

@@ -4,7 +4,7 @@ import math
 
 from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
 from .._formats.recipe import has_whole_rows
-from .arguments import PASS_COUNTERS, CasterPlan, NextKernel, PassPlan, Plan, divisor, raster
+from .arguments import PASS_COUNTERS, CasterPlan, NextKernel, PassPlan, Plan, StepPlan, divisor, raster
 from .config import MATH_WARPS, STRIP_ROWS, TRANSPOSED_STRIP_ROWS, Source, unit_rows
 from .problem import Problem
 from .tiling import Tiling
@@ -15,7 +15,7 @@ PREFETCH_BYTES, PREFETCH_BYTES_WITHOUT_CAST = 16 << 10, 32 << 10
 STRIP_TIME, BLOCK_TIME_PER_ELEMENT, LEAST_BLOCK_TIME = 2.3, 0.75 / (128 * 256), 0.2
 LARGE_WEIGHT = 1 << 24  # elements
 TRANSPOSED_COPY_COST = 1.15  # what it multiplies a strip's time by
-NO_PASS, NO_CASTERS = PassPlan(), CasterPlan()
+NO_PASS, NO_CASTERS, NO_STEP = PassPlan(), CasterPlan(), StepPlan()
 
 
 def make_plan(
@@ -43,6 +43,7 @@ def make_plan(
         token_pass,
         _weight_pass(problem, tiling, group_height) if config.weight_source is Source.SHARED_PASS else NO_PASS,
         _caster_plan(tiling, group_height),
+        NO_STEP,
         prefetch_blocks,
         next_may_start,
         weights_read_once,

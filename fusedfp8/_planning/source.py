@@ -12,7 +12,8 @@ from .._formats.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
 from .._ops.contract import Op
 from .arguments import Counters, gemm_arguments
-from .config import Config, Source, caster_maps_of, layout_of, may_slice_k
+from .chain import ChainKernel
+from .config import Config, Layout, Source, caster_maps_of, layout_of, may_slice_k
 from .problem import Grouping, Problem
 
 CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
@@ -102,7 +103,27 @@ def argument_type(problem: Problem, config: Config) -> type[ctypes.Structure]:
 def gemm_source(problem: Problem, config: Config) -> Program:
     if problem.as_compiled != problem:
         return gemm_source(problem.as_compiled, config)
-    layout, whole_rows = layout_of(problem, config), has_whole_rows(problem.recipe)
+    layout = layout_of(problem, config)
+    values = {"shared_bytes": layout.shared_bytes, "ctas_per_sm": config.ctas_per_sm}
+    return render("gemm.cu.j2", _name(problem, config), description=_description(problem, config, layout), **values)
+
+
+@functools.lru_cache(1024)
+def chain_source(kernel: ChainKernel) -> Program:
+    steps = list(zip(kernel.problems, kernel.configs, kernel.layouts))
+    sizes = "_".join(f"n{problem.n}_k{problem.k}" for problem in kernel.problems)
+    return render(
+        "chain.cu.j2",
+        f"fusedfp8_chain_{kernel.tile_m}_{sizes}",
+        descriptions=[_description(*step, index, len(steps)) for index, step in enumerate(steps)],
+        sums_rows=any(problem.sums_rows for problem in kernel.problems),
+        weight_scales=max(BLOCK // layout.weight_rows_per_scale for layout in kernel.layouts),
+        shared_bytes=kernel.layouts[0].shared_bytes,
+    )
+
+
+def _description(problem: Problem, config: Config, layout: Layout, step: int = 0, steps: int = 1) -> str:
+    whole_rows = has_whole_rows(problem.recipe)
     read_again = whole_rows or problem.may_copy_transposed
     tokens = Operand(
         Format(problem.x_dtype),
@@ -115,7 +136,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         gathered=problem.gathered,
         transposed=problem.x_transposed,
         rows=problem.fixed_m,
-        scales_by_tma=config.token_source is Source.SHARED_PASS or problem.grouping is Grouping.K,
+        scales_by_tma=config.token_source is Source.SHARED_PASS or steps > 1 or problem.grouping is Grouping.K,
         both_ways=config.casters,
     )
     weights = Operand(
@@ -131,12 +152,14 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         scales_by_tma=problem.weight_scales_by_tma,
     )
     return render(
-        "gemm.cu.j2",
-        _name(problem, config),
+        "gemm/description.j2",
+        "",
+        step=step,
+        steps=steps,
         problem=problem,
         config=config,
         layout=layout,
-        may_slice_k=may_slice_k(problem, config),
+        may_slice_k=steps == 1 and may_slice_k(problem, config),
         caster_maps=caster_maps_of(problem, config),
         tokens=tokens,
         weights=weights,
@@ -145,7 +168,7 @@ def gemm_source(problem: Problem, config: Config) -> Program:
         epilogue=_chain(problem, "epilogue", problem.stageable_operand if layout.stages_operand else None),
         argument_bytes=ctypes.sizeof(argument_type(problem, config)),
         counter_bytes=ctypes.sizeof(Counters),
-    )
+    ).text
 
 
 @functools.lru_cache(1024)

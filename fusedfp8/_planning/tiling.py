@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from .._formats.blocks import ceil_div
 from .arguments import SLICE_COUNTERS
+from .card import Card
 from .casters import Casters, Tiles, plan_casters
 from .config import MATH_WARPS, MAX_CLUSTER, Config, may_slice_k, tile_columns
 from .problem import Problem
 
 MOST_SPARE_BYTES = 32 << 20
-# By a cluster's size. A cluster lies within one group of SMs, so each group's leftovers are lost. These are an H100's.
-USABLE_SHARE = {1: 1, 2: 1, 3: 117 / 132, 4: 120 / 132, 5: 110 / 132, 6: 102 / 132, 7: 105 / 132, 8: 120 / 132}
 
 
 class Tiling(NamedTuple):
@@ -40,16 +39,16 @@ class Tiling(NamedTuple):
         return self.config.name + (f", split {self.split}" if self.split > 1 else "")
 
 
-def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tiling | None:
+def tile(problem: Problem, m: int, config: Config, split: int, card: Card) -> Tiling | None:
     """None if it needs more SMs than there are. With experts, `m` and the tile count are expectations."""
     cluster_tokens = config.tile_m * (1 + (config.multicast == "weights"))
     cluster_columns = tile_columns(problem, config) * (1 + (config.multicast == "tokens"))
     down = _expected_tiles(problem, m, cluster_tokens) if problem.experts else ceil_div(m, cluster_tokens)
     across = sum([ceil_div(width, cluster_columns) for width in problem.product_widths])
-    cluster = 2 if config.multicast else _cluster_for(problem, config, down * across, split, sms)
-    if cluster > min(sms, MAX_CLUSTER):
+    cluster = 2 if config.multicast else _cluster_for(problem, config, down * across, split, card)
+    if cluster > min(card.sms, MAX_CLUSTER):
         return None
-    resident, shares = resident_clusters(cluster, sms), down * across * ceil_div(split, cluster)
+    resident, shares = card.resident_clusters(cluster), down * across * ceil_div(split, cluster)
     waves = ceil_div(shares, resident)
     # No more clusters than the waves need: the rest would only take bandwidth early and idle late.
     clusters = resident if problem.experts else ceil_div(shares, waves)
@@ -61,14 +60,14 @@ def tile(problem: Problem, m: int, config: Config, split: int, sms: int) -> Tili
     return Tiling(config, split, cluster, cluster_tokens, cluster_columns, down, across, waves, clusters, casters)
 
 
-def _cluster_for(problem: Problem, config: Config, tiles: int, split: int, sms: int) -> int:
+def _cluster_for(problem: Problem, config: Config, tiles: int, split: int, card: Card) -> int:
     """One cluster takes a tile's whole K, unless only smaller ones, with a slice each, fit the card at once."""
     if split > 2 and may_slice_k(problem, config):
         for size in (split, 4, 2):
             if size > MAX_CLUSTER or split % size:
                 continue
             has_counters = tiles * size * MATH_WARPS <= SLICE_COUNTERS
-            if has_counters and tiles * split // size <= resident_clusters(size, sms):
+            if has_counters and tiles * split // size <= card.resident_clusters(size):
                 return size
     return split
 
@@ -101,7 +100,3 @@ def _expected_tiles(problem: Problem, m: int, tile_rows: int) -> int:
     certain = max(0, int(mean // tile_rows) - 3)
     spills = sum(math.erfc(((certain + i) * tile_rows + 0.5 - mean) / spread) / 2 for i in range(1, 8))
     return max(1, round(live_experts(problem, m) + problem.experts * (certain + spills)))
-
-
-def resident_clusters(cluster: int, sms: int) -> int:
-    return max(1, round(sms * USABLE_SHARE[cluster]) // cluster)

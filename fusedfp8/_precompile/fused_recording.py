@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
+from .._calls.chain_call import flatten_returned
 from .._formats.blocks import FLOAT_DTYPES, empty_transposed_copy
 from .._launch.columns import program_of
 from .._modules.freezable import Freezable
@@ -38,6 +39,9 @@ class _WithoutKernels(Recorder):
             columns = schemas.columns_call(*args)
             self.casts.append(program_of(columns))
             return [each.zero_() for each in empty_transposed_copy(columns.x, len(columns.x), columns.width)]
+        if op is library.gemm_chain:
+            steps = schemas.chain_steps(*args)
+            return [each.zero_() for each in flatten_returned(steps, self._record_chain(steps))]
         if op not in library.GEMMS:
             return op(*args, **(kwargs or {}))
         call = schemas.gemm_call(*args)

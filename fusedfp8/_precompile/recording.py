@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._autograd.cast_weights import CastWeight
 from .._calls.call import Groups, LinearCall
+from .._calls.chain_call import one_by_one
 from .._calls.outputs import Outputs, empty_outputs
 from .._formats.blocks import FLOAT_DTYPES, FP8
 from .._formats.fp8_tensor import FP8Tensor
@@ -29,8 +30,10 @@ from .._modules.mlp import FusedFP8MLP
 from .._ops.chain import flatten, is_gated
 from .._ops.contract import BoundOp, Kind
 from .._planning.cast_apart import after_the_cast, can_cast_apart, cast_program
+from .._planning.chain import chain_kernels
 from .._planning.problem import Problem
 from .._planning.source import (
+    chain_source,
     combine_source,
     gemm_source,
     quantize_source,
@@ -80,6 +83,8 @@ class Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if op in library.GEMMS:
             self._record(schemas.gemm_call(*args))
+        elif op is library.gemm_chain:
+            self._record_chain(schemas.chain_steps(*args))
         elif is_layer:
             layer = Layer.of(schemas.moe_call(*args), op is expert_ops.moe_keeping)
             self.problems += *layer[:2], *layer.for_few_tokens(), *layer.for_placed_tokens()
@@ -104,6 +109,17 @@ class Recorder(TorchDispatchMode):
             if call.may_cast_apart:
                 self.add_cast_apart(problem)
         return empty_outputs(call)
+
+    def _record_chain(self, steps: Sequence[LinearCall]) -> list[Outputs]:
+        problems = []
+
+        def record(call: LinearCall) -> Outputs:
+            problems.append(Problem.of(call))
+            return self._record(call)
+
+        outputs = one_by_one(steps, record)
+        self.casts += map(chain_source, chain_kernels(tuple(problems)))
+        return outputs
 
     def add_cast_apart(self, problem: Problem) -> None:
         if can_cast_apart(problem):

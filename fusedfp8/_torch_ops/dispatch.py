@@ -3,12 +3,13 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
 from .._calls import settings
 from .._calls.call import ColumnsCall, LinearCall
+from .._calls.chain_call import following, one_by_one
 from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
 from .._calls.moe_call import Kept, MoECall
 from .._calls.outputs import Outputs
@@ -17,8 +18,10 @@ from .._formats.recipe import Recipe
 from .._launch import columns, expert_gradient
 from .._launch import quantize as kernel_cast
 from .._launch.addressing import may_overlap, share_elements
+from .._launch.chain import ChainLauncher
 from .._launch.expert_layer import ExpertLayer
 from .._launch.launcher import Launcher
+from .._planning.chain import TILE_TOKENS
 from .._reference import cast as reference_cast
 from .._reference import experts as reference_experts
 from .._reference import linear as reference_linear
@@ -27,6 +30,7 @@ HOPPER = (9, 0)
 
 # A launcher changes no state of its own, so threads share it, and an interrupt cannot leave it half set.
 _launchers: dict[Hashable, Callable[[LinearCall], Outputs]] = {}
+_chain_launchers: dict[tuple[Launcher, ...], ChainLauncher] = {}
 _expert_layers: dict[Hashable, ExpertLayer] = {}
 _expert_gradients: dict[Hashable, expert_gradient.ExpertGradient] = {}
 
@@ -56,6 +60,23 @@ def launcher_of(call: LinearCall) -> Callable[[LinearCall], Outputs]:
 
 def linear(call: LinearCall) -> Outputs:
     return launcher_of(call)(call)
+
+
+def chain(steps: Sequence[LinearCall]) -> list[Outputs]:
+    if not 0 < steps[0].rows <= TILE_TOKENS[-1]:
+        return one_by_one(steps, linear)
+    launchers, calls, outputs = [], [], list[Outputs]()
+    for step in steps:
+        call = following(step, outputs)
+        launcher = launcher_of(call)
+        if not isinstance(launcher, Launcher):
+            return one_by_one(steps, linear)
+        launchers.append(launcher)
+        calls.append(call)
+        outputs.append(launcher.declared.allocate(call, call.row_shape))
+    key = tuple(launchers)
+    (_chain_launchers.get(key) or _chain_launchers.setdefault(key, ChainLauncher(key)))(calls, outputs)
+    return outputs
 
 
 def linear_into(call: LinearCall) -> Outputs:

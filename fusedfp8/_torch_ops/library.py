@@ -9,6 +9,7 @@ from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 
 from .._calls.call import LinearCall
+from .._calls.chain_call import Earlier, flatten_returned, one_by_one
 from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight
 from .._calls.moe_call import MoECall
 from .._calls.outputs import DeclaredOutputs, Outputs, empty_outputs
@@ -83,6 +84,11 @@ def _into(run: Callable[[LinearCall], Outputs], *arguments: Any) -> Tensor:
     return outputs.products[0].new_empty(0) if outputs.bias_gradient is None else outputs.bias_gradient
 
 
+def _through_chain(run: Callable[[Sequence[LinearCall]], list[Outputs]], *arguments: Any) -> list[Tensor]:
+    steps = schemas.chain_steps(*arguments)
+    return flatten_returned(steps, run(steps))
+
+
 def _define_cast(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     schema = f"{name}(Tensor x, str recipe) -> (Tensor, Tensor)"
     return _define_through(schema, lambda cast, x, recipe: cast(x, recipe_of(recipe)), run, fake)
@@ -98,6 +104,12 @@ gemm_into = _define_through(
     f"gemm_into({schemas.GEMM}, Tensor(a!)[] targets) -> Tensor", _into, dispatch.linear_into, _fake_linear
 )
 GEMMS = gemm, gemm_into
+gemm_chain = _define_through(
+    f"gemm_chain({schemas.GEMM_CHAIN}) -> Tensor[]",
+    _through_chain,
+    dispatch.chain,
+    lambda steps: one_by_one(steps, _fake_linear),
+)
 _moe = _define_through(
     f"moe({schemas.MOE}) -> Tensor", lambda run, *arguments: run(schemas.moe_call(*arguments)), dispatch.moe, _fake_moe
 )
@@ -118,6 +130,14 @@ def linear(call: LinearCall) -> Outputs:
     if call.x.is_cuda and nothing_is_watching(call.inputs()):
         return dispatch.linear(call)
     return DeclaredOutputs.of(call).unflatten(gemm(*schemas.gemm_arguments(call)))
+
+
+def chain(steps: Sequence[LinearCall]) -> list[Tensor]:
+    """The outputs that `is_returned` names, in their order."""
+    inputs = [each for step in steps for each in step.inputs() if not isinstance(each, Earlier)]
+    if steps[0].x.is_cuda and nothing_is_watching(inputs):
+        return flatten_returned(steps, dispatch.chain(steps))
+    return gemm_chain(*schemas.chain_arguments(steps))  # type: ignore[no-any-return]
 
 
 def moe(call: MoECall) -> Tensor:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from .._calls.call import Backprop, ColumnsCall, Gradient, Groups, LinearCall, Training, Weight
+from .._calls.chain_call import Earlier
 from .._calls.moe_call import MoECall
+from .._formats.blocks import FP8
 from .._formats.recipe import Recipe, key_of, recipe_of
 from .._ops.chain import Chain
 
@@ -132,6 +134,46 @@ def gemm_backprop(
         form.every("master", tensors),
         form.one("transposed_master", tensors),
     )
+
+
+# ---- A chain of GEMMs
+
+GEMM_CHAIN = "Tensor[] tensors, str steps, float[] numbers"
+# No op's key holds a space.
+BETWEEN_STEPS, BETWEEN_FIELDS = " || ", " | "
+GIVEN = "-"
+OUT_DTYPES = DTYPES | {FP8: "float8_e4m3fn"}
+
+
+def chain_arguments(steps: Sequence[LinearCall]) -> tuple[Any, ...]:
+    """Each step has a GEMM's words, and says of each tensor whether it is given, or which step's product it is."""
+    given, texts, all_numbers = [], [], []
+    for step in steps:
+        tensors, roles, chain, numbers, out_dtype, options, _ = gemm_arguments(step)
+        origins = " ".join([str(each.step) if isinstance(each, Earlier) else GIVEN for each in tensors])
+        texts.append(BETWEEN_FIELDS.join([origins, roles, chain, str(len(numbers)), OUT_DTYPES[out_dtype], options]))
+        given += [each for each in tensors if not isinstance(each, Earlier)]
+        all_numbers += numbers
+    return given, BETWEEN_STEPS.join(texts), all_numbers
+
+
+@functools.cache
+def _step_forms(text: str) -> list[tuple[Any, ...]]:
+    dtypes, forms = {name: dtype for dtype, name in OUT_DTYPES.items()}, []
+    for step in text.split(BETWEEN_STEPS):
+        origins, roles, chain, count, out_dtype, options = step.split(BETWEEN_FIELDS)
+        earlier = [None if word == GIVEN else Earlier(int(word)) for word in origins.split()]
+        forms.append((earlier, roles, chain, int(count), dtypes[out_dtype], options))
+    return forms
+
+
+def chain_steps(tensors: Sequence[Any], text: str, numbers: list[float]) -> list[LinearCall]:
+    given, steps = iter(tensors), []
+    for earlier, roles, chain, count, out_dtype, options in _step_forms(text):
+        own = [next(given) if each is None else each for each in earlier]
+        steps.append(gemm_call(own, roles, chain, numbers[:count], out_dtype, options, 0))
+        numbers = numbers[count:]
+    return steps
 
 
 # ---- A transposed copy by itself

@@ -29,7 +29,7 @@ template <class G> struct CasterInputs {
 
     DEVICE Turn& turn_at(u32 index) const { return context.shared.casters.turns[index % REMEMBERED_TURNS]; }
     DEVICE StagedBlock& slot_of(const Turn& turn, u32 i) const { return borrowed.slots[(turn.first_slot + i) % SLOTS]; }
-    DEVICE Barrier& landed(u32 index) const { return context.shared.floats_landed[index % (LEAD + 1)]; }
+    DEVICE Barrier& landed(u32 index) const { return context.shared.tokens_landed[index % (LEAD + 1)]; }
     DEVICE void wait_for(u32 index) const { landed(index).wait((index - LEAD) / (LEAD + 1) % 2); }
 
     DEVICE static u32 slots_in(const Turn& turn) {

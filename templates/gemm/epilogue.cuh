@@ -16,6 +16,13 @@ template <class G, int COUNT> DEVICE void add_bias(Context<G> context, int weigh
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] += values[i];
 }
 
+// Brings eight of its columns into L1.
+template <class G> DEVICE void warm_bias(Context<G> context, int weight, Column column) {
+    if (!((G::BIASED_WEIGHTS >> weight) & 1) || !G::products_are_aligned() || !(column < G::height(weight))) return;
+    const auto* bias = (const typename G::Bias*)context.args.operands[G::OPERANDS - G::WEIGHTS + weight].data;
+    copy_float(&context.shared.discarded, (const float*)column.in(bias));
+}
+
 // Replaces `sums` with their outputs. `up_sums` are read only by a gated epilogue, and `staged` holds two values of
 // an operand that came through shared memory.
 template <int COUNT, class G>

@@ -8,17 +8,17 @@
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
 //                            gather FP8 tokens for experts                               experts/gather.cuh
 //
-// In a training step, the three roles may first cast together: casters.cuh.
+// In a training step, the three roles may first cast together: casters.cuh. chain.cuh runs several GEMMs.
 //
 //   mbarrier           signalled by                            awaited by    meaning
 //   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
 //                      copies; cast warps, if they write it
 //   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
-//   floats_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
+//   tokens_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
 //   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
 //   partials_read      the cluster's math warps                math warps    the next tile's may be sent
-//   floats_landed[t]   with casters, the loader and its bytes  math warps    turn t's floats may be read
+//   tokens_landed[t]   with casters, the loader and its bytes  math warps    turn t's floats may be read
 //   place_landed       the first loader of a pair              the second    the pair's place is known
 //   stages_returned    both loaders of a pair                  both          neither CTA still casts in its stages
 //
@@ -98,7 +98,8 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     using Tokens = typename G::Tokens;
     constexpr bool KNOWS_FIRST_STRIPS = !Tokens::TRANSPOSED && !Tokens::BOTH_WAYS && !G::WHOLE_ROWS && !G::HAS_EXPERTS;
     if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
-    context.shared.init_barriers(warp, context.args.plan.split.value);
+    if (G::SPLIT_K && warp == G::WARPS - 1) context.init_split_barriers();
+    context.shared.init_barriers(warp);
     __syncthreads();
     if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {

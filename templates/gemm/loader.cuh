@@ -9,8 +9,8 @@ template <class G> struct Loader {
     using Weights = typename G::Weights;
 
     // A tile's weights arrive as two boxes when a pair loads half each, or when its gate and up rows lie apart.
-    static constexpr int WEIGHT_BOXES = Weights::MULTICAST || G::Epilogue::GATED ? 2 : 1;
-    static constexpr int WEIGHT_BOX_ROWS = G::TILE_N / WEIGHT_BOXES;
+    static constexpr int WEIGHT_BOXES = Weights::MULTICAST || G::WEIGHT_STAGE_ROWS > G::TILE_COLUMNS ? 2 : 1;
+    static constexpr int WEIGHT_BOX_ROWS = G::WEIGHT_STAGE_ROWS / WEIGHT_BOXES;
     static constexpr int WEIGHT_SCALE_BYTES = Weights::SCALES_BY_TMA ? G::WEIGHT_SCALES * sizeof(float) : 0;
 
     // Ordinary copies are slow beside wgmma, so the weights' scales are fetched for this many k-blocks at once.
@@ -42,6 +42,7 @@ template <class G> struct Loader {
         // Which experts are live is not known yet, and neither is a place that is drawn.
         if (Weights::SOURCE == Source::SHARED_PASS || G::EXPERTS > 0 || G::DRAWS_PLACES) return;
         const auto& args = context.args;
+        if (G::CHAINED && !Scheduler<G>{context}.has_tile()) return;
         const Tile<G> tile = Scheduler<G>{context}.tile();
         if constexpr (Weights::SOURCE == Source::FP8) {
             // Even lanes take the tile's first row of scales, and odd ones its last.
@@ -96,14 +97,15 @@ template <class G> struct Loader {
         }
     }
 
-    // Makes the loader's one arrival on the stage. Bytes may land before they are announced.
+    // Makes the loader's one arrival on the stage. Bytes may land before they are announced. A chain's tokens have
+    // a loader and a barrier of their own.
     DEVICE void load_tokens(const Tile<G>& tile, int k_block) const {
         const Input& tokens = args.tokens;
         const int stage = state.stage;
         u8* to = shared.tokens[stage];
-        Barrier& full = shared.full[stage];
+        Barrier& full = G::CHAINED ? shared.tokens_landed[stage] : shared.full[stage];
         if constexpr (G::CASTS_TOKENS_IN_STAGE) {
-            Barrier& landed = shared.floats_landed[stage];
+            Barrier& landed = shared.tokens_landed[stage];
             landed.arrive_and_expect(tokens.stage_bytes);
             UNROLL for (int i = 0; i < G::TOKEN_INPUTS; ++i) {
                 const int column = i * Tokens::K + k_block * BLOCK;
@@ -114,7 +116,8 @@ template <class G> struct Loader {
         } else if constexpr (G::GATHERS_TOKENS) {
             full.arrive_and_expect(G::WEIGHT_STAGE_BYTES);
         } else {
-            full.arrive_and_expect(G::WEIGHT_STAGE_BYTES + WEIGHT_SCALE_BYTES + tokens.stage_bytes);
+            const int weight_bytes = G::CHAINED ? 0 : G::WEIGHT_STAGE_BYTES + WEIGHT_SCALE_BYTES;
+            full.arrive_and_expect(weight_bytes + tokens.stage_bytes);
             const int first = Tokens::MULTICAST ? rank * G::TILE_M / 2 : 0;
             load_box<Tokens>(to + first * BLOCK, tokens.map, k_block, tile.token + first, full);
 

@@ -13,7 +13,7 @@ template <class G, class Consumers> struct Mainloop {
     using Sums = Accumulator<G, Consumers>;
     using Fragment = typename Sums::Fragment;
     using Scales = FragmentScales<G, Consumers>;
-    static constexpr int MMAS = Sums::MMAS_A * Sums::MMAS_B;
+    static constexpr int MMAS = Sums::MMAS_A * Sums::MMAS_B / G::PASSES;  // for each stage
     static constexpr bool TWO_STAGES = G::PROMOTION_BLOCKS == 2;  // in each product
     static constexpr int NONE = -1;
 
@@ -29,10 +29,11 @@ template <class G, class Consumers> struct Mainloop {
     State state;
     int operand_stage = NONE;  // that this warp holds
 
-    DEVICE void run(const Tile<G>& tile, Sums& sums) {
+    // `PASSES` in `traits.cuh` says when a tile has more than one.
+    template <int PASS = 0> DEVICE void run(const Tile<G>& tile, Sums& sums) {
         Fragment product;
         bool is_known_full = false;
-#pragma unroll (G::CASTS_WEIGHTS_IN_STAGE ? 1 : 4 / G::PROMOTION_BLOCKS)
+#pragma unroll (G::CASTS_WEIGHTS_IN_STAGE || G::CHAINED ? 1 : 4 / G::PROMOTION_BLOCKS)
         for (int k_block = tile.first_k_block; k_block < tile.end_k_block; k_block += G::PROMOTION_BLOCKS) {
             wait(tile, k_block, is_known_full);
             State last = state;  // of the product's stages
@@ -50,12 +51,12 @@ template <class G, class Consumers> struct Mainloop {
                 load_scales_behind(scales, a, b);
                 if (mma == MMAS - 1) next.advance();
                 if (MMAS == 1 && !G::CASTS_WEIGHTS_IN_STAGE) is_known_full = pipeline.consumer_test(next);
-                if (mma == 0) add_row_sums(sums, tile, last);
+                if (mma == 0 && PASS == 0) add_row_sums(sums, tile, last);
                 if (mma == MMAS - 1 && k_block == tile.first_k_block) release_operand_stage();
                 if (mma == MMAS - 1) release(product, last);
                 else wait_for_product(product);
 
-                promote(sums.fragment[a][b], product, scales);
+                promote(sums.fragment[PASS + a][b], product, scales);
             }
             state = next;
         }

@@ -3,13 +3,13 @@
 #include "gemm/shared_storage.cuh"
 
 // A position in the pipeline. Each role keeps its own, and all visit the stages in the same order.
-template <class G> struct PipelineState {
+template <int STAGES, int WEIGHT_SCALE_STAGES> struct RingPosition {
     u32 stage = 0, phase = 0;
     u32 count = 0;  // of stages visited
 
     DEVICE void advance() {
         ++count;
-        if (++stage == G::STAGES) {
+        if (++stage == STAGES) {
             stage = 0;
             phase ^= 1;
         }
@@ -17,12 +17,14 @@ template <class G> struct PipelineState {
 
     DEVICE void advance_by(u32 stages) {
         count += stages;
-        phase ^= (stage + stages) / G::STAGES % 2;
-        stage = (stage + stages) % G::STAGES;
+        phase ^= (stage + stages) / STAGES % 2;
+        stage = (stage + stages) % STAGES;
     }
 
-    DEVICE u32 weight_scale_stage(u32 ahead = 0) const { return (count + ahead) % G::WEIGHT_SCALE_STAGES; }
+    DEVICE u32 weight_scale_stage(u32 ahead = 0) const { return (count + ahead) % WEIGHT_SCALE_STAGES; }
 };
+
+template <class G> using PipelineState = RingPosition<G::STAGES, G::WEIGHT_SCALE_STAGES>;
 
 template <class G> struct Pipeline {
     using State = PipelineState<G>;
@@ -38,15 +40,18 @@ template <class G> struct Pipeline {
         }
     }
 
-    // Gathered tokens land by ordinary copies, so a fence lies between them and wgmma.
+    // Gathered tokens land by ordinary copies, so a fence lies between them and wgmma. In a chain, `full` tells only
+    // of the weights.
     DEVICE bool consumer_test(State state) const {
-        const bool is_full = shared.full[state.stage].test(state.phase);
+        bool is_full = shared.full[state.stage].test(state.phase);
+        if constexpr (G::CHAINED) is_full &= shared.tokens_landed[state.stage].test(state.phase);
         if constexpr (G::GATHERS_TOKENS) fence_async_shared();
         return is_full;
     }
 
     DEVICE void consumer_wait(State state) const {
         shared.full[state.stage].wait(state.phase);
+        if constexpr (G::CHAINED) shared.tokens_landed[state.stage].wait(state.phase);
         if constexpr (G::GATHERS_TOKENS) fence_async_shared();
     }
 

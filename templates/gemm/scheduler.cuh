@@ -12,6 +12,7 @@ template <class G> struct Tile {
     int token_end, expert;           // where its expert's rows end
     int padded_token;                // its first row in the shared pass's numbering
     int product;
+    int pass = 0;                    // see `PASSES`
 
     DEVICE int tokens() const { return min(G::TILE_M, token_end - token); }
     DEVICE int product_width() const { return G::width(product); }
@@ -32,7 +33,7 @@ template <class G> struct Tile {
 
     // What row `index` of a stage's weights holds. A gated tile's second half is its up rows.
     DEVICE WeightRow weight_row(int index) const {
-        const int half = index / G::TILE_COLUMNS;
+        const int half = pass + index / G::TILE_COLUMNS;
         const int row = column + index % G::TILE_COLUMNS;
         if (G::HALVES_IN_ONE_WEIGHT) return {0, row + half * G::width(0)};
         return {G::Epilogue::GATED ? half : product, row};
@@ -59,12 +60,13 @@ template <class G> struct Scheduler {
         const Plan& plan = context.args.plan;
         const u32 place = context.place();
         if (G::DRAWS_PLACES && place >= plan.casters.first) return plan.casters.tiles_before + place;
+        if (G::CHAINED && place >= context.teams()) return tiles().count;
         return G::MAY_SLICE_K ? place / plan.slices : place;
     }
 
     DEVICE u32 next_index() const {
         const CasterPlan& casters = context.args.plan.casters;
-        return index + (G::DRAWS_PLACES && index < casters.tiles_before ? casters.first : cluster_count());
+        return index + (G::DRAWS_PLACES && index < casters.tiles_before ? casters.first : context.teams());
     }
 
     DEVICE const Raster& tiles() const {
@@ -73,7 +75,7 @@ template <class G> struct Scheduler {
     }
 
     DEVICE bool has_tile() const { return index < tiles().count; }
-    DEVICE bool is_first() const { return index < cluster_count(); }
+    DEVICE bool is_first() const { return index < context.teams(); }
     DEVICE bool is_last() const { return next_index() >= tiles().count; }
     DEVICE void advance() { index = next_index(); }
 
@@ -119,7 +121,7 @@ template <class G> struct Scheduler {
     DEVICE u32 k_part() const {
         const Plan& plan = context.args.plan;
         const u32 slice = G::MAY_SLICE_K ? cluster_index() % plan.slices : 0;
-        return slice * plan.split.value + cluster_rank();
+        return slice * plan.split.value + context.rank();
     }
 
     DEVICE int k_blocks_before(u32 part) const {

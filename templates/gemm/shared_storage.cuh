@@ -14,7 +14,7 @@ struct Turn {
 
 constexpr int CASTER_TURNS_IN_FLIGHT = 3, REMEMBERED_TURNS = 8;
 
-template <class G> struct SharedStorage {
+template <class G> struct Storage {
     // TMA writes to 128-byte boundaries.
     static constexpr int TOKEN_SCALES = ceil_div(G::TILE_M + (G::SCALES_START_EARLY ? 4 : 0), 32) * 32;
     static constexpr int WEIGHT_SCALE_ALIGNMENT = G::Weights::SCALES_BY_TMA ? 32 : G::WEIGHT_SCALES > 2 ? 4 : 1;
@@ -26,7 +26,7 @@ template <class G> struct SharedStorage {
     // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
     u8 weights[G::STAGES][G::WEIGHT_STAGE_BYTES];
     u8 tokens[G::STAGES][G::TOKEN_STAGE_BYTES];
-    u8 output[G::OUTPUT_BYTES];
+    u8 output[G::OUTPUT_BYTES];  // it follows the tokens, for `SUMS_IN_STAGES`
     float token_scales[G::STAGES][TOKEN_SCALES];
     float row_sums[G::SUMS_ROWS ? G::STAGES : 1][G::SUMS_ROWS ? TOKEN_SCALES : UNUSED_ROW_SUMS];
     // These have more stages of their own, so that the loader can fetch them for many k-blocks at once.
@@ -35,9 +35,9 @@ template <class G> struct SharedStorage {
 
     // `gemm/kernel.cuh` says who signals and who awaits each.
     Barrier full[G::STAGES], empty[G::STAGES];
-    Barrier floats_landed[G::HAS_CASTERS ? CASTER_TURNS_IN_FLIGHT : G::STAGES];
+    Barrier tokens_landed[G::HAS_CASTERS ? CASTER_TURNS_IN_FLIGHT : G::STAGES];
     Barrier weights_cast[G::CASTS_WEIGHTS_IN_STAGE ? G::STAGES : 1];
-    Barrier partials_sent, partials_read;
+    Barrier partials_sent[G::STEPS], partials_read[G::STEPS];
     Barrier for_racecheck[WARPGROUPS];
 
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
@@ -52,7 +52,7 @@ template <class G> struct SharedStorage {
     Conditional<G::HAS_EXPERT_TABLE, ExpertTable<G::EXPERTS, G::MASKED>, WithoutTable> experts;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
-    DEVICE void init_barriers(int warp, int split) {
+    DEVICE void init_barriers(int warp) {
         if (!elect_one()) return;
         constexpr int MATH_ARRIVALS = G::MATH_WARPS * ARRIVALS_PER_WARP;
         constexpr int CAST_ARRIVALS = G::CASTS_TOKENS_IN_STAGE ? G::CAST_WARPS * ARRIVALS_PER_WARP : 0;
@@ -61,23 +61,23 @@ template <class G> struct SharedStorage {
         NO_UNROLL for (int stage = warp; stage < G::STAGES; stage += G::WARPS) {
             full[stage].init(1 + CAST_ARRIVALS + GATHER_ARRIVALS);
             empty[stage].init(G::PAIRED ? 2 * MATH_ARRIVALS : MATH_ARRIVALS);
-            if (G::CASTS_TOKENS_IN_STAGE) floats_landed[stage].init(1);
+            if (G::CASTS_TOKENS_IN_STAGE || G::CHAINED) tokens_landed[stage].init(1);
             if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
         }
         if constexpr (G::HAS_CASTERS) {
-            if (warp >= G::WARPS - CASTER_TURNS_IN_FLIGHT) floats_landed[G::WARPS - 1 - warp].init(1);
+            if (warp >= G::WARPS - CASTER_TURNS_IN_FLIGHT) tokens_landed[G::WARPS - 1 - warp].init(1);
             if (G::PAIRED && warp == G::LOADER_WARP) casters.place_landed.init(1);
             if (G::PAIRED && warp == G::LOADER_WARP - 1) casters.stages_returned.init(2 * ARRIVALS_PER_WARP);
-        }
-        if (G::SPLIT_K && warp == G::WARPS - 1) {
-            partials_sent.init(1);
-            partials_read.init(MATH_ARRIVALS * split);
         }
         if (FOR_RACECHECK && warp < WARPGROUPS) for_racecheck[warp].init(32 * WARPGROUP_WARPS);
         fence_barrier_init();  // before another CTA of the cluster can signal them
         fence_async_shared();  // and before TMA can
     }
 };
+
+// The steps of a chain share theirs. `chain.cu.j2` writes its sizes.
+struct ChainSizes;
+template <class G> using SharedStorage = Storage<Conditional<G::CHAINED, ChainSizes, G>>;
 
 // What every role of one GEMM works from.
 template <class G> struct Context {
@@ -89,6 +89,13 @@ template <class G> struct Context {
         else return G::Tokens::k_blocks(G::GROUPING == Grouping::K ? args.plan.k : G::Tokens::K);
     }
 
+    // By one warp, and then `fence_barrier_init`.
+    DEVICE void init_split_barriers() const {
+        if (!elect_one()) return;
+        shared.partials_sent[G::STEP].init(1);
+        shared.partials_read[G::STEP].init(G::MATH_WARPS * ARRIVALS_PER_WARP * args.plan.split.value);
+    }
+
     DEVICE bool is_clustered() const { return G::PAIRED || (G::SPLIT_K && args.plan.split.value > 1); }
 
     // For the other CTAs' mbarriers to be set up. Every warp calls it once, as late as it can. A kernel with casters
@@ -97,9 +104,16 @@ template <class G> struct Context {
         if (!G::HAS_CASTERS && is_clustered()) cluster_wait();
     }
 
-    // This cluster's number, by which it gets its tiles.
+    // The CTAs that work on a tile together are a *team*. That is the whole cluster, except in a chain, whose steps
+    // cut K in different ways.
+    DEVICE u32 rank() const { return G::CHAINED ? cluster_rank() % args.plan.split : cluster_rank(); }
+    DEVICE u32 first_in_team() const { return cluster_rank() - rank(); }
+    DEVICE u32 teams() const { return G::CHAINED ? args.plan.step.teams : cluster_count(); }
+
+    // This team's number, by which it gets its tiles.
     DEVICE u32 place() const {
         if constexpr (G::DRAWS_PLACES) return uniform(shared.casters.place);
+        else if constexpr (G::CHAINED) return cta_index() / args.plan.split;
         else return cluster_index();
     }
 

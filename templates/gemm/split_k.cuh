@@ -6,6 +6,9 @@
 //
 // A very long K is also cut into *slices*, one for each of several clusters. Those meet in global memory, where the
 // last to arrive adds the slices in order. Nobody waits there, so the clusters need not be resident together.
+//
+// A chain wants as many stages as can be, so there the parcels may lie over the stages' tokens: SUMS_IN_STAGES. The
+// team then meets once more, after its products, and the next tile's tokens are loaded only after the epilogue.
 #pragma once
 #include "gemm/accumulator.cuh"
 
@@ -52,6 +55,8 @@ template <class G, class Consumers> struct SplitKReduction {
     const Context<G> context;
     const Consumers consumers;
     const Divisor& split = context.args.plan.split;
+    const u32 rank = context.rank();
+    Barrier &sent = context.shared.partials_sent[G::STEP], &read = context.shared.partials_read[G::STEP];
     u32 phase = 0;
 
     DEVICE static int place_of(int token) { return G::SWAP_AB ? token : interleaved(token); }
@@ -61,38 +66,53 @@ template <class G, class Consumers> struct SplitKReduction {
 
     // The pairs that this CTA is dealt, by their index among them.
     DEVICE int own_pair(u32 index) const {
-        const int parcel = index / PAIRS * split.value + cluster_rank();
+        const int parcel = index / PAIRS * split.value + rank;
         return parcel * PAIRS + index % PAIRS;
     }
 
+    DEVICE Parcel* parcels_here() const {
+        return (Parcel*)(G::SUMS_IN_STAGES ? context.shared.tokens[0] : context.shared.output);
+    }
+
     // An owner keeps the parts of each of its parcels side by side, in rank order.
-    DEVICE Parcel* parts_of(u32 parcel) const { return (Parcel*)context.shared.output + parcel / split * split.value; }
+    DEVICE Parcel* parts_of(u32 parcel) const { return parcels_here() + parcel / split * split.value; }
 
     // ---- Within the cluster
 
     // Afterwards this CTA holds every part of its own parcels.
     DEVICE void exchange(const Sums& sums, int tokens, bool is_first_tile) {
-        static_assert(G::OUTPUT_BYTES >= G::TILE_M / 2 / PAIRS * sizeof(Parcel));
-        auto& shared = context.shared;
+        constexpr int ROOM = G::OUTPUT_BYTES + (G::SUMS_IN_STAGES ? G::STAGES * G::TOKEN_STAGE_BYTES : 0);
+        static_assert(ROOM >= G::TILE_M / 2 / PAIRS * sizeof(Parcel));
         const int pairs = G::SWAP_AB ? ceil_div(tokens, 2) : tokens / 16 * 8 + min(tokens % 16, 8);
         const u32 parcels = ceil_div(pairs, PAIRS);
+        if (G::SUMS_IN_STAGES) fence_async_shared();  // TMA's and wgmma's use of the tokens, before the sums
         if (split.value == 1) {
-            if (!is_first_tile) consumers.sync();  // the last tile's sums have been read
+            if (!is_first_tile || G::SUMS_IN_STAGES) consumers.sync();  // what lay there has been read
             send<false>(sums, parcels);
             consumers.sync();
             return;
         }
-        if (!is_first_tile) shared.partials_read.acquire_from_cluster(phase ^ 1);
-        const u32 own_parcels = (parcels + split.value - 1 - cluster_rank()) / split;
-        if (consumers.thread() == 0) shared.partials_sent.arrive_and_expect(own_parcels * split.value * PARCEL_BYTES);
+        if (G::SUMS_IN_STAGES) {
+            read.release_to_cluster(split.value, context.first_in_team());
+            read.acquire_from_cluster(phase);
+        } else if (!is_first_tile) {
+            read.acquire_from_cluster(phase ^ 1);
+        }
+        const u32 own_parcels = (parcels + split.value - 1 - rank) / split;
+        if (consumers.thread() == 0) sent.arrive_and_expect(own_parcels * split.value * PARCEL_BYTES);
         send<true>(sums, parcels);
-        shared.partials_sent.acquire_from_cluster(phase);
+        sent.acquire_from_cluster(phase);
         phase ^= 1;
     }
 
-    // Lets the cluster send the next tile's. No CTA signals one that may have ended.
+    // Frees the parcels' room for the next tile. No CTA signals one that may have ended.
     DEVICE void release(bool is_last_tile) const {
-        if (split.value > 1 && !is_last_tile) context.shared.partials_read.release_to_cluster(split.value);
+        if (G::SUMS_IN_STAGES) {
+            fence_async_shared();  // the sums, before TMA brings tokens again
+            if (!is_last_tile) arrive_for_roles(SUMS_READ_BARRIER, Consumers::WARPS + 1);
+        } else if (split.value > 1 && !is_last_tile) {
+            read.release_to_cluster(split.value, context.first_in_team());
+        }
     }
 
     template <bool CLUSTERED> DEVICE void send(const Sums& sums, u32 parcels) const {
@@ -118,19 +138,19 @@ template <class G, class Consumers> struct SplitKReduction {
 
     // Where this CTA's part of a pair goes, in the owner's memory.
     template <bool CLUSTERED> DEVICE Parcel& own_part(u32 pair) const {
-        return CLUSTERED ? parts_of(pair / PAIRS)[cluster_rank()] : ((Parcel*)context.shared.output)[pair / PAIRS];
+        return CLUSTERED ? parts_of(pair / PAIRS)[rank] : parcels_here()[pair / PAIRS];
     }
 
     template <bool CLUSTERED, class T> DEVICE void store(T* to, u32 pair, u32 parcels, T value) const {
         const u32 parcel = pair / PAIRS;
-        if (CLUSTERED) store_in_cta_if(parcel < parcels, to, parcel % split, value, context.shared.partials_sent);
+        if (CLUSTERED) store_in_cta_if(parcel < parcels, to, context.first_in_team() + parcel % split, value, sent);
         else *to = value;
     }
 
     // Of own pairs, by their indices.
     template <int COUNT> DEVICE void add_ranks(const u32 (&indices)[COUNT], int column, Finished (&sums)[COUNT]) const {
-        auto part_of = [&](u32 index, int rank) {
-            Parcel& parcel = ((Parcel*)context.shared.output)[index / PAIRS * split.value + rank];
+        auto part_of = [&](u32 index, int sender) {
+            Parcel& parcel = parcels_here()[index / PAIRS * split.value + sender];
             Finished part;
             UNROLL for (int half = 0; half < HALVES; ++half) {
                 const int first = half * G::TILE_COLUMNS + column;
@@ -140,8 +160,8 @@ template <class G, class Consumers> struct SplitKReduction {
             return part;
         };
         UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = part_of(indices[i], 0);
-        NO_UNROLL for (int rank = 1; rank < split.value; ++rank)
-            UNROLL for (int i = 0; i < COUNT; ++i) sums[i] += part_of(indices[i], rank);
+        NO_UNROLL for (int sender = 1; sender < split.value; ++sender)
+            UNROLL for (int i = 0; i < COUNT; ++i) sums[i] += part_of(indices[i], sender);
     }
 
     // ---- Between the clusters of a tile, which are neighbours in the grid
@@ -162,7 +182,7 @@ template <class G, class Consumers> struct SplitKReduction {
     // The same warp of the same rank has the same items in every slice, so each warp counts for itself.
     DEVICE bool arrives_last() const {
         const Divisor& slices = context.args.plan.slices;
-        const u32 cta = cluster_index() / slices * split.value + cluster_rank();
+        const u32 cta = cluster_index() / slices * split.value + rank;
         u32* arrivals = context.args.counters->slice_arrivals + cta * Consumers::WARPS + consumers.warp;
         __syncwarp();  // every lane's stores, before one lane releases them
         const bool is_last = lane_index() == 0 && increment_acquire_release(arrivals) + 1 == slices.value;

@@ -40,7 +40,7 @@ template <class G> DEVICE void warm_prologue_operands(Context<G> context, const 
     if (FOR_RACECHECK) return;  // these copies do race, for a word that nothing reads
     const int first = tile.first_k_block * BLOCK + (cast_warp * 32 + lane_index()) * 8;
     NO_UNROLL for (int column = first; column < tile.end_k_block * BLOCK; column += G::CAST_WARPS * 32 * 8)
-        G::Prologue::warm(context.args.operands, {column}, &context.shared.discarded);
+        G::Prologue::warm_columns(context.args.operands, {}, {column}, &context.shared.discarded);
 }
 
 // The cast warps take the groups of successive stages in turn. Each signals every stage, even one it had no part in:
@@ -53,7 +53,7 @@ template <class G> DEVICE void cast_tokens_in_stages(Context<G> context, int cas
         const int groups = ceil_div(tile.tokens(), GROUP_ROWS);
         warm_prologue_operands(context, tile, cast_warp);
         NO_UNROLL for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block) {
-            context.shared.floats_landed[state.stage].wait(state.phase);
+            context.shared.tokens_landed[state.stage].wait(state.phase);
             NO_UNROLL for (; group < groups; group += G::CAST_WARPS)
                 cast_token_group(context, tile, k_block, state.stage, group);
             __syncwarp();

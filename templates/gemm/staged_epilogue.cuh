@@ -5,15 +5,42 @@
 #include "gemm/kept_sums.cuh"
 #include "gemm/split_k.cuh"
 
-template <class G, class Consumers> struct StagedEpilogue {
+// A lane's share of a row block that a whole warp has cast, four columns each.
+struct WarpBlock {
+    u32 values;
+    float scale, sum;
+
+    template <class Tokens> DEVICE static WarpBlock of(const float (&v)[4], float sum = 0) {
+        const float amax = larger_magnitude(larger_magnitude(v[0], v[1]), larger_magnitude(v[2], v[3]));
+        const Scale scale = Scale::of<Tokens>(largest_among<32>(magnitude(amax)));
+        return {encode_four(v, 0, scale.inverse), scale.value, sum};
+    }
+
+    DEVICE void store(const Matrix& to, int token, int column, bool is_real) const {
+        store_if(is_real, advance(to.values, token, to.value_stride) + column, values);
+        float* scales = advance(to.scales, column / BLOCK, to.scale_block_stride);
+        store_if(is_real && lane_index() == 0, scales + token, scale);
+    }
+};
+
+// Outside a chain, outputs go nowhere but to their product. `HandOver` is the other case.
+struct NoNextStep {
+    DEVICE void warm(Column, float*) const {}
+    template <class Values> DEVICE WarpBlock cast(Row, int, const Values&) const { return {}; }
+    DEVICE void store(const WarpBlock&, int, int) const {}
+    template <class Consumers> DEVICE void publish(Consumers) const {}
+};
+
+template <class G, class Consumers, class Next = NoNextStep> struct StagedEpilogue {
     using Reduction = SplitKReduction<G, Consumers>;
     using Finished = typename Reduction::Finished;
     static constexpr int ITEMS_PER_PAIR = G::TILE_COLUMNS / BLOCK, WARPS = Consumers::WARPS;
-    // A warp works on several items at once, to overlap their latencies.
-    static constexpr int BATCH = G::TILE_M / 2 * ITEMS_PER_PAIR > 2 * WARPS ? 2 : 1;
+    // A warp works on several items at once, to overlap their latencies. A chain has the registers to do so sooner.
+    static constexpr int BATCH = G::TILE_M / 2 * ITEMS_PER_PAIR > (G::CHAINED ? 1 : 2) * WARPS ? 2 : 1;
 
     const Context<G> context;
     const Consumers consumers;
+    const Next next = {};
     Reduction reduction = {context, consumers};
 
     DEVICE void run(const Tile<G>& tile, const Accumulator<G, Consumers>& sums, bool is_first_tile, bool is_last_tile) {
@@ -57,7 +84,7 @@ template <class G, class Consumers> struct StagedEpilogue {
             }
             float outputs[2 * BATCH][4];
             UNROLL for (int i = 0; i < 2 * BATCH; ++i) finish(tile, tokens[i], column, sums[i / 2], i % 2, outputs[i]);
-            UNROLL for (int i = 0; i < 2 * BATCH; ++i) store(tile, tokens[i], column, outputs[i]);
+            store(tile, tokens, column, outputs);
         }
     }
 
@@ -76,16 +103,21 @@ template <class G, class Consumers> struct StagedEpilogue {
         apply_epilogue<4>(context, tile, token, {column}, factor, x, up);
     }
 
-    DEVICE void store(const Tile<G>& tile, int token, int column, const float (&v)[4]) const {
-        if constexpr (SAME<typename G::Out, E4M3>) {
-            const float amax = larger_magnitude(larger_magnitude(v[0], v[1]), larger_magnitude(v[2], v[3]));
-            const Scale scale = Scale::of<typename G::Tokens>(largest_among<32>(magnitude(amax)));
-            if (lane_index() == 0) store_output_scale(context, tile, token, column, scale);
+    // All casts come before any store, so that their latencies overlap.
+    template <int COUNT>
+    DEVICE void store(const Tile<G>& tile, const int (&tokens)[COUNT], int column, const float (&v)[COUNT][4]) const {
+        using Out = typename G::Out;
+        WarpBlock casts[COUNT];
+        if constexpr (SAME<Out, E4M3>) {
             const Matrix& product = context.args.products[0].matrix;
-            u8* to = advance(product.values, token, product.value_stride) + column;
-            if (token < tile.token_end && column < G::width(0)) *(u32*)to = encode_four(v, 0, scale.inverse);
+            UNROLL for (int i = 0; i < COUNT; ++i) casts[i] = WarpBlock::of<typename G::Tokens>(v[i]);
+            UNROLL for (int i = 0; i < COUNT; ++i)
+                casts[i].store(product, tokens[i], column, tokens[i] < tile.token_end && column < G::width(0));
         } else {
-            store_output<4>(context, tile, token, {column}, v);
+            UNROLL for (int i = 0; i < COUNT; ++i)
+                casts[i] = next.cast(tile.row(tokens[i]), column, round_vector<Out, 4>(v[i]));
+            UNROLL for (int i = 0; i < COUNT; ++i) next.store(casts[i], tokens[i], column);
+            UNROLL for (int i = 0; i < COUNT; ++i) store_output<4>(context, tile, tokens[i], {column}, v[i]);
         }
     }
 };

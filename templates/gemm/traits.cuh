@@ -10,7 +10,13 @@ enum class Grouping {
 };
 
 // Named barrier 0 is `__syncthreads`.
-enum NamedBarrier { CONSUMER_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3, FIRST_TURN_BARRIER = 5 };
+enum NamedBarrier {
+    CONSUMER_BARRIER = 1,
+    DEPARTURE_BARRIER = 2,
+    FIRST_WARPGROUP_BARRIER = 3,
+    FIRST_TURN_BARRIER = 5,
+    SUMS_READ_BARRIER = 8,
+};
 
 // Math warps that work on one tile together. Each holds 16 rows of every wgmma.
 template <int FIRST_WARP, int WARP_COUNT, int BARRIER> struct ConsumerGroup {
@@ -22,7 +28,7 @@ template <int FIRST_WARP, int WARP_COUNT, int BARRIER> struct ConsumerGroup {
     DEVICE int warpgroup() const { return warp / WARPGROUP_WARPS; }
 };
 
-// `gemm.cu.j2` writes the description.
+// `description.j2` writes the description.
 template <class Description> struct GemmTraits : Description {
     using D = Description;
     using Tokens = typename D::Tokens;
@@ -48,6 +54,8 @@ template <class Description> struct GemmTraits : Description {
     static constexpr bool HAS_CASTERS = Tokens::BOTH_WAYS, DRAWS_PLACES = HAS_CASTERS && !D::SPLIT_K;
     static constexpr bool CASTS_TOKENS_IN_STAGE = Tokens::SOURCE == Source::IN_STAGE;
     static constexpr bool CASTS_WEIGHTS_IN_STAGE = Weights::SOURCE == Source::IN_STAGE;
+
+    static constexpr bool CHAINED = D::STEPS > 1;  // see `chain.cuh`
 
     // ---- Tiles
 
@@ -111,10 +119,12 @@ template <class Description> struct GemmTraits : Description {
 
     // ---- Stages
 
-    static constexpr int WEIGHT_STAGE_BYTES = Weights::TILE_BYTES;
+    // All steps of a chain have the same stages. So there a gated tile passes along K twice, once for each half.
+    static constexpr int PASSES = CHAINED && Epilogue::GATED ? 2 : 1, WEIGHT_STAGE_ROWS = TILE_N / PASSES;
+    static constexpr int WEIGHT_STAGE_BYTES = Weights::TILE_BYTES / PASSES;
     static constexpr int TOKEN_INPUTS = CASTS_TOKENS_IN_STAGE && Prologue::GATED ? 2 : 1;
     static constexpr int TOKEN_STAGE_BYTES = TOKEN_INPUTS * Tokens::TILE_BYTES;
-    static constexpr int WEIGHT_SCALES = TILE_N / Weights::ROWS_PER_SCALE;  // of a stage
+    static constexpr int WEIGHT_SCALES = WEIGHT_STAGE_ROWS / Weights::ROWS_PER_SCALE;  // of a stage
 
     // TMA reads from 16-byte boundaries. An expert's rows start anywhere, so up to three earlier scales come along.
     static constexpr bool SCALES_START_EARLY = HAS_EXPERTS && !CASTS_TOKENS_IN_STAGE;

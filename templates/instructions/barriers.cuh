@@ -14,6 +14,8 @@ DEVICE void fence_async_to_cluster() {
 DEVICE void fence_async_from_cluster() {
     asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
+// Makes an acquire of an earlier `load_relaxed`.
+DEVICE void fence_acquire() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
 DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // ---- Named barriers
@@ -55,15 +57,15 @@ struct Barrier {
         if (lane_index() < ARRIVALS_PER_WARP) arrive();
     }
 
-    // The same, at this barrier in each of the cluster's first CTAs. It orders nothing itself, so it follows a fence.
-    DEVICE void arrive_as_warp_in(int ctas) {
+    // The same, at this barrier in each of a run of the cluster's CTAs. It orders nothing itself, so it follows a fence.
+    DEVICE void arrive_as_warp_in(int ctas, int first = 0) {
         if constexpr (FOR_RACECHECK) {
             for (int rank = 0; rank < ctas; ++rank)
                 asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];"
-                             ::"r"(address_in_cta(this, rank)) : "memory");
+                             ::"r"(address_in_cta(this, first + rank)) : "memory");
         } else if (lane_index() < ctas) {
             asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];"
-                         ::"r"(address_in_cta(this, lane_index())) : "memory");
+                         ::"r"(address_in_cta(this, first + lane_index())) : "memory");
         }
     }
 
@@ -104,10 +106,10 @@ struct Barrier {
     }
 
     // These two order shared memory across the cluster. Their fences leave global memory out, which makes them cheap.
-    DEVICE void release_to_cluster(int ctas) {
+    DEVICE void release_to_cluster(int ctas, int first = 0) {
         __syncwarp();
         asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-        arrive_as_warp_in(ctas);
+        arrive_as_warp_in(ctas, first);
     }
 
     DEVICE void acquire_from_cluster(u32 phase) {

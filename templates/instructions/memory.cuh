@@ -40,6 +40,11 @@ DEVICE void store_if(bool condition, u8* to, uint2 bytes) {
                  ::"r"((int)condition), "l"(to), "r"(bytes.x), "r"(bytes.y) : "memory");
 }
 
+DEVICE void store_if(bool condition, u8* to, u32 bytes) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+                 ::"r"((int)condition), "l"(to), "r"(bytes) : "memory");
+}
+
 DEVICE void store_if(bool condition, float* to, float value) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}"
                  ::"r"((int)condition), "l"(to), "f"(value) : "memory");
@@ -51,6 +56,18 @@ DEVICE u32 load_acquire(const u32* counter) {
     u32 value;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
     return value;
+}
+
+// Unlike an acquire, it leaves L1 as it is.
+DEVICE u32 load_relaxed(const u32* counter) {
+    u32 value;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
+// From `last`, it goes back to zero.
+DEVICE void increment_wrapping(u32* counter, u32 last) {
+    asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(last) : "memory");
 }
 
 DEVICE void increment_release(u32* counter) {

@@ -1,4 +1,4 @@
-// Around wgmma. The instruction itself lists its registers one by one, so `gemm.cu.j2` writes it.
+// Around wgmma. The instruction itself lists its registers one by one, so Jinja writes it.
 #pragma once
 #include "instructions/memory.cuh"
 

@@ -48,3 +48,9 @@ template <class T, int COUNT, int WIDTH> DEVICE void prefetch_per_element(const 
     UNROLL for (int i = 0; i < COUNT; i += 128 / sizeof(T))
         prefetch_line(row + at.half * WIDTH + min(at.column.base + i, WIDTH - 1));
 }
+
+// A copy is the one access that fills L1 and that nothing waits for. It needs an aligned address.
+template <class T, int WIDTH> DEVICE void warm(const OpOperand& operand, Position at, float* discarded) {
+    const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride) + at.half * WIDTH;
+    if (is_aligned(WIDTH) && at.column < WIDTH) copy_float(discarded, (const float*)at.column.in(row));
+}

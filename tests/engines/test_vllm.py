@@ -91,6 +91,8 @@ def test_a_compiled_block_is_four_launches_and_follows_a_reload(tmp_path, noting
             "1024x256 weight: norm, swiglu, FP8 output",
             "256x512 weight: FP8 input, residual",
             "256x512 weight: FP8 input",  # vLLM keeps the last norm, which the output head reads
+            "fusedfp8 chains the weights 256x256, 1024x256, 256x512, 768x256 for a few tokens",
+            "fusedfp8 chains the weights 256x256, 1024x256, 256x512 for a few tokens",
         }
         assert_agrees(llm, old.reference)
         assert_precompile_covers(llm, old.folder)

@@ -15,6 +15,7 @@ import fusedfp8
 from fusedfp8._bench import llama
 from fusedfp8._fusion.dry_run import fusing_backend
 from fusedfp8._jit.compiler import compile_source
+from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.choice import cheapest
 from fusedfp8._planning.problem import Problem
 from fusedfp8._planning.source import gemm_source
@@ -245,7 +246,7 @@ def test_the_kernels_of_an_mlp_s_prologues_stay_in_registers():
     forward, backward = (Problem.of(call) for call in launches.calls if call.casts_both_ways)
     assert backward.ops[0].op.key.count("sigmoid") == 1
     for problem in (forward, backward):
-        log = compile_source(gemm_source(problem, cheapest(problem, 2**16, 132, False)[0][0])).log
+        log = compile_source(gemm_source(problem, cheapest(problem, 2**16, MENU_CARD, False)[0][0])).log
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 

@@ -323,6 +323,7 @@ def test_the_report_names_layers_and_reasons():
             "  d: residual",
             "  wide: norm, swiglu, FP8 output",
             "  e: FP8 input, residual",
+            "One launch for a few tokens: d, wide, e.",
             "Outside any compiled graph: biased, narrow.",
         ]
     with pytest.raises(ValueError, match="fuse=False"):

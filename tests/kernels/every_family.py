@@ -2,6 +2,7 @@
 
 import argparse
 
+import chains
 import forcing
 import torch
 from workloads import WORKLOADS
@@ -21,9 +22,19 @@ def render_for(tool):
     return with_macro
 
 
+def run_chains(cluster):
+    for name, m in (("ragged block", 5), ("odd block", 29), ("ragged mlp", 13)):
+        steps = chains.CHAINS[name](m, "cuda")
+        with chains.forced(cluster):
+            chains.run(steps)
+        torch.cuda.synchronize()
+        print(f"chains: {name}, {m} tokens", flush=True)
+
+
 if __name__ == "__main__":
+    names = [*WORKLOADS, "chains"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", default=names, help=f"any of {', '.join(names)}")
     parser.add_argument(
         "--forms", choices=["racecheck", "synccheck"], help="synchronize in the forms that this tool follows"
     )
@@ -31,12 +42,14 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.forms:
         source.render = render_for(options.forms)
+    if "chains" in options.workloads:
+        run_chains(1 if options.unsplit else 4)
     if options.unsplit:
         fusedfp8.set_batch_invariant(True)
         forcing.splits_of = lambda *_: [1]
 
     fusedfp8.set_sm_limit(8)  # so that CTAs take several tiles
-    for name in options.workloads:
+    for name in filter(WORKLOADS.get, options.workloads):
         _, run, gradient = WORKLOADS[name](135, "cuda")
         for config, split, _ in forcing.on_every_kernel(run, forcing.one_of_each_family, gradient):
             torch.cuda.synchronize()

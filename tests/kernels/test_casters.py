@@ -19,6 +19,7 @@ from fusedfp8._ops.chain import NO_OPS, flatten
 from fusedfp8._ops.formula_ops import doubling_prologue
 from fusedfp8._planning import choice, tiling
 from fusedfp8._planning.arguments import PASS_COUNTERS
+from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.casters import Casters
 from fusedfp8._planning.config import legal_configs
 from fusedfp8._planning.plan import make_plan
@@ -128,7 +129,7 @@ def test_every_tile_is_taken_once_and_lies_in_one_raster_group(n, k, kind, calls
     problem = Problem(**facts[kind], weight_dtype=BF16, copies_transposed=True)
     configs = [config for config in choice.menu(problem) if config.casters and not config.split_k]
     for m, sms in calls:
-        for each in choice.tilings(problem, m, configs, sms):
+        for each in choice.tilings(problem, m, configs, MENU_CARD._replace(sms=sms)):
             plan = make_plan(problem, m, each, copies_transposed=True)
             others, before, count = plan.casters.first, plan.casters.tiles_before, plan.tiles.count
             assert 0 <= others < each.clusters and each.ctas <= sms
@@ -154,5 +155,5 @@ def test_training_adds_one_kernel_to_a_layer_s_and_splits_k_alike(shape):
     kernels = [{gemm_source(each, config) for config in choice.menu(each)} for each in (inference, training)]
     assert kernels[0] < kernels[1] and len(kernels[1] - kernels[0]) == 1
     for m in (*range(1, 2048, 37), 4096, 65536):
-        assert choice.choose(inference, m, 132).split == choice.choose(training, m, 132).split
-    assert choice.choose(training, 65536, 132).config.casters
+        assert choice.choose(inference, m, MENU_CARD).split == choice.choose(training, m, MENU_CARD).split
+    assert choice.choose(training, 65536, MENU_CARD).config.casters

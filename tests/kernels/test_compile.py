@@ -18,11 +18,13 @@ from fusedfp8._ops.chain import flatten
 from fusedfp8._ops.derivatives import derivative_of
 from fusedfp8._ops.formula_ops import doubling_prologue
 from fusedfp8._planning.cast_apart import cast_program
+from fusedfp8._planning.chain import TILE_TOKENS, chain_kernels
 from fusedfp8._planning.choice import menu
 from fusedfp8._planning.config import legal_configs
 from fusedfp8._planning.problem import Problem, TypedOp
 from fusedfp8._planning.source import (
     cast_columns_source,
+    chain_source,
     combine_source,
     gemm_source,
     place_source,
@@ -98,6 +100,13 @@ def kernels_of(name, problem):
 )
 def test_a_gemm_has_no_spill_and_no_serialized_wgmma(problem, config):
     assert_compiles_cleanly(gemm_source(problem, config))
+
+
+@pytest.mark.parametrize("place", range(len(TILE_TOKENS)) if os.environ.get("ALL_KERNELS") else [-1])
+def test_a_chain_has_no_spill_and_no_serialized_wgmma(place):
+    block = tuple(PROBLEMS[name] for name in ("residual", "mlp_gate_up", "mlp_down", "joint_qkv"))
+    for problems in (block, block[1:3]):
+        assert_compiles_cleanly(chain_source(chain_kernels(problems)[place]))
 
 
 @pytest.mark.parametrize("scale_rows", [1, 128])

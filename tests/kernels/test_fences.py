@@ -12,9 +12,10 @@ import torch
 from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._jit.render import Program
+from fusedfp8._planning.chain import chain_kernels
 from fusedfp8._planning.config import legal_configs
 from fusedfp8._planning.problem import Problem, TypedOp
-from fusedfp8._planning.source import gemm_source
+from fusedfp8._planning.source import chain_source, gemm_source
 
 FROZEN, FLOAT = Problem(1024, 1024), Problem(1024, 1024, weight_dtype=torch.bfloat16)
 RESIDUAL = Problem(1024, 1024, ops=(TypedOp(epilogues.residual, (torch.bfloat16,)),))
@@ -54,11 +55,15 @@ RULES = {
         r"cp\.async",
         SHARED,
     ),
+    "a chain's hand-over, before TMA reads it": ("chain", r"fence\.acquire\.gpu", r"cp\.async\.bulk\.tensor", GLOBAL),
+    "a chain's poll, before what it guards is read": ("chain", r"ld\.relaxed", r"cp\.async", r"fence\.acquire\.gpu"),
     "barriers, before TMA signals them": ("many", r"mbarrier\.init", r"bar\.sync", SHARED),
 }
 
 
 def program_of(kernel):
+    if kernel == "chain":
+        return chain_source(chain_kernels((FROZEN, RESIDUAL))[0])
     problem, name = KERNELS[kernel]
     (config,) = [each for each in legal_configs(problem) if each.name == name]
     return gemm_source(problem, config)

@@ -2,16 +2,15 @@
 
 import functools
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import fake_driver
 import oracle
 import pytest
 import torch
+from interrupts import interrupt_at
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +27,6 @@ from fusedfp8._planning import choice
 from fusedfp8._planning.arguments import Input, Matrix, Product, TrainingStep
 from fusedfp8._torch_ops import dispatch, library, schemas
 
-PACKAGE = str(Path(fusedfp8.__file__).parent)
 N, K = 2048, 512
 both_ways = pytest.mark.parametrize(
     "linear", [linear, functools.partial(linear, out_dtype=torch.bfloat16)], ids=["shortcut", "general"]
@@ -39,28 +37,6 @@ both_ways = pytest.mark.parametrize(
 def fake():
     with fake_driver.installed() as installed:
         yield installed
-
-
-def interrupt_at(line, run):
-    """Whether `run` got as far as this many of the package's lines."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        run()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
 
 
 def two_layers(m, device):

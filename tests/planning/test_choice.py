@@ -9,6 +9,7 @@ from fusedfp8 import epilogues, prologues
 from fusedfp8._calls.checks import MAX_ROWS, MAX_WIDTH
 from fusedfp8._formats.blocks import BLOCK, FLOAT_DTYPES, ceil_div
 from fusedfp8._planning.arguments import PASS_COUNTERS, SLICE_COUNTERS
+from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.choice import cheapest, choose, menu, tilings
 from fusedfp8._planning.config import Source, layout_of, legal_configs, unit_rows
 from fusedfp8._planning.cost import predict
@@ -61,7 +62,7 @@ def assert_the_menu_is_short_and_every_kernel_on_it_fits_an_sm(problem):
 
 def assert_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_invariant):
     for m, sms in calls:
-        tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
+        tiling = choose(problem, m, MENU_CARD._replace(sms=sms), batch_invariant=batch_invariant)
         assert tiling.down * tiling.cluster_tokens >= m and tiling.cluster_tokens % tiling.config.tile_m == 0
         assert sms > 1 or not tiling.config.multicast
         assert tiling.across == ceil_div(problem.out_width, tiling.cluster_columns)
@@ -74,7 +75,7 @@ def assert_the_choice_covers_the_output_and_fits_the_card(problem, calls, batch_
 def assert_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(problem, calls, batch_invariant):
     for tokens, sms in calls:
         m = min(tokens, MAX_ELEMENTS // max(problem.n, problem.k))
-        tiling = choose(problem, m, sms, batch_invariant=batch_invariant)
+        tiling = choose(problem, m, MENU_CARD._replace(sms=sms), batch_invariant=batch_invariant)
         plan, config = make_plan(problem, m, tiling), tiling.config
         for source, each, rows, scale_rows, tile_rows, counters in (
             (config.token_source, plan.token_pass, m, 1, tiling.cluster_tokens, PASS_COUNTERS["tokens"]),
@@ -99,18 +100,20 @@ def assert_a_plan_has_whole_tiles_in_each_raster_group_and_enough_counters(probl
 def test_the_table_of_choices_loses_little_to_asking_the_cost_model():
     for problem in (Problem(4096, 7168), Problem(1280, 8192), Problem(7168, 2048, x_dtype=FP8)):
         for m in (*range(1, 1025, 7), *range(1025, 70000, 997)):
-            assert predict(problem, m, choose(problem, m, 132)) <= 1.03 * cheapest(problem, m, 132, False)[1]
+            assert (
+                predict(problem, m, choose(problem, m, MENU_CARD)) <= 1.03 * cheapest(problem, m, MENU_CARD, False)[1]
+            )
 
 
 def test_the_menu_loses_little_to_all_the_kernels_that_fit():
     for problem in (Problem(4096, 7168), Problem(1280, 8192), Problem(7168, 2048, x_dtype=FP8)):
         for m in (1, 16, 100, 256, 700, 4096, 20000):
-            best = min(predict(problem, m, each) for each in tilings(problem, m, legal_configs(problem), 132))
-            assert predict(problem, m, choose(problem, m, 132)) <= 1.05 * best
+            best = min(predict(problem, m, each) for each in tilings(problem, m, legal_configs(problem), MENU_CARD))
+            assert predict(problem, m, choose(problem, m, MENU_CARD)) <= 1.05 * best
 
 
 def test_the_next_kernel_may_not_start_early_under_an_sm_limit():
     problem = Problem(4096, 7168)
     for m in (1, 4096):
-        assert make_plan(problem, m, choose(problem, m, 132)).next_may_start
-        assert not make_plan(problem, m, choose(problem, m, 100), limited=True).next_may_start
+        assert make_plan(problem, m, choose(problem, m, MENU_CARD)).next_may_start
+        assert not make_plan(problem, m, choose(problem, m, MENU_CARD.limited_to(100)), limited=True).next_may_start

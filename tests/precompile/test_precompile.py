@@ -16,6 +16,7 @@ import fusedfp8
 from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, precompile, prologues
 from fusedfp8._functional import experts
 from fusedfp8._jit import cache, driver
+from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.choice import chooser
 from fusedfp8._planning.problem import Problem
 from fusedfp8._planning.source import (
@@ -53,7 +54,7 @@ def assert_needs_no_compile(run):
     assert checked.called
     for problem in {Problem.of(call.args[0]) for call in checked.call_args_list}:
         cases = [(m, sms, flag) for m in TOKENS for sms in (1, 77, 132) for flag in (False, True)]
-        configs = {chooser(problem.as_compiled, sms, flag)(m)[0] for m, sms, flag in cases}
+        configs = {chooser(problem.as_compiled, MENU_CARD.limited_to(sms), flag)(m)[0] for m, sms, flag in cases}
         assert [config.name for config in configs if not is_cached(gemm_source(problem, config))] == []
 
 

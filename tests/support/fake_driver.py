@@ -12,11 +12,12 @@ from cuda.bindings import driver as cuda
 from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
-from fusedfp8._launch import counters, launch, operands, plain_layer, planner, steady
-from fusedfp8._planning.source import argument_type
+from fusedfp8._launch import chain, counters, launch, operands, plain_layer, planner, steady
+from fusedfp8._planning.card import MENU_CARD
+from fusedfp8._planning.source import argument_type, chain_source
 from fusedfp8._torch_ops import dispatch
 
-SMS, MOST_SHARED_BYTES = 132, 227 * 1024
+MOST_SHARED_BYTES = 227 * 1024
 ITEM_BYTES = {kind: size for size, kind in tensor_map.TYPES.items()}
 SWIZZLE_BYTES = {kind: size for size, kind in tensor_map.SWIZZLES.items()}
 
@@ -41,12 +42,21 @@ def _encode_map(target, kind, rank, address, sizes, strides, box, steps, interle
     return 0
 
 
+def _attribute_ids(config):
+    """The binding shows none for a config that it did not make. Each takes 72 bytes, and starts with its id."""
+    first = ctypes.c_void_p.from_address(config.getPtr() + 40).value
+    return [ctypes.c_int.from_address(first + 72 * index).value for index in range(config.numAttrs)]
+
+
 class FakeDriver:
     def __init__(self):
         self.launches = []
+        self.chains = []  # of those that are chains, each step's arguments
         self.storages = weakref.WeakSet()  # whose addresses were taken, for as long as they live
         self.argument_types = {}  # of the GEMMs' programs
+        self.step_types = {}  # likewise of each step of the chains'
         self.stream = 0
+        self.is_green = False
         self.stream_id = lambda stream: stream
         self.chunks = 0
 
@@ -57,13 +67,20 @@ class FakeDriver:
         config = cuda.CUlaunchConfig(_ptr=config.value)
         across, down = config.gridDimX, config.gridDimY
         assert 0 < across < 2**31 and 0 < down < 2**16 and config.sharedMemBytes <= MOST_SHARED_BYTES
-        arguments = None
+        arguments, steps, address = None, [], ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
         if program in self.argument_types:
             assert across <= 8, "a grid's rows are its clusters"
-            address = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
             kind = self.argument_types[program]
             arguments = kind.from_buffer_copy(kind.from_address(address))
             self.check(arguments)
+        for kind in self.step_types.get(program, ()):
+            steps.append(kind.from_buffer_copy(kind.from_address(address)))
+            self.check(steps[-1])
+            address += -(-ctypes.sizeof(kind) // 64) * 64
+        if steps:
+            self.chains.append(steps)
+            assert cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in _attribute_ids(config)
+            assert down <= MENU_CARD.clusters[across - 1], "the grid of a chain must be resident"
         self.launches.append(Launch(program.name, across * down, arguments, int(config.hStream)))
         return 0
 
@@ -113,6 +130,10 @@ def installed():
         fake.argument_types[program] = argument_type(problem, config)
         return program
 
+    def noted_chain_source(kernel):
+        fake.step_types[chain_source(kernel)] = [*map(argument_type, kernel.problems, kernel.configs)]
+        return chain_source(kernel)
+
     functions = {
         "cuTensorMapEncodeTiled": _encode_map,
         "cuLaunchKernelEx": fake.launch,
@@ -126,11 +147,13 @@ def installed():
             load=lambda program, *_: program,
             empty=lambda _, shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
             is_current=lambda _: True,
+            is_green=lambda _: fake.is_green,
             current_stream=lambda _: fake.stream,
         ),
         mock.patch.multiple(counters, _zeroed_counters=fake.zeroed_counters, _taken={}, _unused={-1: []}),
         mock.patch.object(launch, "gemm_source", noted_source),
-        mock.patch.object(planner, "sm_count", lambda _: SMS),
+        mock.patch.object(chain, "chain_source", noted_chain_source),
+        mock.patch.object(planner, "card_of", lambda _: MENU_CARD),
         mock.patch.object(torch.Tensor, "data_ptr", noted_data_ptr),
         mock.patch.object(dispatch, "is_hopper", lambda _: True),
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda _: True)),

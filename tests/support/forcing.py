@@ -18,7 +18,7 @@ from fusedfp8._torch_ops import dispatch
 @contextlib.contextmanager
 def no_launchers():
     with (
-        mock.patch.multiple(dispatch, _launchers={}, _expert_layers={}, _expert_gradients={}),
+        mock.patch.multiple(dispatch, _launchers={}, _chain_launchers={}, _expert_layers={}, _expert_gradients={}),
         mock.patch.multiple(shortcut, _layers={}, _last_calls={}),
     ):
         yield

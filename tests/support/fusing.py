@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedfp8
+from fusedfp8._calls.chain_call import one_by_one
+from fusedfp8._calls.outputs import empty_outputs
 from fusedfp8._fusion.dry_run import run_fused
 from fusedfp8._torch_ops import library, schemas
 
@@ -16,6 +18,8 @@ class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
+        self.chains = []  # for each, the places of its steps among the calls
+        self.chain_steps = []
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -24,7 +28,16 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op in library.GEMMS:
             self.calls.append(schemas.gemm_call(*args))
+        if op is library.gemm_chain:
+            steps = schemas.chain_steps(*args)
+            self.chains.append(list(range(len(self.calls), len(self.calls) + len(steps))))
+            self.chain_steps.append(steps)
+            one_by_one(steps, self._noted)
         return op(*args, **(kwargs or {}))
+
+    def _noted(self, call):
+        self.calls.append(call)
+        return empty_outputs(call)
 
     def in_words(self):
         """As in `rms_norm 2 swiglu fp8`: the prologue, the number of weights, the epilogue, and an FP8 output."""

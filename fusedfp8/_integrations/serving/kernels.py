@@ -17,7 +17,6 @@ from ..._planning.problem import Problem
 from ..._planning.source import quantize_source
 from ..._precompile.precompile import recorded_kernels
 from ..._precompile.recording import Recorder
-from ..._torch_ops import schemas
 from .dense import Dense
 from .experts import Experts
 from .startup import compile_ahead
@@ -27,23 +26,38 @@ def meta(*shape: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def kernels_of(run: Callable[[], object], dtype: torch.dtype) -> list[Program]:
-    with Recorder(training=False) as recorder, torch.no_grad():
+def _recorded(run: Callable[[], object]) -> Recorder:
+    recorder = Recorder(training=False)
+    with recorder, torch.no_grad():
         run()
-    return recorded_kernels(recorder, dtype)
+    return recorder
 
 
-def dense_kernels(
+def kernels_of(run: Callable[[], object], dtype: torch.dtype) -> list[Program]:
+    return recorded_kernels(_recorded(run), dtype)
+
+
+def dense_kernels(dense: Dense, biased: bool, **fusion: Any) -> list[Program]:
+    return kernels_of(_dense_call(dense, biased, **fusion), dense.dtype) + _casts(
+        dense, [dense.shard.columns.span.whole]
+    )
+
+
+def dense_problem(dense: Dense, biased: bool, **fusion: Any) -> Problem:
+    return _recorded(_dense_call(dense, biased, **fusion)).problems[0]
+
+
+def _dense_call(
     dense: Dense,
     biased: bool,
     prologue: Sequence[BoundOp] = (),
     epilogue: Sequence[BoundOp] = (),
     takes_fp8: bool = False,
     gives_fp8: bool = False,
-) -> list[Program]:
+) -> Callable[[], object]:
     (n, k), dtype, recipe = dense.shard.shape, dense.dtype, dense.storage.recipe
     x: Any = meta(1, k, dtype=dtype)
-    call = functools.partial(
+    return functools.partial(
         linear_in_model,
         quantize(x, recipe) if takes_fp8 else x,
         _meta_weight((n, k), recipe),
@@ -53,7 +67,6 @@ def dense_kernels(
         epilogue=epilogue,
         out_dtype=FP8 if gives_fp8 else dtype,
     )
-    return kernels_of(call, dtype) + _casts(dense, [dense.shard.columns.span.whole])
 
 
 def expert_kernels(experts: Experts) -> list[Program]:
@@ -74,10 +87,11 @@ def compile_experts_ahead(experts: Experts) -> None:
 
 
 def compile_call_ahead(op: Any, arguments: Sequence[Any]) -> None:
-    """For a GEMM in a graph, with fake arguments."""
-    problem = Problem.of(schemas.gemm_call(*arguments))
-    floats = next(each for each in (problem.x_dtype, problem.out_dtype, torch.bfloat16) if each != FP8)
-    compile_ahead((op, problem), lambda: kernels_of(lambda: op(*arguments), floats))
+    """For a GEMM or a chain in a graph, with fake arguments."""
+    recorder = _recorded(lambda: op(*arguments))
+    first = recorder.problems[0]
+    floats = next(each for each in (first.x_dtype, first.out_dtype, torch.bfloat16) if each != FP8)
+    compile_ahead((op, *recorder.problems), lambda: recorded_kernels(recorder, floats))
 
 
 def _casts(layer: Dense | Experts, widths: Iterable[int]) -> list[Program]:

@@ -6,6 +6,7 @@ to the layers with these names, and what the graph pass then fuses in vLLM.
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,16 @@ from torch import nn
 
 from ... import epilogues, prologues
 from ..._checkpoints.files import read_blueprint
+from ..._formats.blocks import FP8
 from ..._formats.recipe import has_plain_blocks
 from ..._jit.render import Program
+from ..._planning.chain import chain_kernels
+from ..._planning.problem import Problem
+from ..._planning.source import chain_source
 from ..._transformers_layers.experts import are_experts
 from .dense import Dense
 from .experts import GATES, Experts
-from .kernels import dense_kernels, expert_kernels, meta
+from .kernels import dense_kernels, dense_problem, expert_kernels, meta
 from .shards import Shard, Span
 from .storage import FLOATS, Storage, is_router
 
@@ -28,8 +33,8 @@ STACKS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj",
 KEY_HEADS = ("k_proj", "v_proj")
 SPLIT_BY_ROWS = ("q_proj", *KEY_HEADS, "qkv_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj")
 SPLIT_BY_COLUMNS = ("o_proj", "down_proj")
-AFTER_A_NORM = ("q_proj", "qkv_proj", "q_a_proj", "q_b_proj", "gate_proj", "gate_up_proj")
-GATED = ("gate_proj", "gate_up_proj")
+BEFORE_ATTENTION, GATED = ("q_proj", "qkv_proj", "q_a_proj"), ("gate_proj", "gate_up_proj")
+AFTER_A_NORM = (*BEFORE_ATTENTION, "q_b_proj", *GATED)
 
 Stack = tuple[tuple[str, int], ...]  # each matrix's name and rows
 
@@ -39,12 +44,9 @@ def model_kernels(source: str, dtype: torch.dtype, ranks: int, expert_parallel: 
     storage = FLOATS if blueprint.scheme is None else FLOATS._replace(recipe=blueprint.scheme.recipe, in_floats=False)
     model = blueprint.on_meta(dtype)
     layers = _Layers(blueprint.config.get_text_config(), storage, dtype, ranks)
-    kernels = [
-        kernel
-        for described in dict.fromkeys(_dense_layers(model))
-        for rank in range(ranks)
-        for kernel in layers.dense(*described, rank)
-    ]
+    described = list(dict.fromkeys(_dense_layers(model)))
+    kernels = [kernel for each in described for rank in range(ranks) for kernel in layers.dense(*each, rank)]
+    kernels += (chain_source(each) for chain in layers.chains() for each in chain_kernels(chain))
     for count, hidden, intermediate in {module.down_proj.shape for module in model.modules() if are_experts(module)}:
         kernels += layers.experts(count, hidden, intermediate, expert_parallel)
     return kernels
@@ -73,6 +75,7 @@ class _Layers:
         self.key_heads = getattr(config, "num_key_value_heads", None) or ranks
         self.gate = GATES.get(getattr(config, "hidden_act", "silu"))
         self.listed: set[object] = set()  # most ranks' shards are alike
+        self.problems: dict[str, list[Problem]] = defaultdict(list)  # by the layer's name, with each of its fusions
 
     def dense(self, stack: Stack, columns: int, biased: bool, rank: int) -> list[Program]:
         name = stack[0][0]
@@ -84,8 +87,27 @@ class _Layers:
         self.listed.add(key)
         layer = Dense(name, self.storage, shard, self.dtype)
         biases = {biased, False} if name in SPLIT_BY_COLUMNS else {biased}  # an engine may add it after the all-reduce
-        calls = itertools.product(biases, self._fusions(layer))
+        calls = list(itertools.product(biases, self._fusions(layer)))
+        self.problems[name] += (dense_problem(layer, bias, **fusion) for bias, fusion in calls)
         return [kernel for bias, fusion in calls for kernel in dense_kernels(layer, bias, **fusion)]
+
+    def chains(self) -> Iterator[tuple[Problem, ...]]:
+        """Of the layers listed so far: each MLP, and with one rank, the projections before and after it."""
+
+        def named(*names: str) -> list[Problem]:
+            return list(dict.fromkeys(each for name in names for each in self.problems[name]))
+
+        def adds_residual(problem: Problem) -> bool:
+            return any(op is epilogues.residual for op, _ in problem.ops)
+
+        for gated, down in itertools.product(named(*GATED), named("down_proj")):
+            if not (gated.out_dtype == down.x_dtype == FP8 and gated.out_width == down.k):
+                continue
+            yield gated, down
+            for out in filter(adds_residual, named("o_proj") if gated.has_prologue else ()):
+                yield out, gated, down
+                following = named(*BEFORE_ATTENTION) if adds_residual(down) else ()
+                yield from ((out, gated, down, each) for each in following if each.has_prologue)
 
     def experts(self, count: int, hidden: int, intermediate: int, expert_parallel: bool) -> list[Program]:
         if self.gate is None:

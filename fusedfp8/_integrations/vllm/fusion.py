@@ -16,8 +16,8 @@ from vllm.logger import init_logger
 from ..._fusion import nodes
 from ..._fusion.graph_pass import fuse
 from ..._fusion.marker import MARKER, PASS_VERSION
-from ..._fusion.summary import SUMMARY
-from ..._torch_ops import library, schemas
+from ..._fusion.summary import summarized
+from ..._torch_ops import library
 from ..serving.kernels import compile_call_ahead
 
 KEY = "post_grad_custom_post_pass"
@@ -58,12 +58,15 @@ class FusionPass(InductorPass):
             product.replace_all_uses_with(marker, functools.partial(operator.is_not, marker))
         fuse(graph)
         for node in graph.nodes:
-            if node.target in library.GEMMS:
-                arguments = fx.map_arg(node.args, nodes.value)
-                compile_call_ahead(node.target, arguments)
-                if (summary := node.meta.get(SUMMARY)) and summary.fused:
-                    shape = "x".join(map(str, schemas.gemm_call(*arguments).weight.shape))
+            if node.target in (*library.GEMMS, library.gemm_chain):
+                compile_call_ahead(node.target, fx.map_arg(node.args, nodes.value))
+            gemms_in_it = summarized(node, nodes.value)
+            shapes = ["x".join(map(str, call.weight.shape)) for _, call in gemms_in_it]
+            for shape, (summary, _) in zip(shapes, gemms_in_it):
+                if summary.fused:
                     logger.info_once(f"fusedfp8 fuses with a {shape} weight: {', '.join(summary.fused)}")
+            if len(shapes) > 1:
+                logger.info_once(f"fusedfp8 chains the weights {', '.join(shapes)} for a few tokens")
 
 
 def _spell_out(norm: fx.Node) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import chains
 import oracle
 import pytest
 import torch
@@ -14,9 +16,12 @@ from workloads import WORKLOADS, differing
 
 import fusedfp8
 from fusedfp8 import linear
+from fusedfp8._calls.call import Weight
+from fusedfp8._calls.chain_call import flatten_returned, one_by_one
 from fusedfp8._jit import driver
 from fusedfp8._jit.render import Program
 from fusedfp8._launch.steps import launch_once
+from fusedfp8._torch_ops import dispatch
 
 pytestmark = pytest.mark.gpu
 
@@ -130,6 +135,8 @@ def test_a_launch_under_a_green_context_stays_inside_it(way):
         return int(seen.zero_().index_fill_(0, ids, 1).sum())
 
     assert sms_used() > sms
+    steps = chains.block(5, "cuda")
+    apart = flatten_returned(steps, one_by_one(steps, dispatch.linear))
     card = checked(cuda.cuDeviceGetDevResource(0, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     part = checked(cuda.cuDevSmResourceSplitByCount(1, card, 0, sms))
     flags = cuda.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
@@ -143,6 +150,8 @@ def test_a_launch_under_a_green_context_stays_inside_it(way):
             inside.callback(cuda.cuCtxPopCurrent)
         assert 1 < sms_used() <= sms
         assert differing([linear(each, w) for each in inputs], expected) == 0
+        with chains.forced(4):  # whose grid would not fit
+            assert differing(chains.run(steps), apart) == 0
 
 
 def test_a_first_launch_on_a_thread_with_no_context(build):
@@ -198,3 +207,91 @@ def test_nothing_is_read_before_the_previous_kernel_has_written_it(m):
 
     for config, split, count in on_every_kernel(run, one_of_each_family):
         assert count == 0, f"{config.name}, split {split}"
+
+
+# ---- Chains, which wait for their whole grid
+
+
+@pytest.fixture
+def two_chains():
+    """With their results. Each takes most of the card."""
+    pair = [chains.CHAINS["block of several waves"](7, "cuda") for _ in range(2)]
+    with chains.forced(4):
+        expected = [chains.run(steps) for steps in pair]
+        torch.cuda.synchronize()
+        yield pair, expected
+
+
+def test_two_threads_run_chains_on_two_streams(two_chains):
+    def on_a_stream(steps, expected):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # so that the launches queue up
+            return int(sum(differing(chains.run(steps), expected) for _ in range(100)))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(on_a_stream, *two_chains)) == [0, 0]
+
+
+def test_two_graphs_of_chains_replay_at_once(two_chains):
+    (pair, expected), graphs, results = two_chains, [], []
+    for steps in pair:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            results.append([chains.run(steps) for _ in range(20)])
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(20):
+        torch.cuda.synchronize()
+        for graph, stream in zip(graphs, streams):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert sum(differing(one, each) for outputs, each in zip(results, expected) for one in outputs) == 0
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+def test_a_chain_beside_a_stream_that_holds_sms(two_chains, limit):
+    """It waits until the SMs are free, unless a limit tells that they are taken."""
+    steps, hog = two_chains[0][0], Program("hog", HOG)
+    fusedfp8.set_sm_limit(limit)
+    flags, stop = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.ones(1, dtype=torch.int32, device="cuda")
+    driver.load(hog, 0, HOG_BYTES)
+    holder, ours, watcher = (torch.cuda.Stream() for _ in range(3))
+    with torch.cuda.stream(ours):
+        expected = chains.run(steps)
+        chains.run(steps)  # so that the next one allocates nothing
+    torch.cuda.synchronize()
+    with torch.cuda.stream(holder):
+        launch_once(hog, 0, [ctypes.c_void_p(flags.data_ptr())], 30, 1, HOG_BYTES)
+    with torch.cuda.stream(watcher):
+        while flags.tolist()[1] < 30:
+            pass
+    with torch.cuda.stream(ours):
+        result = chains.run(steps)
+    time.sleep(0.05)
+    with torch.cuda.stream(ours if limit else watcher):
+        flags[:1].copy_(stop)
+    torch.cuda.synchronize()
+    assert flags[2] == 0 and differing(result, expected) == 0
+
+
+def test_a_chain_reads_nothing_before_the_previous_kernel_has_written_it():
+    steps, square = chains.mlp(9, "cuda", SIZE, SIZE // 2), oracle.tokens(SIZE, SIZE, "cuda")
+    w = oracle.cast_weights(oracle.weights(SIZE, SIZE, "cuda"))
+
+    def run(pause):
+        frozen = fusedfp8.quantize_weight(linear(square, w))
+        pause()
+        x = steps.x
+        for _ in range(3):  # a chain lets the next one start early too
+            (x,) = chains.run([steps[0]._replace(x=x, weights=[Weight(frozen.data, frozen.scale)]), steps[1]])
+            pause()
+        return x
+
+    with chains.forced(2):
+        expected, graph = run(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = run(lambda: None)
+    for _ in range(6):
+        square.neg_()
+        graph.replay()
+    assert torch.equal(result, expected)

@@ -1,0 +1,85 @@
+"""Finds chains: runs of GEMMs on frozen weights, each of which reads the product of the one before."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import fx
+
+from .._calls.call import LinearCall
+from .._calls.chain_call import MAX_STEPS, Earlier, is_returned
+from .._formats.blocks import FP8
+from .._formats.recipe import has_plain_blocks
+from .._ops.contract import Kind
+from .._torch_ops import library, schemas
+from . import nodes
+from .gemm import Gemm, adding_like, call_of, read_gemm
+from .nodes import Builder, value
+from .summary import STEP_SUMMARIES
+
+
+def link_chains(gemms: Collection[fx.Node], builder: Builder) -> None:
+    """Each chain becomes one node, in the place of its first GEMM."""
+    free = {node for node in gemms if call_of(node).weight_scale is not None and has_plain_blocks(call_of(node).recipe)}
+    while free:
+        members = [read_gemm(min(free), builder)]
+        free.remove(members[0].node)
+        steps = [members[0].call]
+        while len(members) < MAX_STEPS and (found := _next_step(members, free, builder)):
+            members.append(found[0])
+            steps.append(found[1])
+            free.remove(found[0].node)
+        if len(members) > 1:
+            _write_chain(members, steps, builder)
+
+
+def _next_step(members: Sequence[Gemm], free: set[fx.Node], builder: Builder) -> tuple[Gemm, LinearCall] | None:
+    last = members[-1]
+    readers = list(dict.fromkeys(nodes.readers(last.product, nodes.keeps_rows)))
+    if len(last.outputs.products) > 1 or (last.call.out_dtype == FP8 and len(readers) > 1):
+        return None
+    for node in sorted(free.intersection(readers)):
+        step = _as_step(call_of(node), members)
+        # All that it is given must be ready before the chain starts, so none of it may come from the chain.
+        if step and nodes.hoist(_given(step), members[0].node):
+            return read_gemm(node, builder), step
+    return None
+
+
+def _as_step(call: Any, members: Sequence[Gemm]) -> LinearCall | None:
+    products = {each.product: Earlier(index) for index, each in enumerate(members)}
+
+    def earlier(node: Any) -> Any:
+        return products.get(nodes.original(node, nodes.keeps_rows), node)
+
+    if earlier(call.x) != Earlier(len(members) - 1):
+        return None
+    chain = call.chain.with_tensors(lambda kind, node: earlier(node) if kind is Kind.PerElement else node)
+    # A prologue runs in the epilogue of the step before, while that step's product is still being written.
+    if any(isinstance(each, Earlier) for each in chain.only("prologue").tensors):
+        return None
+    return call._replace(x=earlier(call.x), x_scale=None, chain=chain)  # type: ignore[no-any-return]
+
+
+def _given(step: LinearCall) -> list[Any]:
+    return [each for each in step.inputs() if isinstance(each, fx.Node)]
+
+
+def _write_chain(members: Sequence[Gemm], steps: Sequence[LinearCall], builder: Builder) -> None:
+    row_shape = value(members[0].product).shape[:-1]
+
+    def with_the_chain_s_rows(kind: Kind, operand: Any) -> Any:
+        has_rows = kind in (Kind.PerRow, Kind.PerElement) and isinstance(operand, fx.Node)
+        return builder.reshape(operand, [*row_shape, nodes.width(operand)]) if has_rows else operand
+
+    returned = [each for index, each in enumerate(members) if is_returned(steps, index)]
+    results = [each for gemm in returned for each in (*gemm.outputs.products, gemm.outputs.scale) if each]
+    with adding_like(members[0].node):
+        later = [step._replace(chain=step.chain.with_tensors(with_the_chain_s_rows)) for step in steps[1:]]
+        chain = builder.call(library.gemm_chain, *schemas.chain_arguments([steps[0], *later]))
+        for index, result in enumerate(results):
+            new = builder.call(operator.getitem, chain, index)
+            result.replace_all_uses_with(builder.reshape(new, value(result).shape))
+    chain.meta[STEP_SUMMARIES] = [each.summary for each in members]
+    for gemm in reversed(members):
+        gemm.erase()
