@@ -40,8 +40,7 @@ def _next_step(members: Sequence[Gemm], free: set[fx.Node], builder: Builder) ->
         return None
     for node in sorted(free.intersection(readers)):
         step = _as_step(call_of(node), members)
-        # All that it is given must be ready before the chain starts, so none of it may come from the chain.
-        if step and nodes.hoist(_given(step), members[0].node):
+        if step and _make_ready(step, members[0].node):
             return read_gemm(node, builder), step
     return None
 
@@ -61,8 +60,10 @@ def _as_step(call: Any, members: Sequence[Gemm]) -> LinearCall | None:
     return call._replace(x=earlier(call.x), x_scale=None, chain=chain)  # type: ignore[no-any-return]
 
 
-def _given(step: LinearCall) -> list[Any]:
-    return [each for each in step.inputs() if isinstance(each, fx.Node)]
+def _make_ready(step: LinearCall, start: fx.Node) -> bool:
+    """Moves all that the step is given ahead of the chain. So none of it may come from the chain, or be random."""
+    given: list[Any] = [each for each in step.inputs() if isinstance(each, fx.Node)]
+    return not any(map(nodes.is_random, nodes.needed_after(given, start))) and nodes.hoist(given, start)
 
 
 def _write_chain(members: Sequence[Gemm], steps: Sequence[LinearCall], builder: Builder) -> None:

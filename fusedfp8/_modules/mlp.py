@@ -8,6 +8,7 @@ from torch import nn
 
 from .._calls.call import LinearCall, Weight
 from .._calls.chain_call import Earlier
+from .._formats.blocks import FLOAT_DTYPES
 from .._formats.recipe import Recipe, dtype_between_gemms
 from .._functional.dense import Operand, Ops, linear_of_parts, needs_gradient, recipe_for
 from .._ops.chain import flatten
@@ -74,7 +75,12 @@ class FusedFP8MLP(Freezable):
         return cast(torch.Tensor, self._linear("down", inner, (), residual(x), x.dtype))
 
     def _may_chain(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> bool:
-        if gate_up.scale is None or down.scale is None or self.weight_grad_into is not None:
+        if (
+            gate_up.scale is None
+            or down.scale is None
+            or self.weight_grad_into is not None
+            or x.dtype not in FLOAT_DTYPES
+        ):
             return False
         if torch.compiler._is_exporting_flag:  # a stored program holds only single GEMMs
             return False

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._calls.chain_call import MAX_STEPS
 from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
 from .._formats.recipe import has_plain_blocks
 from .arguments import NextKernel, Plan, StepPlan, divisor, raster
@@ -54,7 +55,7 @@ class ChainTiling(NamedTuple):
         return ceil_div(max(step.ctas for step in self.steps), self.cluster)
 
 
-def can_be_a_step(problem: Problem) -> bool:
+def _can_be_a_step(problem: Problem) -> bool:
     """A step streams FP8 weights, and a tile's columns must be whole blocks of the next step's tokens."""
     is_dense = problem.grouping is Grouping.NONE and not (problem.weight_transposed or problem.accumulates)
     is_inference = not (problem.copies_transposed or problem.keeps_sums)
@@ -64,8 +65,11 @@ def can_be_a_step(problem: Problem) -> bool:
 
 @functools.lru_cache(256)
 def chain_kernels(problems: tuple[Problem, ...]) -> tuple[ChainKernel, ...]:
-    """For each of `TILE_TOKENS`."""
-    return tuple(_kernel(problems, tile_m) for tile_m in TILE_TOKENS) if all(map(can_be_a_step, problems)) else ()
+    """For each of `TILE_TOKENS`. There are none if the steps can only run one by one."""
+    hands_on = all(len(problem.product_widths) == 1 for problem in problems[:-1])
+    if not (1 < len(problems) <= MAX_STEPS and hands_on and all(map(_can_be_a_step, problems))):
+        return ()
+    return tuple(_kernel(problems, tile_m) for tile_m in TILE_TOKENS)
 
 
 def _kernel(problems: tuple[Problem, ...], tile_m: int) -> ChainKernel:

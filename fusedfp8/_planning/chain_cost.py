@@ -8,37 +8,39 @@ from .card import Card
 from .cast_apart import after_the_cast, can_cast_apart
 from .chain import STAGE_BYTES, ChainTiling, chain_kernels, step_tilings
 from .choice import cheapest
-from .config import Source
-from .cost import predict_cast_apart, predict_prologue
+from .cost import predict_cast_apart, predict_prologue, slowest
 from .problem import Problem
 
 CLUSTER_SIZES = 2, 3, 4, 6, 8
 
-MEMORY_RATE = 3.05e6
-SM_RATE = 60e3
-START = 2.0
-HAND_OVER = 3.0
-MULTIPLY, MULTIPLY_TOKEN = 0.18, 0.0025
-FINISH, FINISH_TOKEN, MEET = 0.4, 0.02, 0.3
-CAST_LAP, CAST_BLOCK = 0.8, 0.002
+MEMORY_RATE = 3.15e6
+SM_RATE = 71.4e3  # into one SM
+SHARPNESS = 3.87  # see `slowest`
+START = 2.58
+HAND_OVER = 1.2
+FILLED = 0.442  # the share of the pipeline that a hand-over leaves full
+MULTIPLY, MULTIPLY_TOKEN = 0.118, 0.00291  # a stage, and more for each token of the tile
+OVERLAP = 1.0  # of two separate launches, beyond what `predict` knows
+# The end of a tile.
+FINISH = 1.39
+FINISH_TOKEN = 0.0138  # for each that a CTA stores
+MEET = 0.137  # if K is split
+SEND_TOKEN = 0.0256  # more, for each token and half
 
 
 def predict_chain(tiling: ChainTiling, m: int) -> float:
     """Two clocks run through the steps: when memory has brought a step's weights, and when its product is stored."""
     kernel, loaded, stored = tiling.kernel, 0.0, 0.0
     for problem, layout, step in zip(kernel.problems, kernel.layouts, tiling.steps):
-        tile_stages = ceil_div(problem.k_blocks, step.split) * (1 + problem.gated)
-        stages = step.waves * tile_stages
-        is_handed_over = stored > 0 or step.config.token_source is Source.SHARED_PASS
-        ready = stored + HAND_OVER * is_handed_over
-        # The pipeline fills while the tokens are handed over.
-        remaining = max(0, stages - layout.stages) / stages if is_handed_over else 1
+        ready, halves = stored + HAND_OVER, 1 + problem.gated
+        stages = step.waves * halves * ceil_div(problem.k_blocks, step.split)
+        late_stages = max(0, stages - FILLED * layout.stages)
         memory = problem.n * problem.k / MEMORY_RATE
-        loaded = max(loaded + memory, ready + remaining * memory)
+        loaded = max(loaded + memory, ready + memory * late_stages / stages)
 
-        finish = FINISH + MEET * (step.split > 1) + FINISH_TOKEN * (1 + problem.gated) * ceil_div(m, step.split)
+        finish = FINISH + FINISH_TOKEN * ceil_div(m, step.split) + (MEET + SEND_TOKEN * m * halves) * (step.split > 1)
         work = stages * (MULTIPLY + MULTIPLY_TOKEN * kernel.tile_m) + (step.waves - 1) * finish
-        stored = max(loaded, ready + max(work, remaining * stages * STAGE_BYTES / SM_RATE)) + finish
+        stored = ready + slowest(SHARPNESS, work, loaded - ready, late_stages * STAGE_BYTES / SM_RATE) + finish
     return START + stored
 
 
@@ -62,4 +64,5 @@ def choose_chain(problems: tuple[Problem, ...], m: int, card: Card) -> ChainTili
         for steps in itertools.product(*(step_tilings(kernel, index, cluster, card) for index in range(len(problems))))
     ]
     best = min(options, key=lambda each: predict_chain(each, m))
-    return best if predict_chain(best, m) < sum(predict_separate(each, m, card) for each in problems) else None
+    separate = sum(predict_separate(each, m, card) for each in problems) - OVERLAP * (len(problems) - 1)
+    return best if predict_chain(best, m) < separate else None

@@ -28,7 +28,7 @@ READ_AGAIN = 0.3  # a further share, which nothing hides, when swapped tiles rea
 LOAD_LATENCY = 1.44  # a lap of the ring takes at least this long
 PAIR_LATENCY = 0.316  # more, when a pair must both release a stage
 PAIR_TOKENS_LATENCY = 0.35  # and more again, when its narrow tiles share tokens, and other pairs read their weights
-# Of overlapping things the slowest counts, and the others the more the lower this is. See `_slowest`.
+# Of overlapping things the slowest counts, and the others the more the lower this is. See `slowest`.
 BLOCK_SHARPNESS = 5.7
 KERNEL_SHARPNESS = 4.04
 
@@ -118,17 +118,17 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
         start += tiling.casters.time
     elif config.weight_source is Source.SHARED_PASS:
         by_ctas = CAST_WEIGHT_BY_CTA * weight_bytes / BLOCK**2 / tiling.ctas
-        start += _slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
+        start += slowest(KERNEL_SHARPNESS, weight_bytes / CAST_WEIGHT_RATE, by_ctas)
     if config.weight_source is Source.SHARED_PASS:
         weight_bytes /= problem.weight_format.element_bytes
     other_bytes = m * (problem.k * problem.x_dtype.itemsize + problem.out_width * problem.out_dtype.itemsize)
     memory = (weight_bytes * _scatter(tiling, busy) + other_bytes) / MEMORY_RATE
     if config.swap_ab and tiling.down > 1 and not problem.experts:
         start += READ_AGAIN * weight_bytes / MEMORY_RATE
-    return start + _slowest(KERNEL_SHARPNESS, work, memory + finish)
+    return start + slowest(KERNEL_SHARPNESS, work, memory + finish)
 
 
-def _slowest(sharpness: float, *times: float) -> float:
+def slowest(sharpness: float, *times: float) -> float:
     """Of things that overlap. Two that are nearly as slow as each other also get in each other's way."""
     return math.pow(sum(time**sharpness for time in times), 1 / sharpness)
 
@@ -164,7 +164,7 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     multiply += (token_reads + weight_reads) / READ_POWER_RATE
     latency = _lap(problem, tiling) / (layout.stages + 1 - problem.recipe.block_k // BLOCK)
     times = multiply, cast, (token_bytes + weight_bytes) / SM_RATE, busy * from_l2, latency
-    return _slowest(BLOCK_SHARPNESS, *times) + ZERO_FILL_ROW * _rows_past_the_edge(problem, m, tiling)
+    return slowest(BLOCK_SHARPNESS, *times) + ZERO_FILL_ROW * _rows_past_the_edge(problem, m, tiling)
 
 
 def _lap(problem: Problem, tiling: Tiling) -> float:

@@ -9,7 +9,8 @@
 //   weight loader    8         the weights and their scales, which `full[s]` then tells of
 //   token loader     9         waits for the hand-over, and loads the tokens, which `tokens_landed[s]` tells of
 //
-// Both loaders wait for `empty[s]`. A step waits for other CTAs, so the launch is cooperative: all are resident.
+// Both loaders wait for `empty[s]`. With SUMS_IN_STAGES, the token loader also waits for a tile's epilogue, at
+// SUMS_READ_BARRIER. A step waits for other CTAs, so the launch is cooperative: all are resident.
 #pragma once
 #include "gemm/hand_over.cuh"
 #include "gemm/loader.cuh"
@@ -69,7 +70,8 @@ template <class State> struct WeightLoader {
                 NO_UNROLL for (int k_block = tile.first_k_block; k_block < tile.end_k_block; ++k_block) {
                     loader.state = state;
                     loader.pipeline.producer_acquire(state);
-                    has_tokens = has_tokens || uniform(shared.tokens_landed[first.stage].test(first.phase));
+                    has_tokens = has_tokens || state.count >= first.count + G::STAGES ||
+                                 uniform(shared.tokens_landed[first.stage].test(first.phase));
                     const u32 window = has_tokens ? plan.window : plan.waiting_window;
                     NO_UNROLL for (; oldest.count + window <= state.count; oldest.advance())
                         shared.full[oldest.stage].wait(oldest.phase);

@@ -57,7 +57,7 @@ struct Barrier {
         if (lane_index() < ARRIVALS_PER_WARP) arrive();
     }
 
-    // The same, at this barrier in each of a run of the cluster's CTAs. It orders nothing itself, so it follows a fence.
+    // The same, at this barrier in a run of the cluster's CTAs. It orders nothing itself, so it follows a fence.
     DEVICE void arrive_as_warp_in(int ctas, int first = 0) {
         if constexpr (FOR_RACECHECK) {
             for (int rank = 0; rank < ctas; ++rank)

@@ -51,6 +51,10 @@ FLOWS = {
     "an operand that is made later": (lambda m, x: m.b(m.a(x)) + x.cumsum(1), [[0, 1]]),
     "an operand that comes from the chain": (lambda m, x: (lambda h: m.b(h) + h.cumsum(1))(m.a(x)), []),
     "a factor that comes from the chain": (lambda m, x: (lambda h: m.b(h) * h[0, 0])(m.a(x)), []),
+    "an operand that is drawn after another": (
+        lambda m, x: (lambda h: (torch.poisson(h.abs()), m.b(h) + torch.poisson(x.abs())))(m.a(x)),
+        [],
+    ),
     "a cut by another op": (lambda m, x: mlp(m, m.a(x).cumsum(1)), [[1, 2]]),
     "a slice of the rows": (lambda m, x: m.b(m.a(x)[:, 1:]), []),
     "a norm that a router reads too": (lambda m, x: both(m.b, m.norm(x + m.a(x))), []),
@@ -68,7 +72,7 @@ def tokens(device, rows=7):
 def test_a_chain_is_found_by_dataflow_and_changes_no_bit_of_the_reference(name, monkeypatch):
     function, chains = FLOWS[name]
     model, x = converted(Flow(function).bfloat16().eval()), tokens("cpu")
-    with Launches() as launches:
+    with Launches() as launches, torch.random.fork_rng([]):
         actual = through_the_pass(model)(x.clone())
     monkeypatch.setattr(graph_pass, "link_chains", lambda *_: None)
     torch.testing.assert_close(actual, through_the_pass(model)(x.clone()), rtol=0, atol=0)
@@ -118,6 +122,8 @@ def test_a_frozen_mlp_is_a_chain_eagerly_and_compiled(device):
         with Launches() as launches:
             actual = run(x)
         assert launches.chains == [[0, 1]] and torch.equal(actual, model(x))
+    with pytest.raises(TypeError, match="x must be BF16"):
+        model(x.double())
     fusedfp8.set_batch_invariant(True)
     with torch.enable_grad():
         with_gradient = model(x.clone().requires_grad_())

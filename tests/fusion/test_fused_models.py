@@ -5,6 +5,7 @@ import json
 from pydoc_data.topics import topics
 from unittest import mock
 
+import chains
 import fake_driver
 import pytest
 import torch
@@ -122,7 +123,7 @@ def listed(monkeypatch, short_menus):
     return programs
 
 
-def programs_of(calls):
+def programs_of(launches):
     """That a GPU would load, with the cast apart and without."""
     programs = set()
     for apart in (False, True):
@@ -131,8 +132,11 @@ def programs_of(calls):
             mock.patch.object(driver, "load", lambda program, *_: programs.add(program) or program),
             mock.patch.object(planner, "apart_is_faster", return_value=mock.Mock(return_value=apart)),
         ):
-            for call in calls:
+            for call in launches.calls:
                 dispatch.linear(call)
+            with chains.forced(2):
+                for steps in launches.chain_steps:
+                    dispatch.chain(steps)
     return programs
 
 
@@ -147,7 +151,7 @@ def test_precompile_lists_what_a_fused_model_launches(listed):
         through_the_pass(fused)(TOKENS[:1, :1])
         through_the_pass(fused, dynamic=True)(TOKENS, use_cache=False)
     assert len(launches.calls) == 8 + 6 + 6
-    assert programs_of(launches.calls) <= listed
+    assert programs_of(launches) <= listed
 
 
 class TwoInputs(torch.nn.Module):
@@ -178,7 +182,7 @@ def test_precompile_takes_examples_and_leaves_the_model_as_it_was(listed):
     with Launches() as launches:
         through_the_pass(model)(x, x).sum().backward()
     assert launches.in_words() == ["1 bias residual", "1"]
-    assert programs_of(launches.calls) <= listed
+    assert programs_of(launches) <= listed
 
 
 class Gated(torch.nn.Module):
@@ -202,7 +206,7 @@ def test_precompile_lists_what_a_fused_training_step_launches(listed):
             through_the_pass(model)(x).sum().backward()
     assert "fused 2" in launches.in_words()
     with torch.no_grad():
-        assert programs_of(launches.calls) <= listed
+        assert programs_of(launches) <= listed
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from forcing import forced, on_every_kernel, one_of_each_family, problem_of
 
 import fusedfp8
 from fusedfp8._jit.parallel import compile_all
+from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.config import MAX_CLUSTER, Config, Source, legal_configs, splits_of
 from fusedfp8._planning.source import gemm_source
 from fusedfp8._planning.tiling import tile
@@ -103,7 +104,7 @@ def test_a_long_k_is_sliced_over_clusters(gated):
         compile_all(gemm_source(problem, config) for config in configs)
         for config in configs:
             sliced = [split for split in splits_of(problem, config) if split > MAX_CLUSTER]
-            for split in (1, *(each for each in sliced if tile(problem, m, config, each, 132))):
+            for split in (1, *(each for each in sliced if tile(problem, m, config, each, MENU_CARD))):
                 with oracle.naming(f"{config.name}, split {split}"), forced(problem, config, split):
                     out = run()
                     oracle.assert_same_bits(out, by_split.setdefault(split, out))

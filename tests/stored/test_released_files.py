@@ -28,6 +28,7 @@ NEVER_EXPORTED = {
     "expert_weight_gradient",
     "fusable",
     "gemm",
+    "gemm_chain",
     "gemm_into",
     "differentiable_gemm",
 }
