@@ -75,19 +75,12 @@ class FusedFP8MLP(Freezable):
         return cast(torch.Tensor, self._linear("down", inner, (), residual(x), x.dtype))
 
     def _may_chain(self, x: torch.Tensor, gate_up: Weight, down: Weight) -> bool:
-        if (
-            gate_up.scale is None
-            or down.scale is None
-            or self.weight_grad_into is not None
-            or x.dtype not in FLOAT_DTYPES
-        ):
+        """A chain has no backward pass and takes no shards, and an exported program holds only single GEMMs."""
+        if gate_up.scale is None or down.scale is None or torch.compiler._is_exporting_flag:
             return False
-        if torch.compiler._is_exporting_flag:  # a stored program holds only single GEMMs
+        if self.weight_grad_into is not None or needs_gradient([x, self.norm_weight, *gate_up[:2], *down[:2]]):
             return False
-        is_sharded = hasattr(x, "device_mesh") or hasattr(gate_up.data, "device_mesh")
-        return not (
-            is_sharded or needs_gradient([x, self.norm_weight, gate_up.data, gate_up.scale, down.data, down.scale])
-        )
+        return x.dtype in FLOAT_DTYPES and not (hasattr(x, "device_mesh") or hasattr(gate_up.data, "device_mesh"))
 
     def _linear(self, name: str, x: Operand, prologue: Ops, epilogue: Ops, out_dtype: torch.dtype) -> Operand:
         buffers = self.weight_grad_into

@@ -16,6 +16,10 @@ class Card(NamedTuple):
     def limited_to(self, sms: int | None) -> "Card":
         return self._replace(sms=min(self.sms, sms or self.sms))
 
+    def holds(self, size: int) -> bool:
+        """Whether a cluster of this size fits at all. A small slice of a card has only small groups of SMs."""
+        return size <= min(self.sms, len(self.clusters)) and self.clusters[size - 1] > 0
+
     def resident_clusters(self, size: int) -> int:
         share = size * self.clusters[size - 1] / self.clusters[0]
         return max(1, round(self.sms * share) // size)

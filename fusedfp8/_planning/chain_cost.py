@@ -11,7 +11,7 @@ from .choice import cheapest
 from .cost import predict_cast_apart, predict_prologue, slowest
 from .problem import Problem
 
-CLUSTER_SIZES = 2, 3, 4, 6, 8
+CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
 
 MEMORY_RATE = 3.15e6
 SM_RATE = 71.4e3  # into one SM
@@ -60,7 +60,7 @@ def choose_chain(problems: tuple[Problem, ...], m: int, card: Card) -> ChainTili
         return None
     options = [
         ChainTiling(kernel, cluster, steps)
-        for cluster in CLUSTER_SIZES
+        for cluster in filter(card.holds, CLUSTER_SIZES)
         for steps in itertools.product(*(step_tilings(kernel, index, cluster, card) for index in range(len(problems))))
     ]
     best = min(options, key=lambda each: predict_chain(each, m))

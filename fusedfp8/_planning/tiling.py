@@ -46,7 +46,7 @@ def tile(problem: Problem, m: int, config: Config, split: int, card: Card) -> Ti
     down = _expected_tiles(problem, m, cluster_tokens) if problem.experts else ceil_div(m, cluster_tokens)
     across = sum([ceil_div(width, cluster_columns) for width in problem.product_widths])
     cluster = 2 if config.multicast else _cluster_for(problem, config, down * across, split, card)
-    if cluster > min(card.sms, MAX_CLUSTER):
+    if not card.holds(cluster):
         return None
     resident, shares = card.resident_clusters(cluster), down * across * ceil_div(split, cluster)
     waves = ceil_div(shares, resident)
