@@ -20,7 +20,7 @@ from ._modules.experts import FusedFP8Experts
 from ._modules.explain import explain_fusion
 from ._modules.linear import FusedFP8Linear
 from ._modules.mlp import FusedFP8MLP
-from ._ops.contract import PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
+from ._ops.contract import PerBatch, PerColumn, PerElement, PerRow, Scalar, epilogue, prologue
 from ._precompile.precompile import precompile
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ __all__ = [
     "FusedFP8Experts",
     "FusedFP8Linear",
     "FusedFP8MLP",
+    "PerBatch",
     "PerColumn",
     "PerElement",
     "PerRow",

@@ -3,8 +3,9 @@
 from .channel_scale import channel_scale
 from .geglu import geglu
 from .gelu import gelu
+from .layer_norm import layer_norm
 from .rms_norm import rms_norm
 from .silu import silu
 from .swiglu import swiglu
 
-__all__ = ["channel_scale", "geglu", "gelu", "rms_norm", "silu", "swiglu"]
+__all__ = ["channel_scale", "geglu", "gelu", "layer_norm", "rms_norm", "silu", "swiglu"]

@@ -174,7 +174,10 @@ struct TrainingStep {
 struct OpOperand {
     const void* data;
     u32 row_stride;  // for one value per column, the stride between experts
-    float number;
+    union {
+        float number;
+        u32 sample_tokens;  // that share a row, for one row per sample
+    };
 };
 
 // Of the floats that casters read: the tokens, their held operands, and each weight. An empty base takes no room.

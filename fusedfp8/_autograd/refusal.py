@@ -67,12 +67,18 @@ def _guard(op: Any, keys: Any, *arguments: Any) -> Any:
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return run()
     what, tensors = "a graph that was traced without gradients", _tensors(arguments)
-    if op in (library.gemm, library.gemm_chain, expert_ops.moe_keeping):
+    if op in (library.gemm, library.gemm_chain, library.row_pass_op, expert_ops.moe_keeping):
         return list(WithoutBackward.apply(what, run, *tensors))
     if op is torch.ops.fusedfp8.moe.default:
         return WithoutBackward.apply(what, lambda: [run()], *tensors)[0]
     raise RuntimeError("accumulate_into and out have no gradient: detach the inputs, or use torch.no_grad()")
 
 
-for _op in (*library.GEMMS, library.gemm_chain, torch.ops.fusedfp8.moe.default, expert_ops.moe_keeping):
+for _op in (
+    *library.GEMMS,
+    library.gemm_chain,
+    library.row_pass_op,
+    torch.ops.fusedfp8.moe.default,
+    expert_ops.moe_keeping,
+):
     library.define_autograd(_op, functools.partial(_guard, _op))

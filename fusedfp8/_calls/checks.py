@@ -11,6 +11,7 @@ from .._ops.chain import MAX_OPERANDS, Step, is_gated
 from .._ops.contract import Kind
 from .call import MAX_WEIGHTS, Groups, LinearCall
 from .moe_call import MoECall
+from .row_call import MAX_ROW_PASS_WIDTH, RowCall
 
 # Row and column indices are 32-bit, with room to round up to a tile. Offsets into memory are 64-bit.
 MAX_ROWS = 2**30
@@ -79,9 +80,28 @@ def check_linear(call: LinearCall) -> None:
         raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
     if len(call.chain.tensors) + len(call.chain.numbers) > MAX_OPERANDS:
         raise ValueError(f"prologue, bias and epilogue may have at most {MAX_OPERANDS} operands in all")
-    _check_steps("prologue", prologue, x, x.shape[-1], weight)
-    _check_steps("epilogue", epilogue, x, n, weight)
+    if call.chain.needs_row_pass:
+        raise ValueError("prologue has an op that reads sums along a row, which only a row pass can run")
+    _check_steps("prologue", prologue, x, x.shape[-1], weight.shape[:-2])
+    _check_steps("epilogue", epilogue, x, n, weight.shape[:-2])
     _check_output(call)
+
+
+def check_row_pass(call: RowCall) -> None:
+    check_quantize(call.x)
+    steps = call.prologue.steps()
+    if call.width > MAX_ROW_PASS_WIDTH:
+        raise ValueError(
+            f"x may have at most {MAX_ROW_PASS_WIDTH} columns if its prologue reads sums along a row, not {call.width}"
+        )
+    if is_gated(steps) and call.x.shape[-1] % 2:
+        raise ValueError(f"x's last dimension must be even for a gated prologue, not {call.x.shape[-1]}")
+    for index, (op, _) in enumerate(steps):
+        if op.sums and is_gated(steps[index:]):
+            raise ValueError(f"{op.name} must come after the gated op in prologue, as it sums along a row")
+    if len(call.prologue.tensors) + len(call.prologue.numbers) > MAX_OPERANDS:
+        raise ValueError(f"prologue may have at most {MAX_OPERANDS} operands")
+    _check_steps("prologue", steps, call.x, call.x.shape[-1], ())
 
 
 def check_moe(call: MoECall) -> None:
@@ -121,9 +141,9 @@ def check_moe(call: MoECall) -> None:
             raise ValueError(f"down_bias must be [{experts}, {hidden}] or [{hidden}], not {list(call.down_bias.shape)}")
     if len(call.activation.tensors) + len(call.activation.numbers) > MAX_OPERANDS:
         raise ValueError(f"gate_up_bias and activation may have at most {MAX_OPERANDS} operands in all")
-    if any(parameter.kind in (Kind.PerRow, Kind.PerElement) for op, _ in steps for parameter in op.parameters):
+    if any(parameter.kind not in (Kind.Scalar, Kind.PerColumn) for op, _ in steps for parameter in op.parameters):
         raise ValueError("activation runs on sorted rows, so its operands must be Scalar or PerColumn")
-    _check_steps("activation", steps, x, height, gate_up)
+    _check_steps("activation", steps, x, height, gate_up.shape[:-2])
 
 
 def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
@@ -140,6 +160,15 @@ def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
 def check_writable(name: str, tensor: torch.Tensor) -> None:
     if any([stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride())]) and tensor.numel() > 0:
         raise ValueError(f"{name} must have memory for each element, so it cannot be an expanded tensor")
+
+
+def has_row_for_each_sample(operand: torch.Tensor, rows: tuple[int, ...]) -> bool:
+    """One row serves any batch. Tokens that were flattened into a matrix are cut into equal runs."""
+    if operand.ndim < 2 or operand.shape[-2] != 1:
+        return False
+    if len(rows) == 1 and operand.ndim == 3:
+        return operand.shape[0] > 0 and rows[0] % operand.shape[0] == 0
+    return operand.shape[:-2] == rows[:-1] or math.prod(operand.shape[:-1]) == 1
 
 
 def _check_several_weights(call: LinearCall, epilogue: Sequence[Step]) -> None:
@@ -201,6 +230,8 @@ def _check_groups(call: LinearCall, groups: Groups) -> None:
     _check_integers(name, groups.bounds, x)
     if groups.bounds.shape != (experts,):
         raise ValueError(f"{name} must be [{experts}], one for each expert, not {list(groups.bounds.shape)}")
+    if Kind.PerBatch in _kinds(call):
+        raise ValueError("an expert's rows belong to no one sample, so its ops cannot have a PerBatch operand")
     sources = groups.sources
     if sources is not None and (sources.dtype, sources.ndim, sources.device) != (torch.int32, 1, x.device):
         raise ValueError("sources must be an int32 vector on x's device")
@@ -243,7 +274,7 @@ def _check_input(
         )
 
 
-def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int, weight: torch.Tensor) -> None:
+def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int, experts: tuple[int, ...]) -> None:
     if sum(op.gated for op, _ in steps) > 1:
         raise ValueError(f"{stage} may have only one gated op")
     rows = tuple(x.shape[:-1])
@@ -254,15 +285,20 @@ def _check_steps(stage: str, steps: Sequence[Step], x: torch.Tensor, width: int,
         shapes: dict[Kind, list[tuple[int, ...]]] = {
             Kind.Scalar: [(), (1,)],
             Kind.PerRow: [rows, (*rows, 1)],
-            Kind.PerColumn: [(*weight.shape[:-2], width), (width,)],
+            Kind.PerColumn: [(*experts, width), (width,)],
             Kind.PerElement: [(*rows, width)],
+            Kind.PerBatch: [(*rows[:-1], 1, width)],
         }
         for parameter, operand in zip(op.parameters, operands):
             if isinstance(operand, torch.Tensor):
                 name = op.name if op.name == parameter.name else f"{op.name}'s {parameter.name}"
                 check_float(name, operand)
                 _check_device(name, operand, x)
-                if not any(operand.shape == shape for shape in shapes[parameter.kind]):
+                if parameter.kind is Kind.PerBatch:
+                    fits = has_row_for_each_sample(operand, rows) and operand.shape[-1] == width
+                else:
+                    fits = any(operand.shape == shape for shape in shapes[parameter.kind])
+                if not fits:
                     wanted = list(shapes[parameter.kind][0])
                     raise ValueError(
                         f"{name} is {parameter.kind.name}, so it must be {wanted}, not {list(operand.shape)}"

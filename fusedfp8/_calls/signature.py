@@ -10,12 +10,14 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from .._formats.recipe import DEFAULT
+from .._ops.chain import Chain
 from .._ops.contract import Kind
 from .._ops.keys import find_op
 from . import settings
 from .call import Gradient, LinearCall
-from .checks import MAX_ROWS
+from .checks import MAX_ROWS, has_row_for_each_sample
 from .moe_call import MoECall
+from .row_call import RowCall
 
 
 def signature_of(call: LinearCall) -> Hashable:
@@ -44,8 +46,7 @@ def signature_of(call: LinearCall) -> Hashable:
     if x_scale is not None:
         parts += "x_scale", _with_rows(x_scale, shape[:-1])
     if chain.tensors:
-        for tensor, has_rows in zip(chain.tensors, _tensors_with_rows(chain.text)):
-            parts.append(_with_rows(tensor, shape[:-1]) if has_rows else (tensor.shape, tensor.dtype, tensor.device))
+        parts += _of_operands(chain, shape[:-1])
     for target in targets:
         parts += "target", _with_rows(target, call.row_shape)
     if groups:
@@ -68,14 +69,40 @@ def moe_signature(call: MoECall) -> Hashable:
     return tuple(parts)
 
 
+def row_signature(call: RowCall) -> Hashable:
+    x, prologue, recipe, kept = call
+    shape = x.shape
+    width = shape[-1] if shape and 0 < x.numel() <= MAX_ROWS * shape[-1] else shape
+    return (
+        prologue.text,
+        recipe is DEFAULT or recipe,
+        *kept,
+        x.dtype,
+        x.device,
+        width,
+        *_of_operands(prologue, shape[:-1]),
+    )
+
+
 def _with_rows(tensor: Tensor, rows: tuple[int, ...]) -> Hashable:
     shape = tensor.shape
     return shape[: len(rows)] == rows, shape[len(rows) :], tensor.dtype, tensor.device
 
 
+def _of_operands(chain: Chain, rows: tuple[int, ...]) -> list[Hashable]:
+    parts: list[Hashable] = []
+    for tensor, kind in zip(chain.tensors, _kinds_of_tensors(chain.text)):
+        if kind is Kind.PerRow or kind is Kind.PerElement:
+            parts.append(_with_rows(tensor, rows))
+        elif kind is Kind.PerBatch:
+            parts.append((has_row_for_each_sample(tensor, rows), tensor.shape[-1:], tensor.dtype, tensor.device))
+        else:
+            parts.append((tensor.shape, tensor.dtype, tensor.device))
+    return parts
+
+
 @functools.cache
-def _tensors_with_rows(text: str) -> list[bool]:
-    """For each of a chain's tensors, whether it has a row for each token."""
+def _kinds_of_tensors(text: str) -> list[Kind]:
     entries = (entry.split(":") for entry in text.split())
     operands = (each for key, forms in entries for each in zip(find_op(key).parameters, forms))
-    return [parameter.kind in (Kind.PerRow, Kind.PerElement) for parameter, form in operands if form == "t"]
+    return [parameter.kind for parameter, form in operands if form == "t"]

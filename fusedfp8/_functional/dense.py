@@ -7,8 +7,10 @@ import torch
 
 from .._autograd import differentiable
 from .._autograd.cast_weights import with_cast_weights
+from .._autograd.row_pass import differentiable_row_pass
 from .._calls.call import INFERENCE, Backprop, Groups, LinearCall, Weight
 from .._calls.checks import check_gradient_buffer, target_name
+from .._calls.row_call import RowCall
 from .._formats.blocks import FP8
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import DEFAULT, Recipe, check_recipe, key_of
@@ -231,6 +233,8 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
         return [_on_shards(call, weight_grad_into)]
 
     anchor = None if call.x_scale is None else cast(FP8Tensor, tokens)._anchor_for_use()
+    if call.chain.needs_row_pass:
+        call, anchor = _after_row_pass(call)
     masters: Sequence[torch.Tensor] = ()
     transposed_master = None
     if call.weights[0].scale is None:
@@ -249,6 +253,20 @@ def run(call: LinearCall, tokens: Operand, weight_grad_into: torch.Tensor | None
     if out_anchor is None and (region := current_region()) is not None and region.has_backward:
         out._region = region
     return [out]
+
+
+def _after_row_pass(call: LinearCall) -> tuple[LinearCall, torch.Tensor | None]:
+    """The GEMM on the FP8 that a row pass makes of x, and that FP8's anchor."""
+    if call.x_scale is not None:
+        raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
+    if call.groups is not None:
+        raise ValueError("prologue cannot read sums along a row, as layer_norm does, in a call with experts")
+    rows, anchor = RowCall(call.x, call.chain.only("prologue"), call.recipe), None
+    if needs_gradient([call.x, *rows.prologue.tensors]):
+        values, scale, anchor = differentiable_row_pass(rows)
+    else:
+        values, scale = library.row_pass(rows)
+    return call._replace(x=values, x_scale=scale, chain=call.chain.only("epilogue")), anchor
 
 
 def _on_shards(call: LinearCall, weight_grad_into: torch.Tensor | None) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from .._jit.host import run_on_host
-from .._ops.contract import BoundOp, Cuda, Kind, Op, op_of_body
+from .._ops.contract import BoundOp, Cuda, Kind, Op, op_of_body, shape_in_meaning
 from .._torch_ops.dispatch import is_hopper
 from ..epilogues import residual
 from .dense import linear
@@ -42,7 +42,10 @@ def check_op(
         return tuple(result) if op.term else (result,)
 
     with torch.no_grad():
-        found = {"body": (inputs, _run(op.body, inputs, device))}
+        seen = inputs | {"width": torch.tensor(float(COLUMNS), device="cpu")} if op.sums else inputs
+        for index, term in enumerate(op.sums):
+            seen[f"sum{index}"] = _run(term, seen, device).sum(-1, keepdim=True)
+        found = {"body": (seen, _run(op.body, seen, device))}
         if op.term and op.factor:
             total = _run(op.term, inputs, device).sum(-1, keepdim=True)
             of_rows = [each.name for each in op.parameters if each.kind in (Kind.Scalar, Kind.PerRow)]
@@ -70,12 +73,11 @@ def _inputs(op: Op, numbers: Mapping[str, float]) -> dict[str, torch.Tensor]:
     inputs = {name: random(ROWS, COLUMNS) * magnitudes for name in (["gate", "up"] if op.gated else ["x"])}
     for index, value in enumerate(inputs.values()):
         value[index, 0], value[2, index] = torch.nan, 0
-    shapes = {Kind.PerRow: (ROWS, 1), Kind.PerColumn: (COLUMNS,), Kind.PerElement: (ROWS, COLUMNS)}
     for parameter in op.parameters:
         if parameter.kind is Kind.Scalar:
             inputs[parameter.name] = magnitudes.new_tensor(numbers.get(parameter.name, 0.5 + random().abs().item()))
         else:
-            inputs[parameter.name] = random(*shapes[parameter.kind])
+            inputs[parameter.name] = random(*shape_in_meaning(parameter.kind, ROWS, COLUMNS))
     return inputs
 
 

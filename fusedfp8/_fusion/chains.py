@@ -53,6 +53,8 @@ def _as_step(call: Any, members: Sequence[Gemm]) -> LinearCall | None:
 
     if earlier(call.x) != Earlier(len(members) - 1):
         return None
+    if any(each.kind is Kind.PerBatch for op, _ in call.chain.steps() for each in op.parameters):
+        return None  # its samples need not be those of the chain's x
     chain = call.chain.with_tensors(lambda kind, node: earlier(node) if kind is Kind.PerElement else node)
     # A prologue runs in the epilogue of the step before, while that step's product is still being written.
     if any(isinstance(each, Earlier) for each in chain.only("prologue").tensors):

@@ -93,7 +93,7 @@ class Growth:
         if value(node).ndim == 0:
             kind = Kind.Scalar
         elif same(width(node), width(reader)):
-            kind = Kind.PerColumn if value(node).ndim == 1 else Kind.PerElement
+            kind = kind_of_wide(node, reader)
         elif same(width(node), 1):
             kind = Kind.PerRow
         else:
@@ -105,11 +105,19 @@ class Growth:
         return variable(operand_name(kind, len(self.operands) - 1))
 
 
+def kind_of_wide(node: fx.Node, reader: fx.Node) -> Kind:
+    """Of an operand with its reader's width. Any of these kinds gives the same bits."""
+    if value(node).ndim == 1:
+        return Kind.PerColumn
+    is_per_sample = not nodes.same_matrix(node, reader) and nodes.spreads_evenly(node, reader)
+    return Kind.PerBatch if is_per_sample else Kind.PerElement
+
+
 def operands_of(region: Region, builder: Builder) -> list[tuple[fx.Node, Kind]]:
     """Those that its formula reads, each in the shape that an epilogue takes."""
     used = set(variables_of(region.formula))
     operands = [each for index, each in enumerate(region.operands) if operand_name(each.kind, index) in used]
-    return [(_prepared(operand, builder), operand.kind) for operand in operands]
+    return [(prepared(operand, builder), operand.kind) for operand in operands]
 
 
 def op_for(region: Region) -> tuple[Op | None, str]:
@@ -120,10 +128,13 @@ def op_for(region: Region) -> tuple[Op | None, str]:
     return op, op.name if built_in_epilogue(region.formula) else op.key
 
 
-def _prepared(operand: Operand, builder: Builder) -> fx.Node:
+def prepared(operand: Operand, builder: Builder) -> fx.Node:
+    """In the shape that an op takes."""
     result = value(operand.reader)
     if operand.kind is Kind.Scalar:
         return builder.scalar_on(result.device, operand.node)
     if operand.kind is Kind.PerColumn:
         return operand.node
+    if operand.kind is Kind.PerBatch:
+        return builder.reshape(operand.node, [nodes.rows(operand.node), 1, width(operand.node)])
     return builder.expand(operand.node, [*result.shape[:-1], width(operand.node)])

@@ -11,7 +11,7 @@ from torch import fx
 from .._calls.call import LinearCall, Weight
 from .._calls.outputs import DeclaredOutputs
 from .._ops.chain import Chain, flatten
-from .._ops.contract import BoundOp, Op
+from .._ops.contract import BoundOp, Kind, Op
 from .._torch_ops import library, schemas
 from . import nodes
 from .nodes import Builder, value
@@ -115,6 +115,21 @@ def with_op(chain: Chain, op: Op, operands: Sequence[fx.Node | float]) -> Chain:
     tensors: list[Any] = [each for each in operands if isinstance(each, fx.Node)]
     first, second = (alone._replace(tensors=tensors), chain)[:: 1 if op.stage == "prologue" else -1]
     return Chain(first.text + second.text, [*first.tensors, *second.tensors], [*first.numbers, *second.numbers])
+
+
+def with_matching_rows(call: Any, builder: Builder) -> Any:
+    """A graph's views may have given x and the operands different leading dimensions."""
+    operands = (each for op, values in call.chain.steps() for each in zip(op.parameters, values))
+    samples = [nodes.rows(operand) for parameter, operand in operands if parameter.kind is Kind.PerBatch]
+    shape = value(call.x).shape
+    if not all(nodes.same(count, 1) or (len(shape) == 3 and nodes.same(count, shape[0])) for count in samples):
+        call = call._replace(x=builder.matrix(call.x), x_scale=call.x_scale and builder.matrix(call.x_scale))
+
+    def with_x_s_rows(kind: Kind, operand: Any) -> Any:
+        shape = [*value(call.x).shape[:-1], nodes.width(operand)]
+        return builder.reshape(operand, shape) if kind in (Kind.PerRow, Kind.PerElement) else operand
+
+    return call._replace(chain=call.chain.with_tensors(with_x_s_rows))
 
 
 def dtype_of(node: fx.Node) -> torch.dtype:

@@ -21,16 +21,16 @@ from .._formats.blocks import FP8
 from .._formats.recipe import has_plain_blocks
 from .._lowering.formula import CannotLower
 from .._ops.chain import NO_OPS
-from .._ops.contract import Kind
 from . import epilogue, nodes
 from .chains import link_chains
-from .gemm import Gemm, call_of, dtype_of, read_gemm, with_op, write_gemm
+from .gemm import Gemm, call_of, dtype_of, read_gemm, with_matching_rows, with_op, write_gemm
 from .halves import halves_of
 from .limits import Limits
 from .marker import MARKER
 from .nodes import Builder, source, value
 from .norm import Norm, find_norm
 from .ops import built_in_when_swapped
+from .row_pass import RowPass, find_row_pass, write_row_pass
 from .summary import SUMMARY, Summary
 
 
@@ -39,17 +39,17 @@ def _on_first_marker(match: Match, *args: object, **kwargs: object) -> None:
     fuse(match.graph)
 
 
-def fuse(graph: fx.Graph) -> None:
+def fuse(graph: fx.Graph, adds_row_passes: bool = True) -> None:
     if markers := graph.find_nodes(op="call_function", target=MARKER):
         with value(markers[0]).fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-            _Pass(graph).run(markers)
+            _Pass(graph, adds_row_passes).run(markers)
 
 
 class _Pass:
     """A `Gemm` goes stale when another is rewritten, so this keeps their nodes, and reads each when its turn comes."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph, self.builder = graph, Builder(graph)
+    def __init__(self, graph: fx.Graph, adds_row_passes: bool) -> None:
+        self.graph, self.builder, self.adds_row_passes = graph, Builder(graph), adds_row_passes
         self.limits = Limits(self.builder, graph.nodes)
         self.inputs: dict[fx.Node, Hashable] = {}  # of the GEMMs that it may change. Siblings have the same
 
@@ -102,12 +102,7 @@ class _Pass:
     def _write(self, old: Sequence[Gemm], call: LinearCall, before: fx.Node) -> Gemm:
         """In the place of `old`, with the first one's summary."""
         with self.graph.inserting_before(before):
-
-            def with_x_s_rows(kind: Kind, operand: Any) -> Any:
-                shape = [*value(call.x).shape[:-1], nodes.width(operand)]  # type: ignore[arg-type]
-                return self.builder.reshape(operand, shape) if kind in (Kind.PerRow, Kind.PerElement) else operand
-
-            new = write_gemm(call._replace(chain=call.chain.with_tensors(with_x_s_rows)), self.builder)
+            new = write_gemm(with_matching_rows(call, self.builder), self.builder)
         new.node.meta[SUMMARY], self.inputs[new.node] = old[0].summary, self.inputs[old[0].node]
         for gemm in old:
             del self.inputs[gemm.node]
@@ -178,25 +173,45 @@ class _Pass:
             self._replace(team, call, [each.product for each in ordered], team[0].node)
 
     def _take_norms(self) -> None:
-        """A norm that something else reads runs anyway, so a GEMM would gain nothing by repeating it."""
-        takers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        takers: dict[Hashable, list[fx.Node]] = defaultdict(list)
         for node in sorted(self.inputs):
             takers[nodes.original(call_of(node).x, nodes.keeps_matrix)].append(node)
         for group in takers.values():
-            result = nodes.original(call_of(group[0]).x, nodes.keeps_matrix)
+            norm, obstacle = self._norm_before(group)
+            alike = [node for node in group if call_of(node).recipe == call_of(group[0]).recipe]
             try:
-                norm = find_norm(result)
-                obstacle = "" if _only_cast_by(group, result, nodes.keeps_matrix) else "its result has another reader"
+                rows = find_row_pass(alike, self.limits) if self.adds_row_passes else None
             except CannotLower as error:
-                norm, obstacle = None, f"a prologue cannot hold {error}"
-            else:
-                if norm is None or not self.builder.knows_shape_of(norm.x):
-                    continue
+                rows, obstacle = None, obstacle or f"a pass over the row cannot hold {error}"
+            # A lone RMSNorm needs no launch of its own. After another norm, there is one anyway.
+            if rows and (norm is None or rows.sums > 1):
+                self._take_row_pass(alike, rows)
+                continue
             for node in group:
-                if norm is None or obstacle:
-                    node.meta[SUMMARY].left.append(f"the norm before it: {obstacle}")
-                else:
+                if norm:
                     self._take_norm(self._read(node), norm)
+                elif obstacle:
+                    node.meta[SUMMARY].left.append(f"the norm before it: {obstacle}")
+
+    def _norm_before(self, group: list[fx.Node]) -> tuple[Norm | None, str]:
+        """That can be their prologue; or else why not. One that something else reads would run twice."""
+        result = nodes.original(call_of(group[0]).x, nodes.keeps_matrix)
+        try:
+            norm = find_norm(result)
+        except CannotLower as error:
+            return None, f"a prologue cannot hold {error}"
+        if norm is None or not self.builder.knows_shape_of(norm.x):
+            return None, ""
+        return (
+            (norm, "") if _only_cast_by(group, result, nodes.keeps_matrix) else (None, "its result has another reader")
+        )
+
+    def _take_row_pass(self, group: list[fx.Node], rows: RowPass) -> None:
+        values, scale = write_row_pass(rows, call_of(group[0]).recipe, self.builder)
+        for gemm in map(self._read, group):
+            call = gemm.call._replace(x=values, x_scale=scale)
+            self._replace([gemm], call, gemm.outputs.products, gemm.node).summary.fused.insert(0, "row pass")
+        nodes.erase_unread(rows.kept)
 
     def _take_norm(self, gemm: Gemm, norm: Norm) -> None:
         with self.graph.inserting_before(gemm.node):

@@ -58,6 +58,13 @@ def same_matrix(a: fx.Node, b: fx.Node) -> bool:
     return same(width(a), width(b)) and same(rows(a), rows(b))
 
 
+def spreads_evenly(node: fx.Node, reader: fx.Node) -> bool:
+    """Whether, as it is broadcast, each of its rows serves one run of the reader's: as `[B, 1]` does `[B, T]`."""
+    theirs = value(reader).shape[:-1]
+    ours = [*[1] * (value(reader).ndim - value(node).ndim), *value(node).shape][: len(theirs)]
+    return all(same(size, 1) for size, _ in itertools.dropwhile(lambda pair: same(*pair), zip(ours, theirs)))
+
+
 def is_reshape(node: fx.Node) -> bool:
     """It keeps the elements in their order."""
     return name_of(node.target) in RESHAPES and node.target is not torch.ops.aten.view.dtype

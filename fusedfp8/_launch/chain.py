@@ -83,7 +83,7 @@ class ChainLauncher:
         m, zeroed, structs = calls[0].rows, counters.counters_for(self.device, stream), []
         workspace = launch.workspace_offsets[-1] and reserve(self.device, launch.workspace_offsets[-1], held)
         for index, (launcher, call, step) in enumerate(zip(self.launchers, calls, launch.steps)):
-            operands = op_operands(launcher.operand_kinds, call.chain, held)
+            operands = op_operands(launcher.operand_kinds, call.chain, m, held)
             if step.problem.joint_biases:
                 operands += joint_biases(call.weights, held)
             weights, scale = launcher.locate_weights(call, held), outputs[index].scale

@@ -50,7 +50,7 @@ class ExpertLayer:
             locate(call.down, call.down_scale, held),
             ids.data_ptr(),
             weights.data_ptr(),
-            b"".join(op_operands(self.operand_kinds, call.activation, held)) if self.operand_kinds else b"",
+            b"".join(op_operands(self.operand_kinds, call.activation, 0, held)) if self.operand_kinds else b"",
             b"" if call.down_bias is None else bytes(op_operand(Kind.PerColumn, call.down_bias, held)),
             () if kept is None else tuple([tensor.data_ptr() for tensor in kept]),
             scratch.data_ptr(),

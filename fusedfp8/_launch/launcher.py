@@ -7,16 +7,16 @@ import torch
 
 from .._calls.call import LinearCall, Weight
 from .._calls.outputs import DeclaredOutputs, Outputs
+from .._calls.row_call import RowCall
 from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, scale_block_stride
-from .._formats.recipe import empty_scales_for
 from .._jit import driver
-from .._planning.arguments import ExpertRows, Integers, Matrix, OpOperand, StackedWeight
-from .._planning.cast_apart import cast_program, cast_threads
+from .._planning.arguments import ExpertRows, Integers, StackedWeight
 from .._planning.problem import Problem
 from . import counters, steps
 from .addressing import empty_rows, locate_rows, locate_scales
 from .operands import Located, Rows, joint_biases, op_operands, operand_kinds, pack_training
 from .planner import Planner
+from .row_pass import RowPass
 from .steps import NO_EXPERTS, NO_TRAINING, Step
 
 NO_MATRIX = (0, 0, 0, 0, 0, 0, 0, 0, 0)
@@ -35,8 +35,7 @@ class Launcher(Planner):
         self.declared = DeclaredOutputs.of(call)
         self.operand_kinds = operand_kinds(call.chain)
         if self.after_cast:
-            self.cast_program, self.cast_threads = cast_program(problem), cast_threads(problem)
-            self.cast_operands = len(operand_kinds(call.chain.only("prologue")))
+            self.row_pass = RowPass(_ahead_of(call))
 
     def __call__(self, call: LinearCall, outputs: Outputs | None = None) -> Outputs:
         if not driver.is_current(self.device):
@@ -47,13 +46,15 @@ class Launcher(Planner):
             return outputs
         stream = driver.current_stream(self.device)
         held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
-        operands = op_operands(self.operand_kinds, call.chain, held) if self.operand_kinds else []
-        x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
         planner: Planner = self
         before: list[Step] = []
         if self.after_cast and self.casts_apart(m):
-            cast, x = self._cast_step(call, m, x[0], operands[: self.cast_operands], held)
-            planner, operands, before = self.after_cast, operands[self.cast_operands :], [cast]
+            cast, _, x = self.row_pass.step(_ahead_of(call), held)
+            planner, before, kinds = self.after_cast, [cast], self.operand_kinds[len(self.row_pass.operand_kinds) :]
+            operands = op_operands(kinds, call.chain.only("epilogue"), m, held)
+        else:
+            x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
+            operands = op_operands(self.operand_kinds, call.chain, m, held) if self.operand_kinds else []
         if self.problem.joint_biases:
             operands += joint_biases(call.weights, held)
 
@@ -81,19 +82,6 @@ class Launcher(Planner):
             product.copy_(written)
         return outputs
 
-    def _cast_step(
-        self, call: LinearCall, m: int, floats: Rows, operands: list[OpOperand], held: list[torch.Tensor]
-    ) -> tuple[Step, Located]:
-        """With where it leaves its FP8."""
-        values = empty_rows(call.x, (*call.x.shape[:-1], self.problem.k), FP8)
-        scales = empty_scales_for(values, call.recipe)
-        held += values, scales
-        rows = locate_rows(values, held)
-        matrix = Matrix(floats[0], rows[0], scales.data_ptr(), floats[1], rows[1], 1, scales.stride(-1), m)
-        listed = (OpOperand * max(1, len(operands)))(*operands)
-        step = steps.small_step(self.device, self.cast_program, driver.Grid((m, 1), self.cast_threads), matrix, listed)
-        return step, (rows, (scales.data_ptr(), 1, scales.stride(-1)))
-
     def locate_weights(self, call: LinearCall, held: list[torch.Tensor]) -> tuple[Located, ...]:
         weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights
         located: tuple[Located, ...] = ()
@@ -114,6 +102,10 @@ class Launcher(Planner):
         if self.tokens_along_k:  # those of a transposed copy are flat
             return rows, (_address(scale, held), 1, scale_block_stride(data.shape[0]))
         return rows, locate_scales(scale, held)
+
+
+def _ahead_of(call: LinearCall) -> RowCall:
+    return RowCall(call.x, call.chain.only("prologue"), call.recipe)
 
 
 def _address(tensor: torch.Tensor, held: list[torch.Tensor]) -> int:

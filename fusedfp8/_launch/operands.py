@@ -173,22 +173,26 @@ def operand_kinds(chain: Chain) -> list[Kind | None]:
     return [parameter.kind if isinstance(value, torch.Tensor) else None for parameter, value in operands]
 
 
-def op_operand(kind: Kind, tensor: torch.Tensor, held: list[torch.Tensor]) -> OpOperand:
+def op_operand(kind: Kind, tensor: torch.Tensor, held: list[torch.Tensor], tokens: int = 0) -> OpOperand:
+    """Only `PerBatch` needs the `tokens`."""
     if kind is Kind.PerColumn or kind is Kind.PerElement:
         address, stride = locate_rows(tensor, held)
         return OpOperand(address, stride if kind is Kind.PerElement or tensor.ndim == 2 else 0)
     if kind is Kind.Scalar:
         return OpOperand(tensor.data_ptr())
+    if kind is Kind.PerBatch:
+        sample_tokens = tokens * tensor.shape[-1] // tensor.numel()
+        return OpOperand.from_buffer_copy(struct.pack("P2I", *locate_rows(tensor, held), sample_tokens))
     if matrix_strides(tensor.unsqueeze(-1)) is None:
         held.append(tensor := tensor.contiguous())
     return OpOperand(tensor.data_ptr(), tensor.view(-1).stride(0))
 
 
-def op_operands(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]) -> list[OpOperand]:
+def op_operands(kinds: list[Kind | None], chain: Chain, tokens: int, held: list[torch.Tensor]) -> list[OpOperand]:
     if not chain.numbers:
-        return [op_operand(kind, tensor, held) for kind, tensor in zip(kinds, chain.tensors) if kind]
+        return [op_operand(kind, tensor, held, tokens) for kind, tensor in zip(kinds, chain.tensors) if kind]
     tensors, numbers = iter(chain.tensors), iter(chain.numbers)
-    return [op_operand(kind, next(tensors), held) if kind else OpOperand(0, 0, next(numbers)) for kind in kinds]
+    return [op_operand(kind, next(tensors), held, tokens) if kind else OpOperand(0, 0, next(numbers)) for kind in kinds]
 
 
 def joint_biases(weights: Sequence[Weight], held: list[torch.Tensor]) -> list[OpOperand]:
@@ -196,6 +200,8 @@ def joint_biases(weights: Sequence[Weight], held: list[torch.Tensor]) -> list[Op
     return [OpOperand() if bias is None else op_operand(Kind.PerColumn, bias, held) for _, _, bias in weights]
 
 
-def operand_list(kinds: list[Kind | None], chain: Chain, held: list[torch.Tensor]) -> "ctypes.Array[OpOperand]":
+def operand_list(
+    kinds: list[Kind | None], chain: Chain, tokens: int, held: list[torch.Tensor]
+) -> "ctypes.Array[OpOperand]":
     """As a kernel's parameter of their own."""
-    return (OpOperand * max(1, len(kinds)))(*op_operands(kinds, chain, held))
+    return (OpOperand * max(1, len(kinds)))(*op_operands(kinds, chain, tokens, held))

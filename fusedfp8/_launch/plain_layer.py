@@ -26,7 +26,7 @@ class PlainLayer:
         self.n, self.k, self.out_dtype = len(call.weight), call.k, call.out_dtype
         copies: list[torch.Tensor] = []
         self.weights = (locate(call.weight, call.weight_scale, copies),)
-        self.operands = [bytes(each) for each in op_operands(launcher.operand_kinds, call.chain, copies)]
+        self.operands = [bytes(each) for each in op_operands(launcher.operand_kinds, call.chain, call.rows, copies)]
         own = [tensor.data_ptr() for tensor in call.inputs() if tensor is not None]
         self.needs_no_copy = all(copy.data_ptr() in own for copy in copies)
         # For the last shape of x that allowed one: that shape, the output's shape and strides, and the GEMM.

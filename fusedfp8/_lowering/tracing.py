@@ -17,12 +17,30 @@ ROWS, COLUMNS = 3, 5
 MAX_STEPS = 1000
 ROW_SUM = "row_sum"  # not among the functions: a caller takes it out, or refuses it
 WIDTH = variable("width")
+STATISTICS = "sum", "mean", "var"
 
 # What Python does with these answers would be fixed at what the trace saw.
 VALUE_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 SHAPE_READS = {"shape", "size", "numel", "__len__", "ndim", "dim", "stride", "nelement", "nbytes"}
 Result = TypeVar("Result")
 Lower = Callable[..., Formula]
+
+
+def row_statistic(name: str, x: Formula, correction: float) -> Formula:
+    """A variance is a sum over the centred row, so it does not cancel where the mean is large."""
+    if name != "var":
+        return apply(ROW_SUM, x) if name == "sum" else apply(ROW_SUM, x) / WIDTH
+    centred = x - row_statistic("mean", x, 0)
+    return apply(ROW_SUM, centred * centred) / (apply("maximum", WIDTH - correction, 0) if correction else WIDTH)
+
+
+def correction_of(op: Any, args: Any, kwargs: Mapping[str, Any]) -> float:
+    """Of a variance, whichever overload it is."""
+    given = dict(zip((each.name for each in op._schema.arguments), args)) | dict(kwargs)
+    correction = given.get("correction", given.get("unbiased"))
+    if not isinstance(correction, int | float | None):
+        raise CannotLower("a correction that changes")
+    return 1 if correction is None else float(correction)
 
 
 def outside_all_modes(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -115,9 +133,8 @@ class _Tracer(TorchDispatchMode):
         if op is torch.ops.aten.promote_types.default:
             return result
         out = result[0] if isinstance(result, (tuple, list)) else result
-        if name in ("sum", "mean") and args[0].shape == (ROWS, COLUMNS) and out.shape == (ROWS, 1):
-            total = apply(ROW_SUM, self.read(args[0]))
-            formula = total if name == "sum" else total / WIDTH
+        if name in STATISTICS and args[0].shape == (ROWS, COLUMNS) and out.shape == (ROWS, 1):
+            formula = row_statistic(name, self.read(args[0]), correction_of(op, args, kwargs))
         else:
             formula = self.lower(op, args, kwargs, getattr(out, "dtype", torch.bool), self.read)
         if out.dtype not in (torch.bool, torch.bfloat16, torch.float32):

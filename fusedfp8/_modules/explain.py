@@ -9,6 +9,7 @@ from torch import nn
 
 from .._calls.call import LinearCall
 from .._fusion.summary import Summary
+from .experts import FusedFP8Experts
 from .fuse import fused_layers
 
 
@@ -28,6 +29,7 @@ class FusionReport:
     launches: list[Launch]  # in the order in which they ran
     outside: list[str]  # the layers that ran outside any compiled graph, or not at all
     chains: list[list[Launch]]  # runs of `launches` that become one for a few tokens, where that is faster
+    experts: list[str]  # the expert layers. Each is one call, with its routing, activation and weighted sum
 
     def __str__(self) -> str:
         layers = sum(len(each.layers) for each in self.launches)
@@ -36,9 +38,9 @@ class FusionReport:
             f"One launch for a few tokens: {', '.join(' + '.join(step.layers) for step in chain)}."
             for chain in self.chains
         ]
-        return "\n".join(
-            [f"Layer calls: {layers}. Launches: {len(self.launches)}.", *map(str, self.launches), *chains, *outside]
-        )
+        experts = [f"Experts, each one call: {', '.join(self.experts)}."] if self.experts else []
+        total = f"Layer calls: {layers}. Launches: {len(self.launches)}."
+        return "\n".join([total, *map(str, self.launches), *chains, *experts, *outside])
 
 
 def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionReport:
@@ -53,7 +55,8 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)
     layers = fused_layers(model)
-    if not layers:
+    experts = [name for name, each in model.named_modules() if isinstance(each, FusedFP8Experts)]
+    if not (layers or experts):
         raise ValueError("model has no layer that asks for fusion: call convert(model) first, without fuse=False")
     # A graph knows a weight only as one of its inputs.
     names: dict[tuple[object, int], list[str]] = defaultdict(list)
@@ -69,7 +72,7 @@ def explain_fusion(model: nn.Module, /, *args: Any, **kwargs: Any) -> FusionRepo
 
     run_fused(model, args, kwargs, lambda gemms: runs.append([described(*each) for each in gemms]))
     launches, chains = [each for run in runs for each in run], [run for run in runs if len(run) > 1]
-    return FusionReport(launches, [name for name in layers if name not in seen], chains)
+    return FusionReport(launches, [name for name in layers if name not in seen], chains, experts)
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, int]:

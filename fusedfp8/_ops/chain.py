@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .contract import BoundOp, Kind, Op
+from .contract import ROW_PASS, BoundOp, Kind, Op
 from .keys import find_op
 
 MAX_OPERANDS = 16
@@ -40,6 +40,11 @@ class Chain(NamedTuple):
         if stage == "prologue":
             return Chain(text, self.tensors[:tensors], self.numbers[:numbers])
         return Chain(self.text[len(text) :], self.tensors[tensors:], self.numbers[numbers:])
+
+    @property
+    def needs_row_pass(self) -> bool:
+        """Whether an op reads sums along its row. Every call asks, so their keys tell."""
+        return f" {ROW_PASS}" in self.text
 
     @property
     def tensor_count(self) -> int:

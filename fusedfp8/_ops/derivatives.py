@@ -11,7 +11,7 @@ from torch import Tensor
 from .._lowering.formula import CannotLower, Formula, variable, variables_of
 from .._lowering.tracing import outside_all_modes, trace
 from .chain import Step
-from .contract import TRACED_SHAPES, Kind, check_unchanged
+from .contract import TRACED_SHAPES, WITH_COLUMNS, Kind, check_unchanged
 from .formula_ops import doubling_prologue, op_of_formulas, operand_name
 from .keys import find_op
 
@@ -67,14 +67,14 @@ def _derive(keys: tuple[str, ...]) -> Derivative | None:
     ops = [find_op(key) for key in keys]
     for op in ops:
         check_unchanged(op)
-    if any(op.term for op in ops):
+    if any(op.term or op.sums for op in ops):
         return None
     gate = next((position for position, op in enumerate(ops) if op.gated), -1)
     kinds = [(-1, Kind.PerElement), *((at, each.kind) for at, op in enumerate(ops) for each in op.parameters)]
     pieces = [
         Piece(source, kind, half)
         for source, (at, kind) in enumerate(kinds)
-        for half in ((0, 1) if gate >= 0 and at < gate and kind in (Kind.PerColumn, Kind.PerElement) else (None,))
+        for half in ((0, 1) if gate >= 0 and at < gate and kind in WITH_COLUMNS else (None,))
     ]
 
     def gradients(dy: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -4,22 +4,22 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
+from .._calls.row_call import MAX_ROW_PASS_WIDTH, KeptRows
+from .._formats.blocks import FP8, ceil_div, round_up
 from .._formats.recipe import has_plain_blocks
 from .._jit.render import Program
 from .card import Card
 from .choice import cheapest, tabulate
 from .cost import predict_cast_apart, predict_prologue
 from .problem import Grouping, Problem
-from .source import cast_apart_source
+from .source import row_pass_source
 
 LANES_PER_BLOCK, MOST_THREADS = 8, 1024
-MOST_COLUMNS = 2 * MOST_THREADS // LANES_PER_BLOCK * BLOCK  # a CTA holds a row in its registers
 
 
 def can_cast_apart(problem: Problem) -> bool:
     is_dense = problem.grouping is Grouping.NONE and not problem.weight_transposed
-    return is_dense and problem.x_dtype != FP8 and has_plain_blocks(problem.recipe) and problem.k <= MOST_COLUMNS
+    return is_dense and problem.x_dtype != FP8 and has_plain_blocks(problem.recipe) and problem.k <= MAX_ROW_PASS_WIDTH
 
 
 def after_the_cast(problem: Problem) -> Problem:
@@ -32,9 +32,9 @@ def cast_threads(problem: Problem) -> int:
     return round_up(ceil_div(problem.k_blocks, rounds) * LANES_PER_BLOCK, 32)
 
 
-def cast_program(problem: Problem) -> Program:
-    """The first launch's."""
-    return cast_apart_source(problem, cast_threads(problem))
+def cast_program(problem: Problem, kept: tuple[KeptRows, ...] = ()) -> Program:
+    """The first launch's, which is a row pass."""
+    return row_pass_source(problem, kept, cast_threads(problem))
 
 
 @functools.lru_cache(1024)

@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from .._calls.row_call import KeptRows
 from .._formats.blocks import BLOCK, FP8
 from .._formats.operand_format import Format
 from .._formats.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
-from .._ops.contract import Op
+from .._ops.chain import MAX_OPERANDS
+from .._ops.contract import Cuda, Op
 from .arguments import Counters, gemm_arguments
 from .chain import ChainKernel
 from .config import Config, Layout, Source, caster_maps_of, layout_of, may_slice_k
@@ -65,6 +68,14 @@ class ChainStep(NamedTuple):
     @property
     def row_operands(self) -> list[OpOperand]:
         return [operand for operand in self.operands if operand.kind in ("Scalar", "PerRow")]
+
+
+class Run(NamedTuple):
+    """Of a row pass's ops, with no sum to wait for and nothing to store between them. See `row_pass.cu.j2`."""
+
+    terms: list[ChainStep]  # of the sums that its first op reads
+    steps: list[ChainStep]
+    kept: list[tuple[int, str]]  # where its result goes, and in which type
 
 
 def _chain(problem: Problem, stage: str, staged: int | None = None) -> list[ChainStep]:
@@ -172,10 +183,33 @@ def _description(problem: Problem, config: Config, layout: Layout, step: int = 0
 
 
 @functools.lru_cache(1024)
-def cast_apart_source(problem: Problem, threads: int) -> Program:
-    tokens = Operand(Format(problem.x_dtype), Source.SHARED_PASS, problem.k, "TokenOps")
-    values = {"operand": tokens, "prologue": _chain(problem, "prologue"), "recipe": problem.recipe, "threads": threads}
-    return render("cast_apart.cu.j2", f"fusedfp8_cast_apart_k{problem.k}", **values)
+def row_pass_source(problem: Problem, kept: tuple[KeptRows, ...], threads: int) -> Program:
+    """Of the problem, only the tokens count."""
+    steps, runs = _chain(problem, "prologue"), [Run([], [], [])]
+    for count, step in enumerate(steps, 1):
+        if runs[-1].steps and (step.op.sums or runs[-1].kept):
+            runs.append(Run([], [], []))
+        sums = step.op.sums
+        runs[-1].terms.extend(_reading_sums(step, term, index) for index, term in enumerate(sums))
+        runs[-1].steps.append(_reading_sums(step, step.op.body, len(sums)) if sums else step)
+        runs[-1].kept.extend((place, CUDA_TYPES[each.dtype]) for place, each in enumerate(kept) if each.after == count)
+    return render(
+        "row_pass.cu.j2",
+        f"fusedfp8_row_pass_k{problem.k}",
+        operand=Operand(Format(problem.x_dtype), Source.SHARED_PASS, problem.k, "Ops1"),
+        runs=runs,
+        recipe=problem.recipe,
+        threads=threads,
+        operand_count=sum(len(step.operands) for step in steps),
+        kept_count=len(kept),
+    )
+
+
+def _reading_sums(step: ChainStep, body: Cuda, count: int) -> ChainStep:
+    """The row's first `count` sums and its width reach the body as more operands."""
+    names = {f"sum{index}": "Sum" for index in range(count)} | {"width": "Width"}
+    more = [OpOperand(*each, None, slot, False, None) for slot, each in enumerate(names.items(), MAX_OPERANDS)]
+    return step._replace(op=replace(step.op, body=body), operands=[*step.operands, *more])
 
 
 @functools.lru_cache(1024)

@@ -13,6 +13,7 @@ from torch.utils import _pytree
 
 from .._calls.chain_call import flatten_returned
 from .._formats.blocks import FLOAT_DTYPES, empty_transposed_copy
+from .._launch import row_pass
 from .._launch.columns import program_of
 from .._modules.freezable import Freezable
 from .._modules.fuse import fused_layers
@@ -39,6 +40,10 @@ class _WithoutKernels(Recorder):
             columns = schemas.columns_call(*args)
             self.casts.append(program_of(columns))
             return [each.zero_() for each in empty_transposed_copy(columns.x, len(columns.x), columns.width)]
+        if op is library.row_pass_op:
+            rows = schemas.row_call(*args)
+            self.casts.append(row_pass.program_of(rows))
+            return [each.zero_() for each in rows.empty_outputs()]
         if op is library.gemm_chain:
             steps = schemas.chain_steps(*args)
             return [each.zero_() for each in flatten_returned(steps, self._record_chain(steps))]

@@ -19,7 +19,7 @@ from .._formats.recipe import Recipe, key_of, recipe_of, token_scale_shape, weig
 from .._frozen.layout import SCALE_SUFFIX
 from .._functional.dense import as_list, linear_of_parts
 from .._jit.render import Program
-from .._launch import columns
+from .._launch import columns, row_pass
 from .._launch.expert_gradient import WEIGHT_GRADIENT_CONFIG, problem_of
 from .._launch.expert_steps import Layer
 from .._modules.cast_once import own_weights_to_cast
@@ -99,6 +99,8 @@ class Recorder(TorchDispatchMode):
             self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
         elif op is library.quantize:
             self.casts.append(quantize_source(args[0].dtype, args[0].shape[-1], 1, recipe_of(args[1])))
+        elif op is library.row_pass_op:
+            self.casts.append(row_pass.program_of(schemas.row_call(*args)))
         elif op is library.cast_columns:
             self.casts.append(columns.program_of(schemas.columns_call(*args)))
         return result
@@ -245,6 +247,7 @@ def _with_meta_operands(ops: Sequence[BoundOp], width: int, rows: tuple[int, ...
     for entry in ops:
         width //= 1 + entry.op.gated
         shapes = {Kind.Scalar: (), Kind.PerRow: rows, Kind.PerColumn: (width,), Kind.PerElement: (*rows, width)}
+        shapes[Kind.PerBatch] = 1, 1, width
         operands = [
             value.new_empty(shapes[parameter.kind], device="meta") if isinstance(value, torch.Tensor) else value
             for parameter, value in zip(entry.op.parameters, entry.operands)

@@ -7,11 +7,12 @@ import torch
 
 from .._calls.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
 from .._calls.outputs import Outputs, empty_outputs
+from .._calls.row_call import RowCall
 from .._formats.blocks import BLOCK, transposed_scales
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import Recipe, has_whole_rows
 from .._ops.chain import Chain, Step, is_gated
-from .._ops.contract import Kind, check_unchanged
+from .._ops.contract import Kind, check_unchanged, shape_in_meaning
 from .._ops.scalars import as_tensor
 from .cast import quantize, quantize_columns, quantize_weight
 
@@ -21,9 +22,8 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
     factor = None
     for op, operands in steps:
         rows, width = x.shape[0], x.shape[1] // (1 + op.gated)
-        shapes = {Kind.Scalar: (), Kind.PerRow: (rows, 1), Kind.PerColumn: (width,), Kind.PerElement: (rows, width)}
         values = [
-            _shaped(operand, parameter.kind, shapes).to(x.dtype)
+            _shaped(operand.to(x.dtype), parameter.kind, rows, width)
             if isinstance(operand, torch.Tensor)
             else as_tensor(op, parameter.name, operand, x)
             for parameter, operand in zip(op.parameters, operands)
@@ -34,9 +34,13 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
     return x, factor
 
 
-def _shaped(operand: torch.Tensor, kind: Kind, shapes: dict[Kind, tuple[int, ...]]) -> torch.Tensor:
-    """In the experts' backward pass, a `PerColumn` operand has been given a row for each row."""
-    return operand if kind is Kind.PerColumn and operand.ndim == 2 else operand.reshape(shapes[kind])
+def _shaped(operand: torch.Tensor, kind: Kind, rows: int, width: int) -> torch.Tensor:
+    if kind is Kind.PerColumn and operand.ndim == 2:  # the experts' backward pass has given it a row for each row
+        return operand
+    if kind is Kind.PerBatch:
+        samples = math.prod(operand.shape[:-1])
+        operand = operand.reshape(samples, 1, width).expand(samples, rows // samples if rows else 0, width)
+    return operand.reshape(shape_in_meaning(kind, rows, width))
 
 
 def block_product(
@@ -84,6 +88,22 @@ def linear(call: LinearCall) -> Outputs:
         if outputs.bias_gradient is not None and call.x_scale is not None:
             outputs.bias_gradient.copy_(call.x_scale[:, call.x_scale.shape[1] // 2 :].sum(1))
         _store_products(call, outputs)
+    return outputs
+
+
+def row_pass(call: RowCall) -> list[torch.Tensor]:
+    outputs = values, scale, *kept = call.empty_outputs()
+    if not values.numel():
+        return [each.zero_() for each in outputs]
+    x, factor = call.x.reshape(-1, call.x.shape[-1]).float(), None
+    with torch.autocast(x.device.type, enabled=False):
+        for count, step in enumerate(call.prologue.steps(), 1):
+            x, factor = apply_steps([step], x)
+            for rows in (rows for each, rows in zip(call.kept, kept) if each.after == count):
+                rows.copy_(x.reshape(rows.shape))
+    cast_values, cast_scale = quantize(x, call.recipe)
+    values.copy_(cast_values.reshape(values.shape))
+    scale.copy_((cast_scale if factor is None else cast_scale * factor).reshape(scale.shape))
     return outputs
 
 

@@ -33,7 +33,7 @@ def _find_by_format_2_key(key: str) -> Op | None:
     prefix, _, digest = key.rpartition(".")
     for op in list(OPS.values()):
         if op.is_derived and op.key.rpartition(".")[0] == prefix:
-            body, term, factor = derive(op.stage, op.meaning, op.gated, op.parameters, derived_ops.trace)
+            body, term, factor, _ = derive(op.stage, op.meaning, op.gated, op.parameters, derived_ops.trace)
             if fingerprint(op.meaning, declaration(replace(op, body=body, term=term, factor=factor))).digest == digest:
                 return OPS.setdefault(key, op)
     return None

@@ -10,10 +10,19 @@ import torch
 from .._calls import settings
 from .._calls.call import ColumnsCall, LinearCall
 from .._calls.chain_call import following, one_by_one
-from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_writable, target_name
+from .._calls.checks import (
+    check_linear,
+    check_moe,
+    check_quantize,
+    check_quantize_weight,
+    check_row_pass,
+    check_writable,
+    target_name,
+)
 from .._calls.moe_call import Kept, MoECall
 from .._calls.outputs import Outputs
-from .._calls.signature import moe_signature, signature_of
+from .._calls.row_call import RowCall
+from .._calls.signature import moe_signature, row_signature, signature_of
 from .._formats.recipe import Recipe
 from .._launch import columns, expert_gradient
 from .._launch import quantize as kernel_cast
@@ -21,6 +30,7 @@ from .._launch.addressing import may_overlap, share_elements
 from .._launch.chain import ChainLauncher
 from .._launch.expert_layer import ExpertLayer
 from .._launch.launcher import Launcher
+from .._launch.row_pass import RowPass
 from .._planning.chain import TILE_TOKENS
 from .._reference import cast as reference_cast
 from .._reference import experts as reference_experts
@@ -31,6 +41,7 @@ HOPPER = (9, 0)
 # A launcher changes no state of its own, so threads share it, and an interrupt cannot leave it half set.
 _launchers: dict[Hashable, Callable[[LinearCall], Outputs]] = {}
 _chain_launchers: dict[tuple[Launcher, ...], ChainLauncher] = {}
+_row_passes: dict[Hashable, RowPass] = {}
 _expert_layers: dict[Hashable, ExpertLayer] = {}
 _expert_gradients: dict[Hashable, expert_gradient.ExpertGradient] = {}
 
@@ -77,6 +88,16 @@ def chain(steps: Sequence[LinearCall]) -> list[Outputs]:
     key = tuple(launchers)
     (_chain_launchers.get(key) or _chain_launchers.setdefault(key, ChainLauncher(key)))(calls, outputs)
     return outputs
+
+
+def row_pass(call: RowCall) -> list[torch.Tensor]:
+    signature = row_signature(call)
+    if signature not in _row_passes:
+        check_row_pass(call)
+        if not (call.x.numel() and is_hopper(call.x.device)):
+            return reference_linear.row_pass(call)
+        _row_passes[signature] = RowPass(call)
+    return _row_passes[signature](call)
 
 
 def linear_into(call: LinearCall) -> Outputs:

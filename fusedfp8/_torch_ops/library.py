@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 
 from .._calls.call import LinearCall
 from .._calls.chain_call import Earlier, flatten_returned, one_by_one
-from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight
+from .._calls.checks import check_linear, check_moe, check_quantize, check_quantize_weight, check_row_pass
 from .._calls.moe_call import MoECall
 from .._calls.outputs import DeclaredOutputs, Outputs, empty_outputs
+from .._calls.row_call import RowCall
 from .._formats.blocks import FP8, empty_transposed_copy, with_padded_rows
 from .._formats.recipe import Recipe, empty_scales_for, recipe_of, weight_scale_shape
 from . import dispatch, schemas
@@ -60,6 +61,11 @@ def _fake_linear(call: LinearCall) -> Outputs:
 def _fake_moe(call: MoECall) -> Tensor:
     check_moe(call)
     return call.x.new_empty(call.x.shape, dtype=call.out_dtype)
+
+
+def _fake_row_pass(call: RowCall) -> list[Tensor]:
+    check_row_pass(call)
+    return call.empty_outputs()
 
 
 def _fake_quantize(x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
@@ -113,6 +119,12 @@ gemm_chain = _define_through(
 _moe = _define_through(
     f"moe({schemas.MOE}) -> Tensor", lambda run, *arguments: run(schemas.moe_call(*arguments)), dispatch.moe, _fake_moe
 )
+row_pass_op = _define_through(
+    f"row_pass({schemas.ROW_PASS}) -> Tensor[]",
+    lambda run, *arguments: run(schemas.row_call(*arguments)),
+    dispatch.row_pass,
+    _fake_row_pass,
+)
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
 cast_columns = _define_through(
@@ -138,6 +150,12 @@ def chain(steps: Sequence[LinearCall]) -> list[Tensor]:
     if steps[0].x.is_cuda and nothing_is_watching(inputs):
         return flatten_returned(steps, dispatch.chain(steps))
     return gemm_chain(*schemas.chain_arguments(steps))  # type: ignore[no-any-return]
+
+
+def row_pass(call: RowCall) -> list[Tensor]:
+    if call.x.is_cuda and nothing_is_watching([call.x, *call.prologue.tensors]):
+        return dispatch.row_pass(call)
+    return row_pass_op(*schemas.row_arguments(call))  # type: ignore[no-any-return]
 
 
 def moe(call: MoECall) -> Tensor:

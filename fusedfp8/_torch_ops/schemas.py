@@ -14,6 +14,7 @@ from torch import Tensor
 from .._calls.call import Backprop, ColumnsCall, Gradient, Groups, LinearCall, Training, Weight
 from .._calls.chain_call import Earlier
 from .._calls.moe_call import MoECall
+from .._calls.row_call import KeptRows, RowCall
 from .._formats.blocks import FP8
 from .._formats.recipe import Recipe, key_of, recipe_of
 from .._ops.chain import Chain
@@ -174,6 +175,30 @@ def chain_steps(tensors: Sequence[Any], text: str, numbers: list[float]) -> list
         steps.append(gemm_call(own, roles, chain, numbers[:count], out_dtype, options, 0))
         numbers = numbers[count:]
     return steps
+
+
+# ---- A row pass
+
+ROW_PASS = f"Tensor x, {CHAIN}, str recipe, str kept"
+
+
+def row_arguments(call: RowCall) -> tuple[Any, ...]:
+    return (
+        call.x,
+        *call.prologue,
+        key_of(call.recipe),
+        " ".join([f"{after}:{DTYPES[each]}" for after, each in call.kept]),
+    )
+
+
+def row_call(x: Tensor, text: str, tensors: list[Tensor], numbers: list[float], recipe: str, kept: str) -> RowCall:
+    return RowCall(x, Chain(text, tensors, numbers), recipe_of(recipe), _kept_rows(kept))
+
+
+@functools.cache
+def _kept_rows(text: str) -> tuple[KeptRows, ...]:
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
+    return tuple(KeptRows(int(after), dtypes[name]) for after, name in (word.split(":") for word in text.split()))
 
 
 # ---- A transposed copy by itself

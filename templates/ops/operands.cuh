@@ -43,6 +43,12 @@ DEVICE Vector<T, COUNT> load_per_element(const OpOperand& operand, Position at) 
     return load_columns<COUNT, WIDTH>(row + at.half * WIDTH, at.column);
 }
 
+template <class T, int COUNT, int WIDTH>
+DEVICE Vector<T, COUNT> load_per_batch(const OpOperand& operand, Position at) {
+    const T* row = advance((const T*)operand.data, at.row.index / operand.sample_tokens, operand.row_stride);
+    return load_columns<COUNT, WIDTH>(row + at.half * WIDTH, at.column);
+}
+
 template <class T, int COUNT, int WIDTH> DEVICE void prefetch_per_element(const OpOperand& operand, Position at) {
     const T* row = advance((const T*)operand.data, at.row.index, operand.row_stride);
     UNROLL for (int i = 0; i < COUNT; i += 128 / sizeof(T))

@@ -24,7 +24,8 @@ class Flow(nn.Module):
         self.biased, self.narrow, self.wide = nn.Linear(K, K), nn.Linear(K, 72), nn.Linear(K, 2 * K, bias=False)
         self.norm, self.layer_norm = nn.RMSNorm(K, 1e-6), nn.LayerNorm(K)
         self.w = nn.Parameter(torch.randn(K))
-        nn.init.normal_(self.norm.weight)
+        for each in (self.norm.weight, self.layer_norm.weight, self.layer_norm.bias):
+            nn.init.normal_(each)
 
     def forward(self, x):
         return self.function(self, x)
@@ -68,6 +69,17 @@ def block(m, x):
     return x + m.e(F.silu(gate) * up)
 
 
+def modulated(x, scale, shift):
+    return F.layer_norm(x, [K], eps=1e-6) * (1 + scale) + shift
+
+
+def diffusion_block(m, x):
+    scale, shift, gate = x[:, :3].tanh().flatten(1)[:, None].chunk(3, -1)
+    h = modulated(x, scale, shift)
+    x = x + gate * m.d(m.a(h).flip(1) * m.b(h).flip(0).sigmoid() + m.c(h).flip(1))
+    return x + gate * m.biased(F.gelu(m.e(modulated(x, shift, scale)), approximate="tanh"))
+
+
 BLOCK = ["rms_norm 3", "1 residual", "rms_norm 1 swiglu fp8", "1 residual"]
 
 NORMS = {
@@ -81,15 +93,41 @@ NORMS = {
     "normalize": (lambda m, x: m.a(F.normalize(x, dim=-1) * m.w * K**0.5), "fused 1"),
     "through views": (lambda m, x: m.a(m.norm(x.flatten(0, 1)).view(7, 3, K).clone()), "rms_norm 1"),
     "of a slice": (lambda m, x: m.a(m.norm(torch.cat([x, -x], -1)[..., 64:192])), "rms_norm 1"),
-    "with another reader": (lambda m, x: both(m.a, m.norm(x)), "1"),
-    "that is the residual": (lambda m, x: m.a(h := m.norm(x)) + h, "1 residual"),
-    "with a shift": (lambda m, x: m.a(m.norm(x) + m.w), "1"),
+    "with another reader": (lambda m, x: both(m.a, m.norm(x)), "pass+ 1"),
+    "that is the residual": (lambda m, x: m.a(h := m.norm(x)) + h, "pass+ 1 residual"),
+    "with a shift": (lambda m, x: m.a(m.norm(x) + m.w), "pass 1"),
     "over tokens": (lambda m, x: m.a(x * x.square().mean(1, keepdim=True).rsqrt()), "1"),
     "of each head": (lambda m, x: m.a(F.rms_norm(x.view(3, 7, 2, 64), [64]).flatten(2)), "1"),
-    "of other rows": (lambda m, x: m.a(x * x.flip(0).square().mean(-1, keepdim=True).rsqrt()), "1"),
+    "of other rows": (lambda m, x: m.a(x * x.flip(0).square().mean(-1, keepdim=True).rsqrt()), "pass 1"),
     "then transposed": (lambda m, x: m.a(m.norm(x).transpose(0, 1)), "1"),
-    "modulated": (lambda m, x: m.a(m.norm(x) * x[:, :1]), "1"),
-    "layer norm": (lambda m, x: m.a(m.layer_norm(x)), "1"),
+    "modulated": (lambda m, x: m.a(m.norm(x) * x[:, :1]), "pass 1"),
+}
+ROW_PASSES = {
+    "layer norm": (lambda m, x: m.a(m.layer_norm(x)), "pass 1"),
+    "written out": (lambda m, x: m.a((h := x - x.mean(-1, True)) / (h.square().mean(-1, True) + 1).sqrt()), "pass 1"),
+    "with Bessel's correction": (lambda m, x: m.a(x / x.var(-1, correction=100, keepdim=True)), "pass 1"),
+    "a scale and shift for each sample": (lambda m, x: m.a(modulated(x, x[:, 2, None], x[:, 3, None])), "pass 1"),
+    "for each token": (lambda m, x: m.a(modulated(x, x.flip(0), x.flip(1))), "pass 1"),
+    "for each position": (lambda m, x: m.a(modulated(x, x[:1], x[2])), "pass 1"),
+    "from a table": (lambda m, x: m.a(modulated(x, m.w + x[:, :1], m.w[None, None])), "pass 1"),
+    "a factor for each row": (lambda m, x: m.a(m.layer_norm(x) * x[..., :1] * m.w[0]), "pass 1"),
+    "a factor for each sample": (lambda m, x: m.a(m.layer_norm(x) * x[:, :1, :1]), "1"),
+    "samples that a view cuts": (lambda m, x: m.a(modulated(x, x[:, :1], m.w).view(7, 3, K)), "pass 1"),
+    "of a sum that is read": (lambda m, x: both(lambda h: m.a(m.layer_norm(h)), x + x.flip(0)), "pass+ 1"),
+    "of what its own scale reads": (lambda m, x: m.a(modulated(h := x + 1, h.flip(1)[:, :1], m.w)), "pass 1"),
+    "a mean that is read": (lambda m, x: both(lambda mean: m.a(x - mean), x.mean(-1, True)), "1"),
+    "a sandwich": (lambda m, x: both(lambda h: m.b(m.norm(h)), x + gemma_norm(m.a(x), m.w)), "1, pass+ 1"),
+    "after the residual": (
+        lambda m, x: m.c(F.gelu(m.b(h := m.layer_norm(m.a(x) + x)))) + h,
+        "1 residual, pass+ 1 gelu_exact fp8, 1 residual",
+    ),
+    "two kept values": (lambda m, x: (h := x * 2, g := m.layer_norm(h), m.a(m.norm(g + h) + h)), "pass++ 1"),
+    "for two launches": (
+        lambda m, x: (m.a(h := m.layer_norm(x)), m.b(h), m.d(m.c(h).relu())),
+        "pass 2, pass 1 relu fp8, 1",
+    ),
+    "over tokens": (lambda m, x: m.a(x - x.mean(1, True)), "1"),
+    "a diffusion block": (diffusion_block, "pass 3, 1 fused, pass 1 gelu_tanh fp8, 1 bias fused"),
 }
 EPILOGUES = {
     "residual": (lambda m, x: x + m.biased(x), "1 bias residual"),
@@ -142,7 +180,13 @@ JOINS = {
 }
 CASES = {
     f"{kind}: {name}": case
-    for kind, cases in {"norm": NORMS, "epilogue": EPILOGUES, "gate": GATES, "join": JOINS}.items()
+    for kind, cases in {
+        "norm": NORMS,
+        "row pass": ROW_PASSES,
+        "epilogue": EPILOGUES,
+        "gate": GATES,
+        "join": JOINS,
+    }.items()
     for name, case in cases.items()
 }
 
@@ -192,7 +236,15 @@ def test_inductor_makes_one_graph_for_every_token_count():
         assert_as_right(actual, unfused(x), exact(x.float()))
 
 
-@pytest.mark.parametrize("name", ["norm: through views", "epilogue: for each sample", "join: FP8 through a view"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "norm: through views",
+        "epilogue: for each sample",
+        "join: FP8 through a view",
+        "row pass: a diffusion block",
+    ],
+)
 @torch.no_grad()
 def test_views_and_broadcasts_follow_dynamic_shapes(name):
     (function, expected), x = CASES[name], tokens()

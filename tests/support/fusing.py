@@ -20,6 +20,7 @@ class Launches(TorchDispatchMode):
         self.calls = []
         self.chains = []  # for each, the places of its steps among the calls
         self.chain_steps = []
+        self.row_passes = {}  # by the address of their FP8
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -33,18 +34,26 @@ class Launches(TorchDispatchMode):
             self.chains.append(list(range(len(self.calls), len(self.calls) + len(steps))))
             self.chain_steps.append(steps)
             one_by_one(steps, self._noted)
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if op is library.row_pass_op:
+            self.row_passes[result[0].data_ptr()] = schemas.row_call(*args), result[0]
+        return result
 
     def _noted(self, call):
         self.calls.append(call)
         return empty_outputs(call)
 
     def in_words(self):
-        """As in `rms_norm 2 swiglu fp8`: the prologue, the number of weights, the epilogue, and an FP8 output."""
+        """As in `rms_norm 2 swiglu fp8`: the prologue, the number of weights, the epilogue, and an FP8 output.
+
+        `pass+` is a row pass that also stores one value for other readers.
+        """
 
         def words(call):
             before, after = ([op.name for op, _ in call.chain.steps(stage)] for stage in ("prologue", "epilogue"))
             output = ["fp8"] if call.out_dtype == torch.float8_e4m3fn else []
+            if rows := self.row_passes.get(call.x.data_ptr()):
+                before = ["pass" + "+" * len(rows[0].kept)]
             return " ".join([*before, str(len(call.weights)), *after, *output])
 
         return [words(call) for call in self.calls]

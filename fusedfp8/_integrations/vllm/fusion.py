@@ -56,7 +56,7 @@ class FusionPass(InductorPass):
             with graph.inserting_after(product):
                 marker = builder.call(MARKER, product, PASS_VERSION)
             product.replace_all_uses_with(marker, functools.partial(operator.is_not, marker))
-        fuse(graph)
+        fuse(graph, adds_row_passes=False)  # `model_kernels` could not list theirs from a config
         for node in graph.nodes:
             if node.target in (*library.GEMMS, library.gemm_chain):
                 compile_call_ahead(node.target, fx.map_arg(node.args, nodes.value))
