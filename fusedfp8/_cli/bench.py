@@ -22,6 +22,7 @@ from .._bench import (
     baselines,
     block,
     compiled_training,
+    diffusion,
     expert_training,
     experts,
     generation,
@@ -108,6 +109,11 @@ SUITES = {
     ),
     "generate": Suite(generation.dense_model, [(1, *generation.QWEN3_8B)], "a Qwen3's eager generate(), M sequences"),
     "generate-moe": Suite(generation.expert_model, [(1, *generation.QWEN3_30B_A3B)], "likewise with experts, ExHxI"),
+    "dit": Suite(
+        diffusion.against_twin, diffusion.DIT_CASES, "a DiT block against its twin with RMSNorm, samples x hidden"
+    ),
+    "flux": Suite(diffusion.flux_block, diffusion.FLUX_CASES, "diffusers' block against torchao, likewise"),
+    "wan": Suite(diffusion.wan_block, diffusion.WAN_CASES, "likewise, samples x hidden x intermediate"),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
     "scaling": Suite(scaling.ten_times_the_tokens, [(4096, 4096, 7168), (4096, 7168, 2048)], "10 M tokens against M"),
@@ -126,6 +132,7 @@ AGAINST_DEEP_GEMM = (
     "masked",
     "training",
 )
+AGAINST_TORCHAO = "prefill", "generate-compiled", "training-block", "training-batch", "flux", "wan"
 
 
 def cases_of(options: argparse.Namespace) -> Sequence[tuple[int, ...]]:
@@ -190,7 +197,7 @@ def run(options: argparse.Namespace) -> None:
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))
     if deep_gemm is None and options.suite in AGAINST_DEEP_GEMM:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
-    if not has_torchao and options.suite in ("prefill", "generate-compiled", "training-block", "training-batch"):
+    if not has_torchao and options.suite in AGAINST_TORCHAO:
         print("torchao is not installed, so it was not raced: pip install torchao")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))

@@ -15,7 +15,7 @@ from .._formats.blocks import FP8
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import DEFAULT, Recipe, check_recipe, key_of
 from .._formats.regions import current_region
-from .._ops.chain import BIAS_ALONE, NO_OPS, Chain, flatten
+from .._ops.chain import BIAS_ALONE, NO_OPS, Chain, chain_of_steps, flatten
 from .._ops.contract import BoundOp
 from .._torch_ops import library
 from ..epilogues import bias as add_bias
@@ -261,12 +261,13 @@ def _after_row_pass(call: LinearCall) -> tuple[LinearCall, torch.Tensor | None]:
         raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
     if call.groups is not None:
         raise ValueError("prologue cannot read sums along a row, as layer_norm does, in a call with experts")
-    rows, anchor = RowCall(call.x, call.chain.only("prologue"), call.recipe), None
+    before, after = chain_of_steps(call.chain.steps("prologue")), chain_of_steps(call.chain.steps("epilogue"))
+    rows, anchor = RowCall(call.x, before, call.recipe), None
     if needs_gradient([call.x, *rows.prologue.tensors]):
         values, scale, anchor = differentiable_row_pass(rows)
     else:
         values, scale = library.row_pass(rows)
-    return call._replace(x=values, x_scale=scale, chain=call.chain.only("epilogue")), anchor
+    return call._replace(x=values, x_scale=scale, chain=after), anchor
 
 
 def _on_shards(call: LinearCall, weight_grad_into: torch.Tensor | None) -> torch.Tensor:

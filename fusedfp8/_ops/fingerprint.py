@@ -57,7 +57,8 @@ def with_present_values(function: Any) -> Any:
         except ValueError:  # it is assigned further down
             cells.append(cell)
     known = function.__globals__
-    names = {name: known[name] for name in (*_global_names(function.__code__), "__name__") if name in known}
+    wanted = *_global_names(function.__code__), "__name__", "__builtins__"  # an import under it needs the last
+    names = {name: known[name] for name in wanted if name in known}
     twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, tuple(cells))
     twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
     return twin

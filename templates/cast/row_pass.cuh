@@ -16,8 +16,9 @@ template <class Operand, int THREADS> struct RowPass {
     float x[HELD][2][8], up[HELD][2][8];
 
     // Lanes past the row's end repeat its last block, so that every warp stays whole.
-    DEVICE static bool has_block(int held) { return held * CTA_BLOCKS + threadIdx.x / BLOCK_LANES < K_BLOCKS; }
-    DEVICE static int k_block(int held) { return min(held * CTA_BLOCKS + int(threadIdx.x) / BLOCK_LANES, K_BLOCKS - 1); }
+    DEVICE static int place(int held) { return held * CTA_BLOCKS + threadIdx.x / BLOCK_LANES; }
+    DEVICE static bool has_block(int held) { return place(held) < K_BLOCKS; }
+    DEVICE static int k_block(int held) { return min(place(held), K_BLOCKS - 1); }
 
     DEVICE static Column column(int held, int half) {
         const Column column = lane_column(k_block(held), half);
@@ -93,8 +94,10 @@ template <class Operand, int THREADS> struct RowPass {
         UNROLL for (int held = 0; held < HELD; ++held) {
             // An op need not map the padding's zero to zero.
             UNROLL for (int half = 0; half < 2; ++half) {
-                UNROLL for (int i = 0; i < 8; ++i)
-                    blocks[held].half[half].word[i] = __float_as_uint(is_inside(column(held, half) + i) ? x[held][half][i] : 0);
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    const float value = is_inside(column(held, half) + i) ? x[held][half][i] : 0;
+                    blocks[held].half[half].word[i] = __float_as_uint(value);
+                }
             }
             row_amax = max(row_amax, blocks[held].amax());
         }

@@ -39,6 +39,8 @@ def test_every_built_in_op_passes_gradients_to_all_its_inputs(device, op):
     if op.name == "clamped_swiglu":  # likewise: columns lie well inside the limit, or well past it
         entry.operands[1].data += 6
         bias[::3] += 14
+    if op.name == "layer_norm_affine":  # a shift that all columns share would make some rows' sums cancel
+        entry.operands[1].data -= 1.5
     leaves = [x.requires_grad_(), w.requires_grad_(), bias.requires_grad_(), *entry.operands]
     out = linear(x, w, bias, **{op.stage: entry})
 

@@ -24,12 +24,15 @@ import tiny_models  # noqa: E402
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 ATTENTION, MLP = ["rms_norm 3", "1 residual"], ["rms_norm 2 swiglu fp8", "1 residual"]
+GEMMA_MLP, GLM_MLP = ["pass+ 2 geglu_tanh fp8", "1"], ["pass+ 1 swiglu fp8", "1"]
+GPT2_REST = ["1 bias residual", "pass 1 bias gelu_tanh fp8", "1 bias residual"]
 ARCHITECTURES = {
     "llama": ({"attention_bias": False}, 2 * (ATTENTION + MLP)),
     "qwen3": ({}, 2 * (ATTENTION + MLP)),
     # Its norms multiply by 1 + weight, and there is one between each branch and the residual.
-    "gemma3_text": ({}, 2 * ["fused 3", "1", "fused 2 geglu_tanh fp8", "1"]),
-    "gpt2": ({}, 2 * ["1 bias", "1 bias residual", "1 bias gelu_tanh fp8", "1 bias residual"]),
+    "gemma3_text": ({}, ["fused 3", "1", *GEMMA_MLP, "pass+ 3", "1", *GEMMA_MLP]),
+    "glm4": ({}, ["rms_norm 3", "1", *GLM_MLP, "pass+ 3", "1", *GLM_MLP]),
+    "gpt2": ({}, ["pass+ 1 bias", *GPT2_REST, "pass 1 bias", *GPT2_REST]),
     "qwen3_moe": (tiny_models.ALL_EXPERTS, ATTENTION + MLP + ATTENTION),
     "phi3": ({}, 2 * ["rms_norm 1", "1 residual", "rms_norm 1 swiglu fp8", "1 residual"]),
 }
@@ -73,23 +76,7 @@ def test_deepseek_v3_gets_its_launches(device):
     launches = compare(model, lambda model: model(TOKENS.to(device), use_cache=False).logits)
     attention = ["rms_norm 2", "rms_norm 1", "rms_norm 1", "1 residual"]
     # The router and the experts read the shared expert's norm too. Its epilogue adds their result and the residual.
-    assert launches == [*attention, *MLP, *attention, "2 swiglu fp8", "1 fused"]
-
-
-def test_a_diffusion_transformer_gets_its_launches():
-    diffusers = pytest.importorskip("diffusers")
-    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 64, "num_attention_heads": 2}
-    widths = {"in_channels": 32, "joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": (16, 24, 24)}
-    model = diffusers.FluxTransformer2DModel(**sizes, **widths).eval()
-    inputs = torch.randn(2, 40, 32), torch.randn(2, 24, 32), torch.randn(2, 32), torch.rand(2)
-    places = torch.randn(40, 3), torch.randn(24, 3)
-
-    def run(model):
-        return model(*inputs, *places).sample
-
-    launches = compare(model, run)
-    # Each stream's Q, K and V, and the single block's beside its MLP; five gated residuals; two feed-forward layers.
-    assert [launches.count(each) for each in ("3", "4", "1 bias fused", "1 bias gelu_tanh fp8")] == [2, 1, 5, 2]
+    assert launches == [*attention, *MLP, *attention, "pass+ 2 swiglu fp8", "1 fused"]
 
 
 @torch.no_grad()

@@ -31,8 +31,17 @@ def run_chains(cluster):
         print(f"chains: {name}, {m} tokens", flush=True)
 
 
+def run_row_passes():
+    for k in (77, 3072):
+        x, w = torch.randn(2, 5, k, device="cuda").bfloat16(), torch.randn(64, k, device="cuda").bfloat16()
+        ops = [fusedfp8.prologues.layer_norm(w[0], w[1]), fusedfp8.prologues.rms_norm(w[2])]
+        fusedfp8.linear(x, w, prologue=ops)
+        torch.cuda.synchronize()
+        print(f"row-passes: {k} columns", flush=True)
+
+
 if __name__ == "__main__":
-    names = [*WORKLOADS, "chains"]
+    names = [*WORKLOADS, "chains", "row-passes"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=names, help=f"any of {', '.join(names)}")
     parser.add_argument(
@@ -44,6 +53,8 @@ if __name__ == "__main__":
         source.render = render_for(options.forms)
     if "chains" in options.workloads:
         run_chains(1 if options.unsplit else 4)
+    if "row-passes" in options.workloads:
+        run_row_passes()
     if options.unsplit:
         fusedfp8.set_batch_invariant(True)
         forcing.splits_of = lambda *_: [1]
