@@ -25,11 +25,11 @@ from .problem import Grouping, Problem
 from .tiling import Tiling
 
 TILE_TOKENS = 8, 16, 32, 64
-LEAST_TOKENS_WITH_SUMS_IN_STAGES = 32  # smaller sums are not worth the meeting that it takes
+LEAST_TOKENS_WITH_SUMS_IN_STAGES = 128  # smaller sums are not worth the meeting that it takes
 # Of weights, that the grid has asked for and not got: once a step has its tokens, and before.
 BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_WAITING = 8 << 20, 4 << 20
 STAGE_BYTES = BLOCK * BLOCK
-PREFETCH_BLOCKS = 8
+PREFETCH_BLOCKS = 4
 BARRIER_BYTES = 256  # and the other small members of `Storage`
 
 
