@@ -13,19 +13,19 @@ from .problem import Problem
 
 CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
 
-MEMORY_RATE = 3.15e6
-SM_RATE = 71.4e3  # into one SM
-SHARPNESS = 3.87  # see `slowest`
-START = 2.58
-HAND_OVER = 1.2
-FILLED = 0.442  # the share of the pipeline that a hand-over leaves full
-MULTIPLY, MULTIPLY_TOKEN = 0.118, 0.00291  # a stage, and more for each token of the tile
-OVERLAP = 1.0  # of two separate launches, beyond what `predict` knows
+MEMORY_RATE = 3.14e6
+SM_RATE = 72e3  # into one SM
+SHARPNESS = 4.65  # see `slowest`
+START = 3.04
+HAND_OVER = 0.624
+FILLED = 0.356  # the share of the pipeline that a hand-over leaves full
+MULTIPLY, MULTIPLY_TOKEN = 0.152, 0.0027  # a stage, and more for each token of the tile
+OVERLAP = 1.5  # of two separate launches, beyond what `predict` knows
 # The end of a tile.
-FINISH = 1.39
-FINISH_TOKEN = 0.0138  # for each that a CTA stores
-MEET = 0.137  # if K is split
-SEND_TOKEN = 0.0256  # more, for each token and half
+FINISH = 1.5
+FINISH_TOKEN = 0.0148  # for each that a CTA stores
+MEET = 0.16  # if K is split
+SEND_TOKEN = 0.0251  # more, for each token and half
 
 
 def predict_chain(tiling: ChainTiling, m: int) -> float:
