@@ -25,7 +25,6 @@ from .problem import Grouping, Problem
 from .tiling import Tiling
 
 TILE_TOKENS = 8, 16, 32, 64
-LEAST_TOKENS_WITH_SUMS_IN_STAGES = 128  # smaller sums are not worth the meeting that it takes
 # Of weights, that the grid has asked for and not got: once a step has its tokens, and before.
 BYTES_IN_FLIGHT, BYTES_IN_FLIGHT_WAITING = 8 << 20, 4 << 20
 STAGE_BYTES = BLOCK * BLOCK
@@ -82,18 +81,14 @@ def _kernel(problems: tuple[Problem, ...], tile_m: int) -> ChainKernel:
     stage_bytes = STAGE_BYTES + tile_m * BLOCK + token_scale_bytes + 3 * 8
     # There is room to cut a plain step's K as far as a cluster can. A gated one has twice the sums.
     sum_bytes = max(partial_sum_bytes(each, 1 if each.tile_n > BLOCK else MAX_CLUSTER) for each in configs)
-    sums_in_stages = tile_m >= LEAST_TOKENS_WITH_SUMS_IN_STAGES
-
-    def output_bytes(stages: int) -> int:
-        return max(128, sum_bytes - sums_in_stages * stages * tile_m * BLOCK)
 
     def shared_bytes(stages: int) -> int:
-        return stages * stage_bytes + output_bytes(stages) + fixed_bytes
+        return stages * stage_bytes + sum_bytes + fixed_bytes
 
     room = SM_SHARED_BYTES - RESERVED_BYTES_PER_CTA
     stages = max(each for each in range(min(MAX_STAGES, scale_stages) + 1) if shared_bytes(each) <= room)
-    sizes = output_bytes(stages), shared_bytes(stages), scale_stages
-    layouts = tuple(Layout(stages, each.weight_rows_per_scale, 0, *sizes, False, sums_in_stages) for each in alone)
+    sizes = sum_bytes, shared_bytes(stages), scale_stages
+    layouts = tuple(Layout(stages, each.weight_rows_per_scale, 0, *sizes, False) for each in alone)
     return ChainKernel(problems, configs, layouts)
 
 
@@ -106,10 +101,8 @@ def step_tilings(kernel: ChainKernel, index: int, cluster: int, card: Card) -> I
     """One for each split that the cluster allows."""
     problem, config = kernel.problems[index], kernel.configs[index]
     tiles = sum(ceil_div(width, BLOCK) for width in problem.product_widths)
-    layout = kernel.layouts[index]
-    room = layout.stages * kernel.tile_m * BLOCK * layout.sums_in_stages + layout.output_bytes
     for split in range(1, min(cluster, problem.k_blocks) + 1):
-        if cluster % split == 0 and partial_sum_bytes(config, split) <= room:
+        if cluster % split == 0 and partial_sum_bytes(config, split) <= kernel.layouts[index].output_bytes:
             waves = ceil_div(tiles, card.resident_clusters(cluster) * cluster // split)
             yield Tiling(config, split, split, config.tile_m, BLOCK, 1, tiles, waves, ceil_div(tiles, waves), None)
 

@@ -102,7 +102,6 @@ class Layout(NamedTuple):
     shared_bytes: int
     weight_scale_stages: int
     stages_operand: bool = False  # see `output_buffers.cuh`
-    sums_in_stages: bool = False  # see `split_k.cuh`
 
 
 def _stage_bytes(problem: Problem, config: Config) -> int:

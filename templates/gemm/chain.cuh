@@ -9,8 +9,7 @@
 //   weight loader    8         the weights and their scales, which `full[s]` then tells of
 //   token loader     9         waits for the hand-over, and loads the tokens, which `tokens_landed[s]` tells of
 //
-// Both loaders wait for `empty[s]`. With SUMS_IN_STAGES, the token loader also waits for a tile's epilogue, at
-// SUMS_READ_BARRIER. A step waits for other CTAs, so the launch is cooperative: all are resident.
+// Both loaders wait for `empty[s]`. A step waits for other CTAs, so the launch is cooperative: all are resident.
 #pragma once
 #include "gemm/hand_over.cuh"
 #include "gemm/loader.cuh"
@@ -99,7 +98,6 @@ template <class State> struct TokenLoader {
         if (IS_HANDED_OVER) HandOver<G>{context}.wait();
         for (; scheduler.has_tile(); scheduler.advance()) {
             const Tile<G> tile = scheduler.tile();
-            if (G::SUMS_IN_STAGES && !scheduler.is_first()) sync_roles(SUMS_READ_BARRIER, G::MATH_WARPS + 1);
             NO_UNROLL for (int pass = 0; pass < G::PASSES; ++pass) load(context, tile);
             warm_epilogue_operands(context, tile, next);
         }

@@ -26,7 +26,7 @@ template <class G> struct Storage {
     // The swizzle repeats every 1024 bytes, so tiles start on that boundary.
     u8 weights[G::STAGES][G::WEIGHT_STAGE_BYTES];
     u8 tokens[G::STAGES][G::TOKEN_STAGE_BYTES];
-    u8 output[G::OUTPUT_BYTES];  // it follows the tokens, for `SUMS_IN_STAGES`
+    u8 output[G::OUTPUT_BYTES];
     float token_scales[G::STAGES][TOKEN_SCALES];
     float row_sums[G::SUMS_ROWS ? G::STAGES : 1][G::SUMS_ROWS ? TOKEN_SCALES : UNUSED_ROW_SUMS];
     // These have more stages of their own, so that the loader can fetch them for many k-blocks at once.

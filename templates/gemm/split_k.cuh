@@ -6,9 +6,6 @@
 //
 // A very long K is also cut into *slices*, one for each of several clusters. Those meet in global memory, where the
 // last to arrive adds the slices in order. Nobody waits there, so the clusters need not be resident together.
-//
-// A chain wants as many stages as can be, so there the parcels may lie over the stages' tokens: SUMS_IN_STAGES. The
-// team then meets once more, after its products, and the next tile's tokens are loaded only after the epilogue.
 #pragma once
 #include "gemm/accumulator.cuh"
 
@@ -70,9 +67,7 @@ template <class G, class Consumers> struct SplitKReduction {
         return parcel * PAIRS + index % PAIRS;
     }
 
-    DEVICE Parcel* parcels_here() const {
-        return (Parcel*)(G::SUMS_IN_STAGES ? context.shared.tokens[0] : context.shared.output);
-    }
+    DEVICE Parcel* parcels_here() const { return (Parcel*)context.shared.output; }
 
     // An owner keeps the parts of each of its parcels side by side, in rank order.
     DEVICE Parcel* parts_of(u32 parcel) const { return parcels_here() + parcel / split * split.value; }
@@ -81,23 +76,16 @@ template <class G, class Consumers> struct SplitKReduction {
 
     // Afterwards this CTA holds every part of its own parcels.
     DEVICE void exchange(const Sums& sums, int tokens, bool is_first_tile) {
-        constexpr int ROOM = G::OUTPUT_BYTES + (G::SUMS_IN_STAGES ? G::STAGES * G::TOKEN_STAGE_BYTES : 0);
-        static_assert(ROOM >= G::TILE_M / 2 / PAIRS * sizeof(Parcel));
+        static_assert(G::OUTPUT_BYTES >= G::TILE_M / 2 / PAIRS * sizeof(Parcel));
         const int pairs = G::SWAP_AB ? ceil_div(tokens, 2) : tokens / 16 * 8 + min(tokens % 16, 8);
         const u32 parcels = ceil_div(pairs, PAIRS);
-        if (G::SUMS_IN_STAGES) fence_async_shared();  // TMA's and wgmma's use of the tokens, before the sums
         if (split.value == 1) {
-            if (!is_first_tile || G::SUMS_IN_STAGES) consumers.sync();  // what lay there has been read
+            if (!is_first_tile) consumers.sync();  // the last tile's sums have been read
             send<false>(sums, parcels);
             consumers.sync();
             return;
         }
-        if (G::SUMS_IN_STAGES) {
-            read.release_to_cluster(split.value, context.first_in_team());
-            read.acquire_from_cluster(phase);
-        } else if (!is_first_tile) {
-            read.acquire_from_cluster(phase ^ 1);
-        }
+        if (!is_first_tile) read.acquire_from_cluster(phase ^ 1);
         const u32 own_parcels = (parcels + split.value - 1 - rank) / split;
         if (consumers.thread() == 0) sent.arrive_and_expect(own_parcels * split.value * PARCEL_BYTES);
         send<true>(sums, parcels);
@@ -107,12 +95,7 @@ template <class G, class Consumers> struct SplitKReduction {
 
     // Frees the parcels' room for the next tile. No CTA signals one that may have ended.
     DEVICE void release(bool is_last_tile) const {
-        if (G::SUMS_IN_STAGES) {
-            fence_async_shared();  // the sums, before TMA brings tokens again
-            if (!is_last_tile) arrive_for_roles(SUMS_READ_BARRIER, Consumers::WARPS + 1);
-        } else if (split.value > 1 && !is_last_tile) {
-            read.release_to_cluster(split.value, context.first_in_team());
-        }
+        if (split.value > 1 && !is_last_tile) read.release_to_cluster(split.value, context.first_in_team());
     }
 
     template <bool CLUSTERED> DEVICE void send(const Sums& sums, u32 parcels) const {

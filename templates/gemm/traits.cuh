@@ -15,7 +15,6 @@ enum NamedBarrier {
     DEPARTURE_BARRIER = 2,
     FIRST_WARPGROUP_BARRIER = 3,
     FIRST_TURN_BARRIER = 5,
-    SUMS_READ_BARRIER = 8,
 };
 
 // Math warps that work on one tile together. Each holds 16 rows of every wgmma.
