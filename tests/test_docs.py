@@ -8,9 +8,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SNIPPETS = {name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for name, page in PAGES.items()}
+del SNIPPETS["trainers.md"]  # tests/integrations/test_trainers.py runs those, and checks that they fuse
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if SNIPPETS[name]])
+@pytest.mark.parametrize("name", [name for name in SNIPPETS if SNIPPETS[name]])
 def test_a_page_s_snippets_run_in_order(name):
     exec(compile("\n".join(SNIPPETS[name]), name, "exec"), {})
 

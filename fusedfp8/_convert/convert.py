@@ -11,7 +11,7 @@ from .._formats.recipe import Recipe
 from .._modules.adapters import BASE_LAYER
 from .._modules.adopt import adopt
 from .._modules.freezable import Freezable, check_flags
-from .._modules.fuse import fused_layers, set_fusion
+from .._modules.fuse import AFTER_CONVERT, fused_layers, set_fusion
 from .report import Report, report_on
 from .selection import checked_options, is_prequantized, select, transformers_models
 
@@ -57,6 +57,8 @@ def convert(
             converted.extend(names)
     # Our layers fuse from the start, so `fuse=False` must also reach those that are left.
     set_fusion(taken if fuse else fused_layers(model).values(), fuse)
+    for prepare in AFTER_CONVERT:
+        prepare(model)
     frozen = [layer for layer in taken if freeze or layer.frozen]
     adapted = {module._modules.get(BASE_LAYER) for module in model.modules()}
     for first, *others in sharers(frozen):

@@ -1,10 +1,13 @@
 """Which layers ask for the graph pass."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
 from .freezable import Freezable
+
+# Each is given the model. `_integrations` adds what a library's models need in order to fuse.
+AFTER_CONVERT: list[Callable[[nn.Module], None]] = []
 
 
 def fused_layers(model: nn.Module) -> dict[str, Freezable]:

@@ -15,6 +15,8 @@ from fusedfp8._torch_ops import library, schemas
 class Launches(TorchDispatchMode):
     """Notes each call of a GEMM op, in compiled code too."""
 
+    supports_higher_order_operators = True  # a checkpointed graph saves the generator's state in one
+
     def __init__(self):
         super().__init__()
         self.calls = []

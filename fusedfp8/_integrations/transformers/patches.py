@@ -15,6 +15,8 @@ from ..._checkpoints.save import STOCK_SAVE, save, unquantized_twin
 from ..._checkpoints.scheme import frozen_layers, read_scheme, stated
 from ..._formats.stored_values import StoredValues
 from ..._modules.freezable import Freezable
+from ..._modules.fuse import AFTER_CONVERT
+from .checkpointing import keep_traceable
 
 METHOD = "fusedfp8"
 STOCK_MERGE = AutoHfQuantizer.merge_quantization_configs
@@ -74,6 +76,21 @@ def _allowing_ours(name: str) -> Any:
     return cast
 
 
+def _kept_traceable(name: str) -> Any:
+    """What it sets up breaks Dynamo's graph. A checkpoint function and a hook that can be traced would do."""
+    stock = getattr(PreTrainedModel, name)
+
+    @functools.wraps(stock)
+    def set_up(self: Any, *arguments: Any, **options: Any) -> None:
+        stock(self, *arguments, **options)
+        keep_traceable(self)
+
+    return set_up
+
+
+AFTER_CONVERT.append(keep_traceable)  # checkpointing may be on already
+PreTrainedModel._set_gradient_checkpointing = _kept_traceable("_set_gradient_checkpointing")
+PreTrainedModel.enable_input_require_grads = _kept_traceable("enable_input_require_grads")
 PreTrainedModel.save_pretrained = _save_pretrained
 PreTrainedModel.half = _allowing_ours("half")
 PreTrainedModel.float = _allowing_ours("float")
