@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
 
 from ..._modules.fuse import fused_layers
 
@@ -34,6 +33,8 @@ def _checkpoint(stock: Callable[..., Any], forward: Callable[..., Any], *argumen
     that would reach every model.
     """
     if torch.compiler.is_dynamo_compiling():
+        # Not imported above: were this private name to go, the other patches would be dropped with this module.
+        with_side_effects = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
         forward = functools.partial(with_side_effects, forward)
     return stock(forward, *arguments, **options)
 
