@@ -64,10 +64,7 @@ def register_sglang() -> None:
     def verify_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
         if model_config.quantization != NAME:
             return verify(model_config)
-        config_module("sglang").register(NAME)
-        verify(model_config)
-        if (own := model_config.quantization) != NAME:
-            raise ValueError(f"--quantization {NAME} cannot serve this checkpoint, which needs SGLang's {own}")
+        config_module("sglang").verify_quantization(verify, model_config)
 
     add_quantization_method_choices([NAME])
     target = "sglang.srt.configs.model_config.ModelConfig._verify_quantization"

@@ -10,9 +10,11 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from .scheme import Scheme, forget, read_scheme, stated
+from .._formats.blocks import FP8
+from .formats import Scheme, read_scheme
+from .scheme import forget, stated
 
 Source = str | os.PathLike[str]
 DTYPES = {**str_to_torch_dtype, "F8_E8M0": torch.float8_e8m0fnu}
@@ -53,9 +55,25 @@ def read_blueprint(source: Source, **hub_options: Any) -> Blueprint:
     else:
         config_class = getattr(transformers, name).config_class
         config = config_class.from_dict(settings | {"model_type": config_class.model_type})
-    quantization = stated(config)
+    quantization = stated(config) or read_json(source, MODELOPT_FILE, **hub_options)
     forget(config)
     return Blueprint(model_class, config, None if quantization is None else read_scheme(quantization))
+
+
+def fetch(source: Source, name: str, **hub_options: Any) -> Path | None:
+    """One of a checkpoint's files, if it has it. Offline, that is if the cache does."""
+    absent_is_fine = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    file = cached_file(source, name, **absent_is_fine, **hub_options)
+    return Path(file) if file else None
+
+
+def read_json(source: Source, name: str, **hub_options: Any) -> dict[str, Any] | None:
+    if (file := fetch(source, name, **hub_options)) is None:
+        return None
+    try:
+        return {**json.loads(file.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} must hold a JSON object: {error}") from error
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -96,8 +114,9 @@ class Checkpoint:
     def read(self, key: str) -> torch.Tensor:
         return self._sources[key][...]  # type: ignore[no-any-return]
 
-    def has_file(self, name: str) -> bool:
-        return any((file.parent / name).is_file() for file in self.files)
+    @property
+    def has_fp8(self) -> bool:
+        return any(tensor.dtype == FP8 for tensor in self.tensors.values())
 
 
 def _open(file: Path) -> dict[str, Any]:

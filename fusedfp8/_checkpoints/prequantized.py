@@ -14,8 +14,8 @@ from .._modules.adopt import adopt, has_accelerate_hook
 from .._modules.freezable import Freezable
 from .._modules.linear import FusedFP8Linear
 from .._transformers_layers.experts import ConvertedExperts, why_not_these_fp8_experts
-from .scheme import KINDS, strategy_of
-from .stored import widen
+from .formats import read_group
+from .grid import Grid, widen
 
 
 def is_prequantized(module: Any) -> bool:
@@ -35,9 +35,9 @@ def replacement(module: Any) -> type[Freezable] | str:
     if isinstance(module, FP8Experts) and (reason := why_not_these_fp8_experts(module)):
         return reason
     if isinstance(module, FP8Linear) and tuple(module.block_size or ()) not in ((BLOCK, BLOCK), (BLOCK, 2 * BLOCK)):
-        return f"its FP8 blocks are {module.block_size}, not 128x128"
+        return f"its FP8 blocks are {module.block_size}, not 128x128: load the model with FusedFP8Config"
     if isinstance(module, FP8Linear) and module.activation_scheme != "dynamic":
-        return "its activations have a static scale"
+        return "its activations have a static scale: load the model with FusedFP8Config"
     cls = ConvertedExperts if isinstance(module, FP8Experts) else FusedFP8Linear
     try:
         layout = Layout(_recipe(module))
@@ -58,7 +58,10 @@ def _scale_name(module: nn.Module, name: str) -> str:
 
 def _recipe(module: Any) -> Recipe:
     if _is_compressed(module):
-        return Recipe(*KINDS[strategy_of("its scheme", module.quantization_scheme.model_dump())])
+        scheme = read_group("its scheme", module.quantization_scheme.model_dump(), {})
+        if scheme.activations or scheme.grid != Grid.of(scheme.recipe):
+            raise ValueError("its scheme is neither FP8_BLOCK nor FP8_DYNAMIC: load the model with FusedFP8Config")
+        return scheme.recipe
     scale = getattr(module, ("down_proj" if isinstance(module, FP8Experts) else "weight") + SCALE_SUFFIX)
     return Recipe(block_k=module.block_size[1], power_of_two=scale.dtype in (torch.float8_e8m0fnu, torch.uint8))
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from transformers.core_model_loading import dot_natural_key
 
-from .._formats.blocks import BLOCK, FP8, ceil_div
-from .._formats.fp8_tensor import SCALE_DTYPES
-from .._formats.recipe import has_whole_rows
+from .._formats.blocks import FP8
 from .._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts
 from .._reference.cast import quantize_weight
 from .._transformers_layers.experts import MATRICES, ONE_MATRIX
-from .files import MODELOPT_FILE, Checkpoint
+from .files import Checkpoint
+from .formats import Scheme
+from .grid import MX, WHOLE
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
-from .scheme import Scheme
 
-SCALE_KEY = re.compile(rf"(.+?)(?:(?<=_proj)\.weight)?(?:{SCALE_SUFFIX}|{COMPRESSED_SUFFIX})")
+SCALE_KEY = re.compile(rf"(.+?)(?:(?<=_proj)[._]weight)?(?:{SCALE_SUFFIX}|{COMPRESSED_SUFFIX})")
+# Those of activations and of the KV cache. Ours are dynamic, and our cache holds floats.
+UNUSED_SCALES = r"([._](input|activation)_scale(_ub)?|\.(output|prob_output|kv|[qkv])_scale)$"
 APART = re.compile(rf"(?P<module>.+)\.{ONE_MATRIX.pattern}")
 
 
@@ -55,9 +56,10 @@ class Contents:
         self.present: set[str] = set()  # the model's tensors that the checkpoint has
         self.kept_scales: dict[str, str] = {}
         self.plain: dict[str, str] = {}  # the key of each tensor that needs no conversion
+        self.unused = {key for key in checkpoint.tensors if scheme and self._is_unused(key)}
         scale_keys = self._pair_scales(weights)
         entries, transposable = defaultdict(list), set()
-        for key in sorted(checkpoint.tensors.keys() - scale_keys.values(), key=dot_natural_key):
+        for key in sorted(checkpoint.tensors.keys() - scale_keys.values() - self.unused, key=dot_natural_key):
             if key.startswith((KEPT_SCALES, KEPT_UNPADDED_SCALES)):
                 self.kept_scales[names.with_own_prefix(key.partition("/")[2].replace("/", "."))] = key
                 continue
@@ -75,10 +77,13 @@ class Contents:
         for name in transposable:
             self.weights[name].transposed = self._is_transposed(name, transposable)
 
+    def _is_unused(self, key: str) -> bool:
+        return bool(re.search(UNUSED_SCALES, key)) and not self._is_the_model_s_own(key)
+
     def _pair_scales(self, weights: set[str]) -> dict[str, str]:
         tensors, pairs = self.checkpoint.tensors, {}
         for key in tensors:
-            if not (match := SCALE_KEY.fullmatch(key)) or self._is_the_model_s_own(key):
+            if not (match := SCALE_KEY.fullmatch(key)) or key in self.unused or self._is_the_model_s_own(key):
                 continue
             owners = [match[1] + ".weight", match[1]]
             if owner := next((each for each in owners if each in tensors), None):
@@ -121,11 +126,7 @@ class Contents:
             return
         is_narrow = dtype.is_floating_point and dtype.itemsize == 1
         if (is_narrow or scale_key) and self.scheme is None:
-            is_modelopt_s = self.checkpoint.has_file(MODELOPT_FILE)
-            raise ValueError(
-                f"{key} is quantized, but config.json has no quantization_config for fp8 or compressed-tensors"
-                + (f", and fusedfp8 cannot read ModelOpt's {MODELOPT_FILE}" if is_modelopt_s else "")
-            )
+            raise ValueError(f"{key} is quantized, but config.json has no quantization_config")
         if scale_key and not is_readable:
             raise ValueError(f"{scale_key} scales a tensor that fusedfp8 cannot run in FP8")
         if (is_narrow or scale_key) and dtype != FP8:
@@ -136,7 +137,7 @@ class Contents:
             raise ValueError(f"{key} must hold floats, not {dtype}")
 
     def _usual_suffix(self) -> str:
-        return COMPRESSED_SUFFIX if self.scheme and has_whole_rows(self.scheme.recipe) else SCALE_SUFFIX
+        return COMPRESSED_SUFFIX if self.scheme and WHOLE in self.scheme.grid else SCALE_SUFFIX
 
     def _is_transposed(self, name: str, stacks: set[str]) -> bool:
         """One of a layer's two stacks may be square, so both decide."""
@@ -189,14 +190,12 @@ class Contents:
 
     def _check_scale(self, key: str, shape: torch.Size, layout: Layout, transposed: bool) -> None:
         assert self.scheme
-        wanted, tensor = layout.scale_shape(shape), self.checkpoint.tensors[key]
-        if block := self.scheme.finer_block:
-            wanted = (*shape[:-2], *map(ceil_div, shape[-2:], block))
-        is_flat = has_whole_rows(layout.recipe) and tensor.shape == (*wanted[:-2], wanted[-2] * wanted[-1])
-        if not is_flat:
-            self._check_shape(key, wanted, transposed)
-        if tensor.dtype not in SCALE_DTYPES and not (tensor.dtype == torch.uint8 and layout.recipe.power_of_two):
-            raise ValueError(f"{key} must be {' or '.join(map(str, SCALE_DTYPES))}, not {tensor.dtype}")
+        grid, scale = self.scheme.grid, self.checkpoint.tensors[key]
+        shape = torch.Size((*shape[:-2], shape[-1], shape[-2])) if layout.transposed else shape
+        if (layout.transposed or transposed) and scale.ndim == len(shape):  # it lies as `[in, out]`
+            self._check_shape(key, grid.scale_shape(shape), transposed=True)
+            scale = scale.mT
+        grid.checked(key, scale, shape, self.scheme.recipe)
 
     def read(self, name: str, layer: Any, device: torch.device, dtype: torch.dtype) -> Parts:
         """The weight, frozen. Floats are rounded to `dtype` and cast, one stored tensor at a time."""
@@ -232,18 +231,22 @@ class Contents:
         data = data.mT.contiguous() if transposed else data
         if entry.scale_key is None:
             return freeze_floats(data if kept_scale is not None else data.to(dtype), layout, kept_scale)
-        scale = widen(self.checkpoint.read(entry.scale_key)).to(device)
-        scale = scale.mT if transposed and scale.ndim == data.ndim else scale
-        if self.scheme and self.scheme.finer_block:
-            scale = layout.coarsen(scale, data.shape)
-            if scale.shape != layout.scale_shape(data.shape):
-                raise ValueError(f"{entry.scale_key} must repeat one scale over each {BLOCK}x{layout.recipe.block_k}")
-        return data, scale.reshape(layout.scale_shape(data.shape)).contiguous()
+        scale = self.checkpoint.read(entry.scale_key)
+        scale = scale.mT if (layout.transposed or transposed) and scale.ndim == data.ndim else scale
+        if layout.transposed:
+            data, scale = self._in_the_recipe(entry.scale_key, data.mT, scale)
+            return data.mT, scale.mT
+        return self._in_the_recipe(entry.scale_key, data, scale)
 
-
-def widen(scale: torch.Tensor) -> torch.Tensor:
-    """To FP32, which is exact. Some publishers store E8M0 as its bytes."""
-    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    def _in_the_recipe(self, key: str, data: torch.Tensor, scale: torch.Tensor) -> Parts:
+        assert self.scheme
+        recipe, grid = self.scheme.recipe, self.scheme.grid
+        if grid != MX:
+            return data, grid.scale_for(key, scale, data.shape, recipe).to(data.device)
+        if data.ndim == 2:
+            return Layout(recipe).quantize(grid.floats(key, data, scale, recipe))
+        values, scales = zip(*(self._in_the_recipe(key, *matrix) for matrix in zip(data, scale)))
+        return torch.stack(values), torch.stack(scales)
 
 
 def freeze_floats(weight: torch.Tensor, layout: Layout, kept_scale: torch.Tensor | None) -> Parts:

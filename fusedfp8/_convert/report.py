@@ -19,6 +19,7 @@ class Report:
     other: dict[str, str] = field(default_factory=dict)  # the parameters of two or more dimensions that are no layer's
     sizes: dict[str, int] = field(default_factory=dict)  # the parameters under each of those names; shared ones once
     total: int = 0  # the model's parameters
+    notes: list[str] = field(default_factory=list)  # how a loaded model differs from its publisher's
 
     @property
     def share(self) -> float:
@@ -40,7 +41,7 @@ class Report:
             lines.append(f"{rest:6.1%}  norms and other vectors")
         if not self.converted and any("min_features" in reason for reason in groups):
             lines.append("Pass min_features=0 to convert small layers too.")
-        return "\n".join(lines)
+        return "\n".join(lines + self.notes)
 
 
 def _by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:

@@ -173,6 +173,8 @@ def compress(folder, preset):
     for module in model.modules():
         if hasattr(module, "weight_scale"):
             module.weight_scale.data.uniform_(3e-4, 6e-4)
+            if preset.startswith("MX"):
+                module.weight_scale.data.log2_().round_().exp2_()
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -190,10 +192,15 @@ def test_a_compressed_tensors_checkpoint_loads_as_stored(tmp_path, preset, recip
     assert distance(logits(model), logits(build("llama"))) < 0.12
 
 
-def test_static_activation_scales_are_refused_by_name(tmp_path):
-    compress(tmp_path, "FP8")
-    with pytest.raises(ValueError, match=r"weights\.strategy must be 'block' or 'channel'; 'tensor'"):
-        load_pretrained(tmp_path)
+@pytest.mark.parametrize("preset", ["FP8", "MXFP8", "MXFP8A16"])
+def test_compressed_tensors_other_fp8_presets_keep_their_values(tmp_path, preset):
+    compress(tmp_path, preset)
+    model, stored = load_pretrained(tmp_path), load_file(tmp_path / "model.safetensors")
+    assert_all_but_the_head_is_fp8(model)
+    scale = stored[WEIGHT + "_scale"].float()
+    scale = scale if preset == "FP8" else (scale - 127).exp2().repeat_interleave(32, 1)
+    assert torch.equal(model.get_parameter(WEIGHT), (stored[WEIGHT].float() * scale).bfloat16())
+    assert distance(logits(model), logits(build("llama"))) < 0.12
 
 
 def test_ue8m0_rounds_the_activations_scales_too(tmp_path):
@@ -285,7 +292,7 @@ def test_deepseek_s_extra_prediction_layer_is_ignored(tmp_path):
         ({"quantization_config": None}, "no quantization_config"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ({"quantization_config": DEEPSEEK | {"weight_block_size": [64, 64]}}, "weight_block_size"),
-        ({"quantization_config": DEEPSEEK | {"activation_scheme": "static"}}, "activation_scheme"),
+        ({"quantization_config": DEEPSEEK | {"activation_scheme": "calibrated"}}, "activation_scheme"),
         ({"quantization_config": DEEPSEEK | {"scale_fmt": "e4m3"}}, "scale_fmt"),
         ({"architectures": ["AutoConfig"]}, "architectures"),
     ],

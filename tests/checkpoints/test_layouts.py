@@ -211,18 +211,6 @@ def test_a_norm_that_holds_integers_is_named(tmp_path):
         load_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("stated", [None, {"quant_method": "modelopt"}, {"quant_method": "fbgemm_fp8"}])
-def test_a_foreign_checkpoint_is_refused_by_name(tmp_path, stated):
-    model = build("llama")
-    publish(tmp_path, model, quantized(model.state_dict(), is_projection, CHANNELS), stated)
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    loads = load_pretrained, lambda folder: type(model).from_pretrained(folder, quantization_config=FusedFP8Config())
-    for load in loads:
-        with pytest.raises(ValueError, match=r"ModelOpt|modelopt|fbgemm_fp8") as error:
-            load(tmp_path)
-        assert "convert" not in str(error.value) and "FusedFP8Config" not in str(error.value)
-
-
 def assert_same_floats(stock, model):
     for key, tensor in stock.state_dict().items():
         if key in model.state_dict():

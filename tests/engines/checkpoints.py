@@ -64,14 +64,19 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(MODELS[model]) | changes)
     built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    stated, scheme, suffix = KINDS[kind]
+    form = publishing.FORMATS.get(kind)
+    stated, scheme, suffix = KINDS.get(kind, KINDS["bf16"])
     tensors = {}
     for key, weight in publishing.apart(built.state_dict()).items():  # these are views of the model's parameters
         if key.endswith("o_proj.bias"):  # the engines' models have none, so it stays zero
             continue
         if weight.ndim == 1:
             weight.add_(0.2 * torch.randn(weight.shape))
-        if key.endswith("_proj.weight"):
+        if key.endswith("_proj.weight") and form:
+            stored, meant = publishing.stored_as(form, key, uneven(weight))
+            tensors |= stored
+            weight.copy_(meant)
+        elif key.endswith("_proj.weight"):
             floats = uneven(weight)
             values, scale, meant = publishing.cast(floats, scheme)
             tensors |= {key: values, key + suffix: scale} if suffix else {key: floats}
@@ -82,5 +87,8 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
     if stated:
         stated = stated | {"modules_to_not_convert" if kind == "fp8" else "ignore": left}
     folder.mkdir(exist_ok=True)
-    publishing.publish(folder, built, tensors, stated)
+    if form:
+        publishing.publish_as(form, folder, built, tensors, left)
+    else:
+        publishing.publish(folder, built, tensors, stated)
     return Checkpoint(str(folder), tensors, built.float())

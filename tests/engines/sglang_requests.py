@@ -26,7 +26,7 @@ def only_those_who_ask_meet_fusedfp8(folder):
         with pytest.raises(ValueError, match=r"needs sglang 1\.0\.x, but 2\.0\.0 is installed"):
             models.ModelConfig(folder, quantization="fusedfp8")
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}
-    with pytest.raises(ValueError, match="but this one is 'awq'"):
+    with pytest.raises(ValueError, match="'awq' is not supported"):
         models.ModelConfig(folder, quantization="fusedfp8", model_override_args=json.dumps(awq))
 
 

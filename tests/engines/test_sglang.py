@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import checkpoints
+import publishing
 import pytest
 import torch
 from agreement import PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
@@ -55,10 +56,10 @@ def assert_all_served(jobs, results):
             assert_agrees(seen["reloaded_runs"], new.reference)
 
 
-def each_kind(folder, model):
+def each_kind(folder, model, kinds=checkpoints.KINDS):
     return [
         [checkpoints.write(folder / f"{kind}-{seed}", model, kind, seed, **ALL_EXPERTS) for seed in range(2)]
-        for kind in checkpoints.KINDS
+        for kind in kinds
     ]
 
 
@@ -80,6 +81,13 @@ def test_two_ranks_serve_shards_that_cut_blocks(tmp_path, expert_ranks):
     results, log = serve(tmp_path, jobs, 2, ("--ep-size", expert_ranks))
     assert_all_served(jobs, results)
     assert not log
+
+
+def test_two_ranks_serve_other_formats_and_reload_them(tmp_path):
+    jobs = each_kind(tmp_path, "ragged", publishing.FORMATS)
+    results, log = serve(tmp_path, jobs, 2)
+    assert_all_served(jobs, results)
+    assert log and all(line.startswith(("fusedfp8: Activations get", "fusedfp8: MXFP8")) for line in log)
 
 
 def test_what_is_asked_for_and_what_is_not(tmp_path):

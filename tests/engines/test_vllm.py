@@ -71,6 +71,15 @@ def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path,
         assert_reloads_in_place(llm, old, new)
 
 
+@pytest.mark.parametrize("kind", publishing.FORMATS)
+def test_other_formats_run_on_our_kernels_and_reload(tmp_path, kind):
+    old, new = (checkpoints.write(tmp_path / str(seed), "ragged", kind, seed) for seed in range(2))
+    with engine(old.folder) as llm:
+        assert not layers_left(llm) and log_lines(llm)[0].startswith("fusedfp8: Activations get dynamic")
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+
+
 @pytest.mark.parametrize("name", ["self_attn.o_proj", "mlp.experts.1.up_proj"])
 def test_a_sparse_update_of_floats_is_refused_and_changes_nothing(tmp_path, name):
     checkpoint = checkpoints.write(tmp_path, "moe", "bf16")
@@ -198,7 +207,7 @@ def test_a_checkpoint_that_lacks_a_scale_is_refused(tmp_path):
 def test_another_quantization_is_refused(tmp_path):
     checkpoint = checkpoints.write(tmp_path)
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}
-    with pytest.raises(ValueError, match="but this one is 'awq'"), engine(checkpoint.folder, hf_overrides=awq):
+    with pytest.raises(ValueError, match="'awq' is not supported"), engine(checkpoint.folder, hf_overrides=awq):
         pass
 
 

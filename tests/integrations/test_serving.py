@@ -1,9 +1,11 @@
 """What the plug-ins for serving engines share. tests/engines runs the engines themselves."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 
 import fake_driver
+import publishing
 import pytest
 import tiny_models
 import torch
@@ -15,7 +17,7 @@ import fusedfp8_plugins
 from fusedfp8 import Recipe
 from fusedfp8._cli.main import main
 from fusedfp8._functional.dense import linear_in_model
-from fusedfp8._integrations.serving import startup, storage
+from fusedfp8._integrations.serving import loading, startup, storage
 from fusedfp8._integrations.serving.dense import Dense
 from fusedfp8._integrations.serving.experts import GATES, Experts
 from fusedfp8._integrations.serving.kernels import compile_dense_ahead, compile_experts_ahead
@@ -98,6 +100,54 @@ def test_projections_that_are_stored_as_one_matrix_load_as_those_stored_apart(st
     assert torch.equal(layers[0], layers[1]) and torch.equal(layers[0], layers[2])
 
 
+def load_stored(layer, name, tensors, *shard):
+    for key, tensor in tensors.items():
+        parameter = layer.get_parameter(key.replace("layer.", name))
+        parameter.weight_loader(parameter, tensor, *shard)
+
+
+@pytest.mark.parametrize("name", ["static", "static-inv", "mxfp8"])
+@pytest.mark.parametrize("order", [list, reversed], ids=["values first", "scales first"])
+def test_each_stacked_matrix_keeps_its_own_scales_on_each_rank(name, order):
+    form = publishing.FORMATS[name]
+    stored = storage.fp8_storage(form.config)
+    parts = [publishing.stored_as(form, "layer.weight", torch.randn(rows, 192) * rows) for rows in (576, 192, 64)]
+    for rank in range(2):
+        rows = [Span.of_rank(len(meant), len(meant) // 2, rank) for _, meant in parts]
+        dense, layer = dense_layer(rows, Span.of_rank(192, 96, rank), stored)
+        for shard_id, (tensors, _) in zip("qkv", parts):
+            load_stored(layer, "", dict(order(tensors.items())), shard_id)
+        dense.check_loaded(layer)
+        expected = torch.cat([meant.chunk(2)[rank].chunk(2, 1)[rank] for _, meant in parts]).bfloat16()
+        torch.testing.assert_close(dense.dequantize(layer), expected, rtol=0, atol=2**-7 if name == "mxfp8" else 0)
+
+
+@pytest.mark.parametrize("name", ["static", "static-inv", "mxfp8"])
+def test_each_expert_s_matrix_keeps_its_own_scales(name):
+    form = publishing.FORMATS[name]
+    experts, layer = expert_layer(stored := storage.fp8_storage(form.config), (2, 128, 200), ranks=2, rank=1)
+    meant = {}
+    for size, (expert, shard_id) in enumerate(itertools.product(range(2), ("w1", "w3", "w2")), 1):
+        weight = (1 + torch.rand((128, 200) if shard_id == "w2" else (200, 128))) * size
+        tensors, meant[expert, shard_id] = publishing.stored_as(form, "layer.weight", weight)
+        load_stored(layer, "w2_" if shard_id == "w2" else "w13_", tensors, "weight", shard_id, expert)
+    experts.check_loaded(layer)
+    gate_up, down = (loading.weight_of(layer, each, stored).dequantize() for each in ("w13_weight", "w2_weight"))
+    for expert in range(2):
+        found = gate_up[expert, :72], gate_up[expert, 128:200], down[expert, :, :72].T
+        expected = meant[expert, "w1"][128:], meant[expert, "w3"][128:], meant[expert, "w2"][:, 128:].T
+        assert all(map(torch.equal, found, expected))
+
+
+def test_mxfp8_values_without_their_scales_are_refused():
+    dense, layer = dense_layer([whole(128)], whole(128), storage.fp8_storage(publishing.MXFP8))
+    tensors, _ = publishing.stored_as(publishing.FORMATS["mxfp8"], "layer.weight", torch.randn(128, 128))
+    load_stored(layer, "", tensors)
+    load_stored(layer, "", {"layer.weight": tensors["layer.weight"]})
+    with pytest.raises(ValueError, match="layer got FP8 values alone"):
+        dense.check_loaded(layer)
+
+
 def test_what_cannot_be_loaded_faithfully_is_refused():
     dense, layer = dense_layer([whole(192), whole(192)], whole(128), BLOCKS)
     with pytest.raises(ValueError, match="a block spans two of its projections"):
@@ -177,7 +227,10 @@ def test_a_captured_graph_follows_a_reload(stored):
 
 @pytest.mark.parametrize(
     ("config", "reason"),
-    [({"weight_block_size": None}, "weight_block_size must be"), ({"weight_block_size": [128, 256]}, "its blocks are")],
+    [
+        ({"weight_block_size": [64, 64]}, "weight_block_size must be"),
+        ({"weight_block_size": [128, 256]}, "its blocks are"),
+    ],
 )
 def test_other_fp8_schemes_stay_with_the_engine(config, reason):
     with pytest.raises(Unsupported, match=reason):

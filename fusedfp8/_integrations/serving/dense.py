@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._checkpoints.grid import MX, PER_TENSOR
 from ..._formats.fp8_tensor import FP8Tensor
-from ..._formats.recipe import weight_scale_shape
 from ..._functional.dense import linear_in_model
 from . import loading
 from .shards import Placed, Shard
@@ -39,18 +39,20 @@ class Dense:
         # Plain values, which Dynamo traces without a guard on each field of the shard.
         self.lead = shard.columns.offset
         self.kept_rows = [(part.offset, part.span.size) for part in shard.parts] if shard.pads_rows else []
+        self.pairs = loading.Pairs(name)
 
     def create_weights(self, layer: nn.Module) -> None:
         def load_weight(param: torch.Tensor, loaded_weight: torch.Tensor, loaded_shard_id: ShardId = None) -> None:
-            self._load_weight(layer, param, loaded_weight, self._parts(loaded_shard_id))
+            self._load_weight(layer, loaded_weight, self._parts(loaded_shard_id))
 
         def load_scale(param: torch.Tensor, loaded_weight: torch.Tensor, loaded_shard_id: ShardId = None) -> None:
-            self._load_scale(param, loaded_weight, self._parts(loaded_shard_id))
+            self._load_scale(layer, loaded_weight, self._parts(loaded_shard_id))
 
         loaders = load_weight, load_scale
         loading.add_weight(layer, "weight", self.shard.shape, self.storage, loaders, input_dim=1, output_dim=0)
 
     def check_loaded(self, layer: nn.Module) -> None:
+        self.pairs.check_complete()
         loading.check_loaded(self.name, self.weight(layer))
 
     def weight(self, layer: nn.Module) -> FP8Tensor:
@@ -78,34 +80,50 @@ class Dense:
             return [self.shard.parts[QKV[shard_id]]]
         return [self.shard.parts[index] for index in ([shard_id] if isinstance(shard_id, int) else shard_id)]
 
-    def _load_weight(
-        self, layer: nn.Module, param: torch.Tensor, tensor: torch.Tensor, parts: Sequence[Placed]
-    ) -> None:
+    def _load_weight(self, layer: Any, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
         loading.check_values(self.name, tensor, self.storage)
-        self._check_shape("weight", tensor, self._stored_shape(parts))
-        for part, values in zip(parts, tensor.split([part.span.whole for part in parts])):
-            if self.storage.in_floats:
-                cast = loading.cast_whole(values, param.device, self.dtype, self.storage)
-                self._load_scale(getattr(layer, "weight" + self.storage.scale_suffix), cast.scale, [part])
-                values = cast.data
-            (our_rows, rows), (our_columns, columns) = part.values, self.shard.columns.values
-            param.data[our_rows, our_columns].copy_(values[rows, columns])
-        if self.lead:  # an engine may have discarded the memory, and NaN times the input's zeros would be NaN
-            param.data[:, : self.lead].zero_()
+        if tensor.shape != (shape := self._stored_shape(parts)):
+            raise ValueError(f"{self.name}'s weight must be {list(shape)} in the checkpoint, not {list(tensor.shape)}")
+        if self.storage.grid == MX:
+            self._load_pair(layer, "values", tensor, parts)
+        else:
+            self._write_weight(layer, tensor, parts)
 
-    def _load_scale(self, param: torch.Tensor, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
+    def _load_scale(self, layer: Any, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
+        grid, recipe = self.storage.grid, self.storage.recipe
+        if grid == MX:
+            return self._load_pair(layer, "scales", tensor, parts)
+        if grid == PER_TENSOR and len(parts) > 1:  # each is padded to blocks of its own, and gets the one scale
+            for part in parts:
+                self._load_scale(layer, tensor, [part])
+            return
         starts = [0, *itertools.accumulate(part.span.whole for part in parts[:-1])]
         if any(start % part.block for start, part in zip(starts, parts)):
             raise ValueError(f"{self.name} is stored as one matrix, and a block spans two of its projections")
-        tensor = tensor[:, None] if tensor.ndim == 1 else tensor
-        self._check_shape("scale", tensor, weight_scale_shape(self._stored_shape(parts), self.storage.recipe))
+        scale = grid.scale_for(f"{self.name}'s scale", tensor, self._stored_shape(parts), recipe)
         for start, part in zip(starts, parts):
-            (our_rows, rows), (our_columns, columns) = part.scales, self.shard.columns.scales
-            param.data[our_rows, our_columns].copy_(tensor[start // part.block :][rows, columns])
+            self._write_scale(layer, scale[start // part.block :], part)
+
+    def _load_pair(self, layer: Any, kind: str, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
+        if pair := self.pairs.add(tuple(parts), kind, tensor.detach()):
+            values, scale = pair[0].to(layer.weight.device), pair[1]
+            self._write_weight(layer, MX.floats(f"{self.name}'s scale", values, scale, self.storage.recipe), parts)
+
+    def _write_weight(self, layer: Any, tensor: torch.Tensor, parts: Sequence[Placed]) -> None:
+        weight = layer.weight.data
+        for part, values in zip(parts, tensor.split([part.span.whole for part in parts])):
+            if self.storage.is_cast:
+                cast = loading.cast_whole(values, weight.device, self.dtype, self.storage)
+                self._write_scale(layer, cast.scale, part)
+                values = cast.data
+            (our_rows, rows), (our_columns, columns) = part.values, self.shard.columns.values
+            weight[our_rows, our_columns].copy_(values[rows, columns])
+        if self.lead:  # an engine may have discarded the memory, and NaN times the input's zeros would be NaN
+            weight[:, : self.lead].zero_()
+
+    def _write_scale(self, layer: Any, scale: torch.Tensor, part: Placed) -> None:
+        (our_rows, rows), (our_columns, columns) = part.scales, self.shard.columns.scales
+        getattr(layer, "weight" + self.storage.scale_suffix).data[our_rows, our_columns].copy_(scale[rows, columns])
 
     def _stored_shape(self, parts: Sequence[Placed]) -> tuple[int, int]:
         return sum(part.span.whole for part in parts), self.shard.columns.span.whole
-
-    def _check_shape(self, what: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
-        if tensor.shape != shape:
-            raise ValueError(f"{self.name}'s {what} must be {list(shape)} in the checkpoint, not {list(tensor.shape)}")

@@ -9,6 +9,7 @@ from torch import nn
 
 from ... import epilogues
 from ..._calls.checks import MAX_EXPERTS
+from ..._checkpoints.grid import MX
 from ..._formats.blocks import BLOCK, ceil_div, round_up
 from ..._formats.recipe import Recipe, has_whole_rows, weight_scale_shape
 from ..._functional.experts import moe
@@ -50,6 +51,7 @@ class Experts:
         self.name, self.storage, self.gate, self.ranks, self.dtype = name, storage, gate, ranks, dtype
         self.count, self.hidden, self.intermediate = sizes
         self.width = width_on_a_rank(self.intermediate, ranks, storage.recipe)
+        self.pairs = loading.Pairs(name)
 
     @property
     def shapes(self) -> dict[str, tuple[int, int, int]]:
@@ -58,42 +60,34 @@ class Experts:
     def create_weights(
         self, layer: nn.Module, engine_loader: Callable[..., Any], is_local: Callable[[torch.Tensor, int], bool]
     ) -> None:
-        @functools.wraps(engine_loader)
-        def load_scale(
-            param: torch.Tensor, loaded_weight: torch.Tensor, weight_name: str, shard_id: str, *args: Any, **kwargs: Any
-        ) -> Any:
-            stored, padded = (weight_scale_shape(each, self.storage.recipe) for each in self._matrices(shard_id))
-            scale = loaded_weight[:, None] if loaded_weight.ndim == 1 else loaded_weight
-            return engine_loader(
-                param, self._pad(scale.float(), stored, padded), weight_name, shard_id, *args, **kwargs
-            )
+        def loader_of(part: str) -> Callable[..., Any]:
+            @functools.wraps(engine_loader)
+            def load(
+                param: torch.Tensor,
+                loaded_weight: torch.Tensor,
+                weight_name: str,
+                shard_id: str,
+                expert_id: int,
+                *args: Any,
+                **kwargs: Any,
+            ) -> Any:
+                if not is_local(param, expert_id):
+                    return engine_loader(param, loaded_weight, weight_name, shard_id, expert_id, *args, **kwargs)
+                result = True
+                for name, tensor in self._converted(part, loaded_weight, shard_id, expert_id, param.device).items():
+                    # The engines tell scales from values by the name.
+                    result = engine_loader(getattr(layer, name), tensor, name, shard_id, expert_id, *args, **kwargs)
+                return result
 
-        @functools.wraps(engine_loader)
-        def load_weight(
-            param: torch.Tensor,
-            loaded_weight: torch.Tensor,
-            weight_name: str,
-            shard_id: str,
-            expert_id: int,
-            *args: Any,
-            **kwargs: Any,
-        ) -> Any:
-            values, suffix = loaded_weight, self.storage.scale_suffix
-            if is_local(param, expert_id):
-                loading.check_values(self.name, values, self.storage)
-                if self.storage.in_floats:
-                    cast = loading.cast_whole(values, param.device, self.dtype, self.storage)
-                    scale = getattr(layer, (DOWN if shard_id == "w2" else GATE_UP) + suffix)
-                    load_scale(scale, cast.scale, weight_name + suffix, shard_id, expert_id)
-                    values = cast.data
-                values = self._pad(values, *self._matrices(shard_id))
-            return engine_loader(param, values, weight_name, shard_id, expert_id, *args, **kwargs)
+            return load
 
+        loaders = loader_of("values"), loader_of("scales")
         kind = "channel" if has_whole_rows(self.storage.recipe) else "block"
         for name, shape in self.shapes.items():
-            loading.add_weight(layer, name, shape, self.storage, (load_weight, load_scale), quant_method=kind)
+            loading.add_weight(layer, name, shape, self.storage, loaders, quant_method=kind)
 
     def check_loaded(self, layer: nn.Module) -> None:
+        self.pairs.check_complete()
         for name in (GATE_UP, DOWN):
             loading.check_loaded(self.name, loading.weight_of(layer, name, self.storage))
 
@@ -102,15 +96,39 @@ class Experts:
         gate_up, down = loading.weight_of(layer, GATE_UP, self.storage), loading.weight_of(layer, DOWN, self.storage)
         return moe(x, gate_up, down, ids, weights, activation=self.gate)
 
+    def _converted(
+        self, part: str, tensor: torch.Tensor, shard_id: str, expert_id: int, device: torch.device
+    ) -> dict[str, torch.Tensor]:
+        """What a stored tensor gives for each of the layer's parameters."""
+        storage, key, (stored, padded) = self.storage, f"{self.name}'s scale", self._matrices(shard_id)
+        name = DOWN if shard_id == "w2" else GATE_UP
+
+        def scales(scale: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {name + storage.scale_suffix: _pad(scale, weight_scale_shape(padded, storage.recipe))}
+
+        if part == "values":
+            loading.check_values(self.name, tensor, storage)
+            if tensor.shape[-2:] != stored:
+                raise ValueError(f"{self.name} needs {list(stored)} for each expert here, not {list(tensor.shape)}")
+        if storage.grid == MX:
+            if not (pair := self.pairs.add((shard_id, expert_id), part, tensor)):
+                return {}
+            tensor = MX.floats(key, pair[0].to(device), pair[1], storage.recipe)
+        elif part == "scales":
+            return scales(storage.grid.scale_for(key, tensor, (*tensor.shape[:-2], *stored), storage.recipe))
+        if not storage.is_cast:
+            return {name: _pad(tensor, padded)}
+        cast = loading.cast_whole(tensor, device, self.dtype, storage)
+        return scales(cast.scale) | {name: _pad(cast.data, padded)}
+
     def _matrices(self, shard_id: str) -> list[tuple[int, int]]:
         """The shape of an expert's projection: in the checkpoint, and padded for all ranks."""
         widths = self.intermediate, self.width * self.ranks
         return [(self.hidden, width) if shard_id == "w2" else (width, self.hidden) for width in widths]
 
-    def _pad(self, tensor: torch.Tensor, stored: tuple[int, ...], padded: tuple[int, ...]) -> torch.Tensor:
-        if tensor.shape[-2:] != stored:
-            raise ValueError(f"{self.name} needs {list(stored)} for each expert here, not {list(tensor.shape)}")
-        if stored == padded:
-            return tensor
-        # Not a `copy_` into zeros: by its copies, vLLM counts how much of a layer has been loaded.
-        return nn.functional.pad(tensor, (0, padded[1] - stored[1], 0, padded[0] - stored[0]))
+
+def _pad(tensor: torch.Tensor, padded: tuple[int, ...]) -> torch.Tensor:
+    if tensor.shape[-2:] == padded:
+        return tensor
+    # Not a `copy_` into zeros: by its copies, vLLM counts how much of a layer has been loaded.
+    return nn.functional.pad(tensor, (0, padded[1] - tensor.shape[-1], 0, padded[0] - tensor.shape[-2]))

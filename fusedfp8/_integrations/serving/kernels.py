@@ -95,11 +95,9 @@ def compile_call_ahead(op: Any, arguments: Sequence[Any]) -> None:
 
 
 def _casts(layer: Dense | Experts, widths: Iterable[int]) -> list[Program]:
-    """Of a float checkpoint's whole matrices."""
-    recipe = layer.storage.recipe
-    return [
-        quantize_source(layer.dtype, k, weight_scale_rows(recipe), recipe) for k in widths if layer.storage.in_floats
-    ]
+    """Of whole matrices, as they load."""
+    recipe, dtype = layer.storage.recipe, layer.storage.dtype_to_cast(layer.dtype)
+    return [quantize_source(dtype, k, weight_scale_rows(recipe), recipe) for k in widths if layer.storage.is_cast]
 
 
 def _meta_weight(shape: tuple[int, ...], recipe: Recipe) -> FP8Tensor:

@@ -1,15 +1,62 @@
 """What dense layers and experts do alike with a checkpoint's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import nn
 
+from ..._checkpoints.grid import MX, PER_TENSOR
 from ..._formats.blocks import FP8
 from ..._formats.fp8_tensor import FP8Tensor
 from ..._formats.recipe import weight_scale_shape
+from ..._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX
 from ..._functional.dense import quantize_weight
 from .storage import Storage
+
+Loader = Callable[..., object]
+STATIC_SCALES = ("input_scale", "activation_scale")
+
+
+class Pairs:
+    """An engine hands over values and scales apart, in any order. The first of them waits here, on the host."""
+
+    def __init__(self, layer_name: str) -> None:
+        self.layer_name = layer_name
+        self.waiting: dict[Hashable, dict[str, torch.Tensor]] = {}
+
+    def add(self, matrix: Hashable, part: str, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """`part` is "values" or "scales". Gives the two once both are here."""
+        parts = self.waiting.pop(matrix, {}) | {part: tensor}
+        if len(parts) == 2:
+            return parts["values"], parts["scales"]
+        self.waiting[matrix] = {part: tensor.to("cpu", copy=True)}  # senders reuse their buffers
+        return None
+
+    def check_complete(self) -> None:
+        for (part,) in self.waiting.values():
+            raise ValueError(f"{self.layer_name} got FP8 {part} alone: the checkpoint must have values and scales")
+
+
+def add_inlet(layer: nn.Module, name: str, loader: Loader, size: int = 1) -> None:
+    """A parameter that holds nothing, and gives a stored tensor's name a loader.
+
+    vLLM drops a reload of a layer unless it sees an element being loaded, and counts no more than the parameter has.
+    """
+    parameter = nn.Parameter(torch.zeros(size, dtype=torch.float32), requires_grad=False)
+    vars(parameter).update(weight_loader=loader)
+    layer.register_parameter(name, parameter)
+
+
+def ignore_static_scales(layer: nn.Module, storage: Storage, prefix: str = "") -> None:
+    def ignore(*arguments: object, **options: object) -> bool:
+        return True
+
+    for name in STATIC_SCALES if storage.is_static else ():
+        add_inlet(layer, prefix + name, ignore, size=0)
+
+
+def other_suffix(storage: Storage) -> str:
+    return COMPRESSED_SUFFIX if storage.scale_suffix == SCALE_SUFFIX else SCALE_SUFFIX
 
 
 def add_weight(
@@ -17,7 +64,7 @@ def add_weight(
     name: str,
     shape: tuple[int, ...],
     storage: Storage,
-    loaders: tuple[Callable[..., object], Callable[..., object]],
+    loaders: tuple[Loader, Loader],
     **attributes: object,
 ) -> None:
     """The values and their scales, each with its loader. A scale is NaN until it is loaded."""
@@ -27,6 +74,9 @@ def add_weight(
         parameter = nn.Parameter(tensor, requires_grad=False)
         vars(parameter).update(attributes, weight_loader=loader)
         layer.register_parameter(key, parameter)
+    if storage.grid in (PER_TENSOR, MX):  # their scales go by either name
+        add_inlet(layer, name + other_suffix(storage), loaders[1])
+    ignore_static_scales(layer, storage, name.removesuffix("weight"))
 
 
 def weight_of(layer: nn.Module, name: str, storage: Storage) -> FP8Tensor:
@@ -36,7 +86,7 @@ def weight_of(layer: nn.Module, name: str, storage: Storage) -> FP8Tensor:
 
 def cast_whole(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, storage: Storage) -> FP8Tensor:
     """A matrix is cast before it is sharded, so that its FP8 is the same on any number of ranks."""
-    return quantize_weight(tensor.to(device, dtype).contiguous(), storage.recipe)
+    return quantize_weight(tensor.to(device, storage.dtype_to_cast(dtype)).contiguous(), storage.recipe)
 
 
 def check_values(layer_name: str, tensor: torch.Tensor, storage: Storage) -> None:

@@ -1,11 +1,15 @@
 """The parts of a quantization method that both engines, which have one ancestor, ask for in the same words."""
 
+import contextlib
 import logging
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ..._checkpoints.formats import float_list
 from ..._ops.contract import BoundOp
 from . import storage
 from .dense import Dense
@@ -13,13 +17,15 @@ from .experts import Experts
 from .kernels import compile_dense_ahead
 from .shards import Shard, Span
 from .storage import Storage, Unsupported
+from .widening import widening
 
 
 class TakesLayers(ABC):
     """It stands before one of the engine's configs, whose methods serve the layers that we do not take."""
 
-    stated: dict[str, Any]  # the checkpoint's `quantization_config`
+    stated: Mapping[str, Any] = {}  # the checkpoint's `quantization_config`
     layer_classes: tuple[type, ...]  # the engine's, for dense layers and for experts
+    head_class: type
     logger: logging.Logger
 
     @abstractmethod
@@ -29,14 +35,41 @@ class TakesLayers(ABC):
     @abstractmethod
     def our_method(self, layer: Any, name: str, stored: Storage) -> Any: ...
 
+    @abstractmethod
+    def float_method(self, layer: Any) -> Any:
+        """The engine's own, for a dense layer or the head."""
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if isinstance(layer, self.layer_classes):
-            try:
-                if stored := self.storage_of(layer, prefix):
-                    return self.our_method(layer, prefix, stored)
-            except Unsupported as reason:
-                storage.report_left(self.logger, prefix, reason)
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        try:
+            if isinstance(layer, self.layer_classes) and (method := self._method_for(layer, prefix)):
+                return method
+        except Unsupported as reason:
+            storage.report(self.logger, f"fusedfp8 leaves {prefix} on the engine's kernel: {reason}")
+        method = super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        if method is None and isinstance(layer, self.head_class) and self._may_be_fp8(prefix):
+            with contextlib.suppress(Unsupported):  # then no head that we could read is meant
+                return widening(self.float_method(layer), prefix, storage.stated_storage(self.stated))
+        return method
+
+    def _method_for(self, layer: Any, name: str) -> Any:
+        try:
+            stored = self.storage_of(layer, name)
+        except ValueError as error:  # both engines refuse to stack matrices of which only some are FP8
+            if not re.search("not all shards|different quantization schemes", str(error)):
+                raise
+            storage.report(self.logger, f"fusedfp8 runs {name} in floats: only some of its matrices are stored in FP8")
+            return widening(self.float_method(layer), name, storage.stated_storage(self.stated))
+        if stored is None:
+            return None
+        method = self.our_method(layer, name, stored)
+        for note in stored.scheme.notes() if stored.scheme else ():
+            storage.report(self.logger, f"fusedfp8: {note}")
+        return method
+
+    def _may_be_fp8(self, head: str) -> bool:
+        """The engines take a head for floats unasked, and SGLang would load FP8 values without their scales."""
+        left = float_list(self.stated)
+        return left is not None and not any(head.rpartition(".")[2] in name for name in left)
 
 
 class ExpertsMethod(ABC):

@@ -41,7 +41,8 @@ Stack = tuple[tuple[str, int], ...]  # each matrix's name and rows
 
 def model_kernels(source: str, dtype: torch.dtype, ranks: int, expert_parallel: bool) -> list[Program]:
     blueprint = read_blueprint(source)
-    storage = FLOATS if blueprint.scheme is None else FLOATS._replace(recipe=blueprint.scheme.recipe, in_floats=False)
+    scheme = blueprint.scheme
+    storage = FLOATS if scheme is None else FLOATS._replace(recipe=scheme.recipe, in_floats=False, scheme=scheme)
     model = blueprint.on_meta(dtype)
     layers = _Layers(blueprint.config.get_text_config(), storage, dtype, ranks)
     described = list(dict.fromkeys(_dense_layers(model)))

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._checkpoints.scheme import COMPRESSED, KINDS, read_scheme, strategy_of
+from ..._checkpoints.formats import STATIC, Scheme, float_list, normalized, read_group, read_scheme
+from ..._checkpoints.grid import MX, PER_TENSOR, Grid
+from ..._checkpoints.scheme import FP8_DYNAMIC
 from ..._convert.selection import ROUTERS
 from ..._formats.blocks import BLOCK
 from ..._formats.recipe import DEFAULT, Recipe
 from ..._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX
 from ..._torch_ops.dispatch import HOPPER
-
-QUANT_METHODS = ("fp8", "compressed-tensors")
 
 
 class Unsupported(Exception):
@@ -25,50 +25,87 @@ class Unsupported(Exception):
 class Storage(NamedTuple):
     recipe: Recipe
     scale_suffix: str  # what follows a weight's name in its scale's
-    in_floats: bool = False  # so it is cast as it loads
+    in_floats: bool = False
+    scheme: Scheme | None = None  # of an FP8 checkpoint
+
+    @property
+    def grid(self) -> Grid:
+        return self.scheme.grid if self.scheme else Grid.of(self.recipe)
+
+    @property
+    def is_cast(self) -> bool:
+        """As it loads."""
+        return self.in_floats or self.grid == MX
+
+    def dtype_to_cast(self, model_dtype: torch.dtype) -> torch.dtype:
+        return model_dtype if self.in_floats else torch.bfloat16
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme is not None and self.scheme.activations == STATIC
 
 
 FLOATS = Storage(DEFAULT, SCALE_SUFFIX, in_floats=True)
 
 
-def check_quant_method(config: Mapping[str, Any]) -> None:
-    if (method := config.get("quant_method")) not in QUANT_METHODS:
-        raise ValueError(
-            f"--quantization fusedfp8 serves float, fp8 and compressed-tensors checkpoints, but this one is {method!r}"
-        )
+def checked_config(stated: Any) -> dict[str, Any]:
+    """A checkpoint's `quantization_config`. Of the engines' own two methods, layers that we cannot read stay theirs."""
+    try:
+        config = normalized(stated)
+        if config["quant_method"] not in ("fp8", "compressed-tensors"):
+            read_scheme(config)
+    except ValueError as error:
+        raise ValueError(f"--quantization fusedfp8 serves float and FP8 checkpoints: {error}") from error
+    return config
 
 
-def config_for(stated: dict[str, Any], fp8_class: Any, compressed_class: Any) -> Any:
-    """An engine's config for a checkpoint's `quantization_config`."""
-    check_quant_method(stated)
-    config = (fp8_class if stated["quant_method"] == "fp8" else compressed_class).from_config(stated)
+def config_for(stated: dict[str, Any], classes: Mapping[str, Any]) -> Any:
+    """An engine's config. `classes` has one for each `quant_method`."""
+    stated = checked_config(stated)
+    given, method, left = dict(stated), stated["quant_method"], float_list(stated) or []
+    if method == "fbgemm_fp8":  # SGLang has no method for it, and its tensors are FP8_DYNAMIC's
+        method = "compressed-tensors"
+        given |= {"format": "float-quantized", "config_groups": {"group_0": FP8_DYNAMIC}, "ignore": left}
+    elif method == "modelopt":
+        given |= {"ignore": left}
+    elif method != "compressed-tensors":
+        given |= {"ignored_layers": left, "activation_scheme": stated.get("activation_scheme") or "dynamic"}
+    config = classes[method].from_config(given | {"quant_method": method})
     config.stated = stated
     return config
 
 
-def fp8_storage(config: Mapping[str, Any]) -> Storage:
-    """For `quant_method: fp8`."""
+def stated_storage(config: Mapping[str, Any]) -> Storage:
+    """For a checkpoint that has one scheme for all its FP8 layers."""
     try:
         scheme = read_scheme({**config, "expert_dtype": None})  # the engines look into that
     except ValueError as error:
         raise Unsupported(str(error)) from error
-    if scheme.finer_block or scheme.recipe.block_k != BLOCK:
-        raise Unsupported(f"its blocks are {config['weight_block_size']}, not {[BLOCK, BLOCK]}")
-    return Storage(scheme.recipe, SCALE_SUFFIX)
+    is_inverse = config["quant_method"] in ("fp8", "mxfp8") and scheme.grid != PER_TENSOR
+    return Storage(scheme.recipe, SCALE_SUFFIX if is_inverse else COMPRESSED_SUFFIX, scheme=scheme)
+
+
+def fp8_storage(config: Mapping[str, Any]) -> Storage:
+    """The same, for a layer that is to run on our kernels."""
+    stored = stated_storage(config)
+    if stored.recipe.block_k != BLOCK:
+        raise Unsupported(f"its blocks are {[BLOCK, stored.recipe.block_k]}, not {[BLOCK, BLOCK]}")
+    return stored
 
 
 def compressed_storage(config: Mapping[str, Any], group: Mapping[str, Any] | None) -> Storage | None:
     """`group` has the `QuantizationArgs` that the engine has matched to the layer. None if it is stored in floats."""
     if not group or group.get("weights") is None:
         return None
-    if config.get("transform_config") not in COMPRESSED["transform_config"]:
-        raise Unsupported("the checkpoint has a transform_config")
+    if config["quant_method"] != "compressed-tensors":
+        return fp8_storage(config)
     parts = ("weights", "input_activations", "output_activations")
+    settings = {name: group[name].model_dump() for name in parts if group.get(name)}
     try:
-        strategy = strategy_of("its scheme", {name: group[name].model_dump() for name in parts if group.get(name)})
+        scheme = read_group("its scheme", settings, {**config, "block_k": None})
     except ValueError as error:
         raise Unsupported(str(error)) from error
-    return Storage(Recipe(*KINDS[strategy], power_of_two=config.get("scale_fmt") == "ue8m0"), COMPRESSED_SUFFIX)
+    return Storage(scheme.recipe, COMPRESSED_SUFFIX, scheme=scheme)
 
 
 def is_router(name: str) -> bool:
@@ -101,11 +138,11 @@ def check_device(device_type: str) -> None:
         raise Unsupported("fusedfp8's kernels need a Hopper GPU")
 
 
-def report_left(logger: logging.Logger, name: str, reason: Unsupported) -> None:
+def report(logger: logging.Logger, line: str) -> None:
     """One line for a layer and its like in the other blocks."""
-    _report_once(logger, re.sub(r"(?<![^.])\d+(?![^.])", "*", name), str(reason))
+    _report_once(logger, re.sub(r"(?<=\.)\d+(?=[. ])", "*", line))
 
 
 @functools.cache
-def _report_once(logger: logging.Logger, name: str, reason: str) -> None:
-    logger.warning("fusedfp8 leaves %s on the engine's kernel: %s", name, reason)
+def _report_once(logger: logging.Logger, line: str) -> None:
+    logger.warning("%s", line)

@@ -1,6 +1,8 @@
 """A config for each kind of checkpoint. Those for FP8 are SGLang's own, which its models test for, with our methods."""
 
+import functools
 import logging
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,12 +12,18 @@ from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from sglang.srt.layers.quantization.utils import is_layer_skipped
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.platforms import current_platform
+from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..._calls.settings import set_batch_invariant
+from ..._checkpoints.files import MODELOPT_FILE, read_json
+from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES
+from ..._checkpoints.scheme import stated
 from ..._formats.blocks import BLOCK
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
@@ -25,12 +33,32 @@ from .linear import FusedFP8LinearMethod
 NO_DIRECT_UPDATES = "--quantization fusedfp8 casts and shards weights as they load: leave out load_format='direct'"
 
 
-def register(name: str) -> None:
+def verify_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
+    """Runs around SGLang's own choice of a method, once ours is asked for."""
+    name, config = model_config.quantization, model_config.hf_config
     QUANTIZATION_METHODS[name] = FloatCheckpoint
+    if stated(config) is None and model_config._parse_quant_hf_config():  # SGLang hands that file only to its own
+        config.quantization_config = read_json(model_config.model_path, MODELOPT_FILE, revision=model_config.revision)
+    verify(model_config)
+    if (own := model_config.quantization) not in (name, "modelopt_fp8"):
+        raise ValueError(f"--quantization {name} cannot serve this checkpoint, which needs SGLang's {own}")
+    model_config.quantization = name
+
+
+@functools.cache
+def _pass_over_kept_scales() -> None:
+    """They are for `load_pretrained`, and SGLang's models fail on a name that they do not know."""
+
+    def without_them(tensors: Iterable[tuple[str, Any]], *arguments: Any, **options: Any) -> Any:
+        return (each for each in tensors if not each[0].startswith((KEPT_SCALES, KEPT_UNPADDED_SCALES)))
+
+    HookRegistry.register("sglang.srt.model_loader.loader.DefaultModelLoader._get_weights_iterator", without_them)
+    HookRegistry.apply_hooks()
 
 
 class TakesLayers(methods.TakesLayers):
     layer_classes = LinearBase, FusedMoE
+    head_class = ParallelLMHead
     logger = logging.getLogger("fusedfp8")
 
     def our_method(self, layer: Any, name: str, stored: Storage) -> Any:
@@ -43,8 +71,15 @@ class TakesLayers(methods.TakesLayers):
         startup.start(current_platform.device_type)
         return method
 
+    def float_method(self, layer: Any) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else UnquantizedEmbeddingMethod()
+
 
 class FP8Checkpoint(TakesLayers, Fp8Config):
+    def get_min_capability(self) -> int:
+        """SGLang's own MXFP8 needs a newer card than ours does."""
+        return min(90, int(super().get_min_capability()))
+
     def storage_of(self, layer: Any, name: str) -> Storage | None:
         if is_layer_skipped(name, self.ignored_layers, fused_mapping=self.packed_modules_mapping):
             return None
@@ -62,6 +97,20 @@ class CompressedCheckpoint(TakesLayers, CompressedTensorsConfig):
         return storage.compressed_storage(self.stated, self.get_scheme_dict(layer, name))
 
 
+class ModelOptCheckpoint(TakesLayers, ModelOptFp8Config):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        is_listed = is_layer_skipped(name, self.exclude_modules, self.packed_modules_mapping or {})
+        return None if is_listed or self.is_layer_excluded(name) else storage.fp8_storage(self.stated)
+
+
+CONFIGS = {
+    "fp8": FP8Checkpoint,
+    "compressed-tensors": CompressedCheckpoint,
+    "modelopt": ModelOptCheckpoint,
+    "mxfp8": FP8Checkpoint,
+}
+
+
 class Unquantized(QuantizationConfig):
     """SGLang calls a method's class with no arguments for a float checkpoint, and its `from_config` for any other."""
 
@@ -69,13 +118,14 @@ class Unquantized(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return storage.config_for(config, FP8Checkpoint, CompressedCheckpoint)
+        _pass_over_kept_scales()
+        return storage.config_for(config, CONFIGS)
 
     @classmethod
     def override_quantization_method(cls, config: dict[str, Any], asked: str | None) -> str | None:
         if asked != cls.get_name():
             return None
-        storage.check_quant_method(config)
+        storage.checked_config(config)
         return asked
 
     @classmethod

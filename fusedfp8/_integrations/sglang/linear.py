@@ -6,7 +6,9 @@ import torch
 from sglang.srt.layers import linear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 
+from ..._checkpoints.grid import PER_TENSOR
 from ..._formats.fp8_tensor import FP8Tensor
+from ..serving import loading
 from ..serving.dense import check_loader
 from ..serving.methods import DenseMethod
 from ..serving.storage import Storage, Unsupported
@@ -17,7 +19,20 @@ class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
         check_loader(layer, linear)
         if name.endswith(".kv_b_proj"):
             raise Unsupported("the model folds its weight into attention")
+        if name.endswith(".fused_qkv_a_proj_with_mqa") and storage.grid == PER_TENSOR:
+            raise ValueError(
+                f"--quantization fusedfp8 cannot serve {name} with a scale for each tensor: SGLang joins two matrices "
+                "there, and drops the second one's scale"
+            )
         super().__init__(name, storage)
+
+    def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
+        super().create_weights(layer, *sizes, **attributes)
+        scale, other_name = "weight" + self.storage.scale_suffix, "weight" + loading.other_suffix(self.storage)
+        if not (self.storage.in_floats or hasattr(layer, other_name)):  # SGLang's Llama renames a block's scales
+            loading.add_inlet(layer, other_name, getattr(layer, scale).weight_loader)
+        # Loaders find these among the parameters. Models that look for such an attribute would compute with it.
+        vars(layer).update(dict.fromkeys(layer._parameters.keys() & {other_name, *loading.STATIC_SCALES}))
 
     def ranks_of(self, layer: Any) -> tuple[int, int]:
         if isinstance(layer, linear.ReplicatedLinear):

@@ -11,8 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
+from ..._checkpoints.formats import read_scheme
 from ..._checkpoints.save import STOCK_SAVE, save, unquantized_twin
-from ..._checkpoints.scheme import frozen_layers, read_scheme, stated
+from ..._checkpoints.scheme import frozen_layers, stated
 from ..._formats.stored_values import StoredValues
 from ..._modules.freezable import Freezable
 

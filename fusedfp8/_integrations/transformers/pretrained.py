@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,8 +29,7 @@ def load_pretrained(
     """A transformers model from an FP8 checkpoint, with the stored values and scales in frozen layers.
 
     Args:
-        name_or_folder: a hub name or a folder, in DeepSeek-V3's layout or compressed-tensors' FP8_BLOCK or
-            FP8_DYNAMIC.
+        name_or_folder: a hub name or a folder, in any of the formats that docs/models.md lists.
         device: where the whole model goes, unless `options` spread it over several.
         dtype: of the tensors that are not FP8; by default the config's.
         transparent: the frozen weights act as float ones to other code. Otherwise they are the raw FP8 values.
@@ -57,7 +56,10 @@ def load_pretrained(
     hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
     blueprint = read_blueprint(source, **hub_options)
     if blueprint.scheme is None and given is None:
-        _refuse_unquantized(source, hub_options)
+        raise ValueError(
+            f"{source} has no quantization_config. If its weights are floats, pass "
+            "quantization_config=FusedFP8Config() to cast them"
+        )
     read_index(Path(source, options.get("subfolder") or ""))  # transformers would open whatever it names
     quantization = copy.copy(given or FusedFP8Config())
     quantization._scheme, quantization._device = blueprint.scheme, device
@@ -75,19 +77,6 @@ def load_pretrained(
     if not is_spread:
         model.to(device)
     return result
-
-
-def _refuse_unquantized(source: str, hub_options: dict[str, Any]) -> NoReturn:
-    from transformers.utils import cached_file
-
-    from ..._checkpoints.files import MODELOPT_FILE
-
-    if cached_file(source, MODELOPT_FILE, _raise_exceptions_for_missing_entries=False, **hub_options):
-        raise ValueError(f"{source} is a ModelOpt checkpoint, with an {MODELOPT_FILE}, which fusedfp8 cannot read")
-    raise ValueError(
-        f"{source} has no quantization_config. If its weights are floats, pass quantization_config=FusedFP8Config() "
-        "to cast them"
-    )
 
 
 def _make_raw(model: nn.Module) -> None:

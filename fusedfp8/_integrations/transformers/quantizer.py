@@ -13,11 +13,13 @@ from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._checkpoints.files import Checkpoint
+from ..._checkpoints.files import MODELOPT_FILE, Checkpoint, read_json
+from ..._checkpoints.formats import Scheme, read_scheme
+from ..._checkpoints.grid import PER_TENSOR
 from ..._checkpoints.load import Cast, ClaimedWeights, Loader
 from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
-from ..._checkpoints.scheme import Scheme, forget, frozen_layers, read_scheme, record
-from ..._checkpoints.stored import Contents
+from ..._checkpoints.scheme import forget, frozen_layers, record
+from ..._checkpoints.stored import UNUSED_SCALES, Contents
 from ..._convert.convert import sharers
 from ..._convert.report import Report, report_on
 from ..._convert.selection import Layer, checked_options, matches, replacement, select
@@ -99,6 +101,22 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         self.scheme = self.quantization_config._scheme
         if self.scheme is None and (older := vars(model.config).get("compression_config")):
             self.scheme = read_scheme(older)
+        if self.scheme is None and self.checkpoint.has_fp8 and (unknown := self._unknown_to_transformers(model.config)):
+            self.scheme = read_scheme(unknown)
+        recipe = self.quantization_config.recipe
+        if self.scheme and self.scheme.grid == PER_TENSOR and recipe and not recipe.power_of_two:
+            self.scheme = self.scheme._replace(recipe=recipe)  # one scale fits any blocks
+
+    def _unknown_to_transformers(self, config: Any) -> Any:
+        """It has put our config in the place of one whose method it does not know, and never reads ModelOpt's file."""
+        folder = self.checkpoint.files[0].parent
+        settings = read_json(folder, "config.json") or {}
+        return (
+            settings.get("quantization_config")
+            or (settings.get("text_config") or {}).get("quantization_config")
+            or read_json(folder, MODELOPT_FILE)
+            or read_json(config.name_or_path, MODELOPT_FILE, revision=getattr(config, "_commit_hash", None))
+        )
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """The first hook that knows the checkpoint's names, and the last before the model is sharded."""
@@ -127,6 +145,7 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
             *(model._keys_to_ignore_on_load_unexpected or ()),
             KEPT_SCALES,
             KEPT_UNPADDED_SCALES,
+            *([UNUSED_SCALES] if contents.unused else ()),
         }
         self.loader = Loader(contents, layers, distributed is not None)
         self.loader.device_map = self.device_map
@@ -199,7 +218,10 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         forget(model.config)
         record(model)
         set_fusion(loader.layers.values(), self.quantization_config.fuse)
-        self.report = report_on(model, list(loader.layers), self.left)
+        notes = self.scheme.notes() if self.scheme else []
+        if self.scheme and self.scheme.has_cache_scales:
+            notes.append("The KV cache holds floats, where the checkpoint has scales for an FP8 one.")
+        self.report = dataclasses.replace(report_on(model, list(loader.layers), self.left), notes=notes)
         if not loader.layers:
             warnings.warn(f"FusedFP8Config converted nothing. {self.report}", stacklevel=2)
         return model

@@ -1,6 +1,7 @@
 """A config for each kind of checkpoint. Those for FP8 are vLLM's own, which its models test for, with our methods."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,41 +12,57 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, QuantizationConfig, get_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, ModelOptMxFp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 from ..._calls.settings import set_batch_invariant
+from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES
 from ..._formats.blocks import FP8
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
 from .experts import FusedFP8MoEMethod
 from .linear import FusedFP8LinearMethod
 
+BYTES_AS_SCALES = "torch.uint8 into parameter with dtype torch.float32"
+
 
 def check_checkpoint(config: dict[str, Any], hf_config: Any = None) -> None:
-    storage.check_quant_method(config)
+    storage.checked_config(config)
     for name in QUANTIZATION_METHODS:
-        if own := get_quantization_config(name).override_quantization_method(config, None, hf_config=hf_config):
+        own = get_quantization_config(name).override_quantization_method(config, None, hf_config=hf_config)
+        if own not in (None, "modelopt"):
             raise ValueError(f"--quantization fusedfp8 cannot serve this checkpoint, which needs vLLM's {own}")
 
 
 def config_for(config: dict[str, Any] | None) -> Any:
-    return FloatCheckpoint() if config is None else storage.config_for(config, FP8Checkpoint, CompressedCheckpoint)
+    return FloatCheckpoint() if config is None else storage.config_for(config, CONFIGS)
 
 
 class TakesLayers(methods.TakesLayers):
     layer_classes = LinearBase, RoutedExperts
+    head_class = ParallelLMHead
     logger = logging.getLogger("vllm.fusedfp8")  # only loggers under vLLM's have its handlers
 
     def our_method(self, layer: Any, name: str, stored: Storage) -> Any:
         storage.check_device(current_platform.device_type)
         method = (FusedFP8LinearMethod if isinstance(layer, LinearBase) else FusedFP8MoEMethod)(layer, name, stored)
-        layer.quantizes_on_load = stored.in_floats  # so that a weight transfer does not go around our loader
+        layer.quantizes_on_load = stored.is_cast  # so that a weight transfer does not go around our loader
         if envs.VLLM_BATCH_INVARIANT:
             set_batch_invariant(True)
+        logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_our_cast)
         startup.start(current_platform.device_type)
         _add_fusion_pass()
         return method
+
+    def float_method(self, layer: Any) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else UnquantizedEmbeddingMethod()
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        kept_scales = WeightsMapper(orig_to_new_substr=dict.fromkeys((KEPT_SCALES, KEPT_UNPADDED_SCALES)))
+        return super().get_checkpoint_weight_mapper() | kept_scales  # type: ignore[misc]
 
     def get_name(self) -> Any:
         # vLLM has no hook between its config and its compiler's copy of that. Its own models build their layers first.
@@ -86,6 +103,31 @@ class CompressedCheckpoint(TakesLayers, CompressedTensorsConfig):
         return storage.compressed_storage(self.stated, first)
 
 
+class TakesModelOptLayers(TakesLayers):
+    is_layer_excluded: Callable[[str], bool]
+
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        # vLLM takes these for floats, as older files do not list them.
+        is_vision = any(part in name for part in ("vision_tower", "vision_model", "vit_large_projector"))
+        return None if is_vision or self.is_layer_excluded(name) else storage.fp8_storage(self.stated)
+
+
+class ModelOptCheckpoint(TakesModelOptLayers, ModelOptFp8Config):
+    pass
+
+
+class MXFP8Checkpoint(TakesModelOptLayers, ModelOptMxFp8Config):
+    pass
+
+
+CONFIGS = {
+    "fp8": FP8Checkpoint,
+    "compressed-tensors": CompressedCheckpoint,
+    "modelopt": ModelOptCheckpoint,
+    "mxfp8": MXFP8Checkpoint,
+}
+
+
 class Unquantized(QuantizationConfig):
     def get_name(self) -> str:
         return "fusedfp8"
@@ -113,10 +155,9 @@ class Unquantized(QuantizationConfig):
 
 class FloatCheckpoint(TakesLayers, Unquantized):
     def storage_of(self, layer: Any, name: str) -> Storage | None:
-        logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_our_cast)
         return storage.FLOATS if isinstance(layer, RoutedExperts) else storage.float_storage(layer, name)
 
 
 def _is_not_about_our_cast(record: logging.LogRecord) -> bool:
-    """vLLM would warn of every float tensor that it hands to an FP8 parameter's loader."""
-    return not record.getMessage().endswith(f"into parameter with dtype {FP8}")
+    """vLLM would warn of every float tensor, and every E8M0 scale, that it hands to our loaders."""
+    return not record.getMessage().endswith((f"into parameter with dtype {FP8}", BYTES_AS_SCALES))
