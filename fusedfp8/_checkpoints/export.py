@@ -1,5 +1,6 @@
 """A frozen model as a checkpoint's tensors and `quantization_config`."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from .._formats.blocks import BLOCK, FP8
+from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe, has_whole_rows
-from .._frozen.layout import COMPRESSED_SUFFIX, FINER_BLOCKS, SCALE_SUFFIX
+from .._frozen.layout import COMPRESSED_SUFFIX, FINER_BLOCKS, SCALE_SUFFIX, Layout
 from .._frozen.reload import Piece
 from .._modules.freezable import Freezable
 from .._transformers_layers.conv1d import FusedFP8Conv1D
@@ -22,6 +23,13 @@ Tensors = dict[str, torch.Tensor]
 WHOLE = Piece((), ())
 # Blocks are made smaller only if more of the frozen weights than this would otherwise be written as floats.
 RAGGED_SHARE = 0.1
+# Why a frozen layer is stored as floats. `portable=False` cures all but the first two.
+NO_FP8_LAYOUT = "no FP8 layout exists for such experts, or for a weight that is cut or joined as it loads"
+REPLACED = "floats have taken its weight's place"
+NO_QUANTIZER = "stock transformers cannot load this architecture in FP8"
+MISREAD = "stock transformers misreads such a layer in FP8"
+RAGGED = "stock transformers misreads its ragged blocks"
+JOINED = "SGLang joins it with kv_a_proj_with_mqa, which is stored as floats"
 
 
 class Form(NamedTuple):
@@ -33,41 +41,89 @@ class Form(NamedTuple):
 
 
 class Export:
-    """`model` is a shallow copy, whose conversions are its architecture's.
+    """How a model's frozen layers are stored. Of `state` only the shapes count here, so it may be on the meta device.
 
-    If `portable`, a layer that transformers would misread in FP8 is written as the floats that it stands for.
+    `model` is a shallow copy, whose conversions are its architecture's. If `portable`, a layer that transformers
+    would misread in FP8 is stored as floats, and `in_floats` has the reason.
     """
 
     def __init__(
         self, model: Any, state: Tensors, frozen: dict[str, Freezable], recipe: Recipe, portable: bool
     ) -> None:
-        self.model, self.state, self.recipe = model, state, recipe
+        self.model, self.state, self.frozen, self.recipe = model, state, frozen, recipe
         self.names = Names(model, get_model_conversion_mapping(model))
         self.suffix = COMPRESSED_SUFFIX if has_whole_rows(recipe) else SCALE_SUFFIX
         self.block = BLOCK, recipe.block_k
-
-        forms = {path: self._forms(path, layer) for path, layer in frozen.items()}
-        self.in_fp8 = {path: each for path, each in forms.items() if each}
         self.config_key = "quantization_config"
+
+        self.in_fp8 = {path: self._forms(path, layer) for path, layer in frozen.items()}
+        self.in_floats: dict[str, str] = {}
+        self._keep(filter(self._has_scales, frozen), REPLACED)
+        self._keep([path for path, forms in self.in_fp8.items() if forms], NO_FP8_LAYOUT)
         if portable and any(map(_cuts_a_weight, self.names.converters)):
             # transformers' quantizers fail on such a model whatever is stored, so it must look like a float one.
-            self.in_fp8, self.config_key = {}, "compression_config"
+            self._keep([], NO_QUANTIZER)
+            self.config_key = "compression_config"
         elif portable:
-            self.in_fp8 = {
-                path: each for path, each in self.in_fp8.items() if all(f.is_portable for f in each.values())
-            }
+            readable = [path for path, forms in self.in_fp8.items() if all(f.is_portable for f in forms.values())]
+            self._keep(readable, MISREAD)
             if has_whole_rows(recipe):
                 _check_compressed_tensors_builds(model)
             else:
                 self._keep_whole_blocks()
-
-        self.tensors: Tensors = {}
-        for path, layer in frozen.items():
-            for leaf in layer._weight_names:
-                self._add(path, layer, leaf)
-        self._drop_tied_copies()
-        self.tensors |= revert_weight_conversion(model, self.state)
         self.config = describe(recipe, self._left(), self.block)
+
+    def _keep(self, paths: Iterable[str], reason_for_the_others: str) -> None:
+        kept = {path: self.in_fp8[path] for path in paths}
+        self.in_floats |= {path: reason_for_the_others for path in self.in_fp8 if path not in kept}
+        self.in_fp8 = kept
+
+    def advice(self, not_portable: str) -> str:
+        """On the layers that are stored as floats. `not_portable` is how the caller says `portable=False`."""
+        advice = "fusedfp8 loads the frozen layers that are stored as floats in FP8, and other readers do not."
+        if set(self.in_floats.values()) <= {NO_FP8_LAYOUT, REPLACED}:
+            return advice
+        return f"{advice} If stock transformers need not read the checkpoint, {not_portable} stores them in FP8."
+
+    def tensors(self) -> Tensors:
+        """All that the checkpoint holds."""
+        rest = dict(self.state)
+        tensors: Tensors = {}
+        for path, layer in self.frozen.items():
+            for leaf in layer._weight_names:
+                if (name := f"{path}.{leaf}") + SCALE_SUFFIX not in rest:  # floats have taken its place
+                    continue
+                data, scale = rest.pop(name), rest.pop(name + SCALE_SUFFIX)
+                if path in self.in_fp8:
+                    tensors |= self.weight_in_fp8(name, data, scale)
+                    continue
+                # FP16 has too few exponents to give the values back.
+                dtype = torch.float32 if layer._dtype_of_floats() == torch.float32 else torch.bfloat16
+                # An offloaded layer's scales stay on the GPU.
+                rest[name] = layer._layout(leaf).dequantize(data, scale.to(data.device), dtype).cpu()
+                prefix = KEPT_SCALES if getattr(layer, "_pads", True) else KEPT_UNPADDED_SCALES
+                tensors[prefix + name.replace(".", "/")] = own_copy(scale)
+        for follower, leader in self.model.all_tied_weights_keys.items():
+            if follower in rest and leader in rest and rest[follower].data_ptr() == rest[leader].data_ptr():
+                del rest[follower]
+        return tensors | revert_weight_conversion(self.model, rest)  # type: ignore[no-any-return]
+
+    def weight_in_fp8(self, name: str, data: torch.Tensor, scale: torch.Tensor) -> Tensors:
+        form = self.in_fp8[name.rpartition(".")[0]][name]
+        tensors: Tensors = {}
+        for key, piece in form.pieces.items():
+            tensors |= self.piece_in_fp8(key, data[piece.values], scale[piece.scales], form.transposed)
+        return tensors
+
+    def piece_in_fp8(self, key: str, values: torch.Tensor, scales: torch.Tensor, transposed: bool = False) -> Tensors:
+        if self.block in FINER_BLOCKS:
+            scales = Layout(self.recipe).refine(scales, values.shape, self.block)
+        if transposed:
+            values, scales = values.mT, scales.mT
+        return {key: own_copy(values), key + self.suffix: own_copy(scales)}
+
+    def _has_scales(self, path: str) -> bool:
+        return all(f"{path}.{leaf}{SCALE_SUFFIX}" in self.state for leaf in self.frozen[path]._weight_names)
 
     def _forms(self, path: str, layer: Freezable) -> dict[str, Form]:
         """By weight. None at all, if the model's checkpoints cut or move one's blocks."""
@@ -78,7 +134,7 @@ class Export:
             name = f"{path}.{leaf}"
             is_stack = isinstance(layer, ConvertedExperts)
             form = self._stack_form(name, layer) if is_stack else self._matrix_form(name, layer)
-            if form is None or name + SCALE_SUFFIX not in self.state:
+            if form is None:
                 return {}
             forms[name] = form
         return forms
@@ -129,7 +185,9 @@ class Export:
         choices = {block: self._whole_in(block) for block in (self.block, *FINER_BLOCKS)}
         enough = (block for block, layers in choices.items() if self._size(layers) >= (1 - RAGGED_SHARE) * total)
         self.block = next(enough, self.block)
-        self.in_fp8 = choices[self.block]
+        self._keep(choices[self.block], RAGGED)
+        partners = {path.replace("kv_a_proj_with_mqa", "q_a_proj") for path in self.in_floats}
+        self._keep([path for path in self.in_fp8 if path not in partners], JOINED)
 
     def _size(self, layers: dict[str, dict[str, Form]]) -> int:
         return sum(self.state[name].numel() for forms in layers.values() for name in forms)
@@ -141,39 +199,11 @@ class Export:
 
         return {path: forms for path, forms in self.in_fp8.items() if all(map(is_whole, forms, forms.values()))}
 
-    def _add(self, path: str, layer: Freezable, leaf: str) -> None:
-        name, layout = f"{path}.{leaf}", layer._layout(leaf)
-        if name + SCALE_SUFFIX not in self.state:  # floats have taken its place
-            return
-        data, scale = self.state.pop(name), self.state.pop(name + SCALE_SUFFIX)
-        if path not in self.in_fp8:
-            # FP16 has too few exponents to give the values back.
-            dtype = torch.float32 if layer._dtype_of_floats() == torch.float32 else torch.bfloat16
-            # An offloaded layer's scales stay on the GPU.
-            self.state[name] = layout.dequantize(data, scale.to(data.device), dtype).cpu()
-            prefix = KEPT_SCALES if getattr(layer, "_pads", True) else KEPT_UNPADDED_SCALES
-            self.tensors[prefix + name.replace(".", "/")] = _own_copy(scale)
-            return
-        form = self.in_fp8[path][name]
-        for key, piece in form.pieces.items():
-            values, scales = data[piece.values], scale[piece.scales]
-            if self.block in FINER_BLOCKS:
-                scales = layout.refine(scales, values.shape, self.block)
-            if form.transposed:
-                values, scales = values.mT, scales.mT
-            self.tensors[key], self.tensors[key + self.suffix] = _own_copy(values), _own_copy(scales)
-
-    def _drop_tied_copies(self) -> None:
-        for follower, leader in self.model.all_tied_weights_keys.items():
-            if follower in self.state and leader in self.state:
-                first, second = self.state[follower], self.state[leader]
-                if first.data_ptr() == second.data_ptr():
-                    del self.state[follower]
-
     def _left(self) -> list[str]:
         """By their stored names. transformers matches the model's, and finds those only through simple renamings."""
         is_exact = has_whole_rows(self.recipe)  # compressed-tensors takes names as they are
-        stored_fp8 = [key.rpartition(".")[0] for key, each in self.tensors.items() if each.dtype == FP8]
+        forms = [form for each in self.in_fp8.values() for form in each.values()]
+        stored_fp8 = [key.rpartition(".")[0] for form in forms for key in form.pieces]
         left: list[str] = []
         for path in float_layers(self.model, self.in_fp8):
             names = [self._stored_name(path)]
@@ -206,6 +236,6 @@ def _check_compressed_tensors_builds(model: Any) -> None:
             )
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+def own_copy(tensor: torch.Tensor) -> torch.Tensor:
     """safetensors takes no views. The copy is on the host, as the GPU may have no room for a second model."""
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -8,9 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import (
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    cached_file,
+)
 
 from .._formats.blocks import FP8
 from .formats import Scheme, read_scheme
@@ -19,6 +27,8 @@ from .scheme import forget, stated
 Source = str | os.PathLike[str]
 DTYPES = {**str_to_torch_dtype, "F8_E8M0": torch.float8_e8m0fnu}
 MODELOPT_FILE = "hf_quant_config.json"
+COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py", "LICEN*", "NOTICE*"]
+COMPANIONS += ["additional_chat_templates/*.jinja"]
 
 
 class Blueprint(NamedTuple):
@@ -79,8 +89,10 @@ def read_json(source: Source, name: str, **hub_options: Any) -> dict[str, Any] |
 def read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor, if readers would take the folder's checkpoint from shards."""
     index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if (folder / SAFE_WEIGHTS_NAME).is_file() or not index.is_file():
-        return {}
+    return files_in_index(index) if index.is_file() and not (folder / SAFE_WEIGHTS_NAME).is_file() else {}
+
+
+def files_in_index(index: Path) -> dict[str, str]:
     try:
         files = dict(json.loads(index.read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
@@ -91,24 +103,43 @@ def read_index(folder: Path) -> dict[str, str]:
     return files
 
 
+def weight_files(source: str) -> list[Path]:
+    """Those that transformers would load. From the Hub, they are downloaded."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if file := fetch(source, single):
+            return [file]
+        if file := fetch(source, index):
+            return [Path(cached_file(source, name)) for name in sorted(set(files_in_index(file).values()))]
+    raise FileNotFoundError(f"{source} has no {SAFE_WEIGHTS_NAME}, {WEIGHTS_NAME} or index of shards")
+
+
+def companion_files(source: str) -> dict[str, Path]:
+    """The tokenizer, the processor, the generation settings and the licence, by their paths in the checkpoint."""
+    folder = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=COMPANIONS))
+    files = {str(file.relative_to(folder)): file for each in COMPANIONS for file in folder.glob(each) if file.is_file()}
+    return {name: file for name, file in files.items() if name != CONFIG_NAME and ".index." not in name}
+
+
 class Checkpoint:
     """Reads a tensor at a time. The files are not mapped, since pages that were read would stay in memory."""
 
     def __init__(self, files: Iterable[Source]) -> None:
         self.files = [Path(file) for file in files]
         self.tensors: dict[str, torch.Tensor] = {}  # on the meta device
+        self.homes: dict[str, Path] = {}  # the file that each is read from
         self._sources: dict[str, Any] = {}
-        homes: set[tuple[str, str]] = set()
+        found: set[tuple[str, str]] = set()
         for file in self.files:
             for key, source in _open(file).items():
                 if key in self._sources and not _same_bytes(self.read(key), source[...]):
                     raise ValueError(f"{key} is in {file.name} and in another shard, with other values: one is stale")
                 self._sources[key], self.tensors[key] = source, _on_meta(source)
-                homes.add((key, file.name))
+                self.homes[key] = file
+                found.add((key, file.name))
         index = read_index(self.files[0].parent) if self.files else {}
         if set(index.values()) == {file.name for file in self.files}:
             for key, name in index.items():
-                if key in self.tensors and (key, name) not in homes:
+                if key in self.tensors and (key, name) not in found:
                     raise ValueError(f"{key} is not in {name}, where the index has it: the copy elsewhere may be stale")
 
     def read(self, key: str) -> torch.Tensor:

@@ -47,7 +47,7 @@ class Grid(NamedTuple):
             return scale.expand(wanted).contiguous()
         if not scale.is_meta and (scale := Layout(recipe).coarsen(scale, torch.Size(shape))).shape != wanted:
             raise ValueError(f"{key} must repeat one scale over each {BLOCK}x{recipe.block_k}")
-        return scale.contiguous()
+        return scale.clone(memory_format=torch.contiguous_format)
 
     def floats(
         self, key: str, values: torch.Tensor, scale: torch.Tensor, recipe: Recipe, dtype: torch.dtype = torch.bfloat16

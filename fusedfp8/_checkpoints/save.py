@@ -5,6 +5,8 @@ import copy
 import re
 import shutil
 import tempfile
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,18 @@ from .._frozen.forms import is_sharded
 from .._frozen.layout import SCALE_SUFFIX
 from .._modules.adapters import BASE_LAYER, TRAINED_COPIES
 from .._modules.freezable import Freezable
+from .._modules.frozen_layers import frozen_layers, frozen_recipes
 from .._modules.linear import FusedFP8Linear
+from .._modules.naming import abbreviate, by_reason
 from .._transformers_layers.conv1d import FusedFP8Conv1D
 from .._transformers_layers.experts import ConvertedExperts
 from .._transformers_layers.other_experts import OtherExperts
 from .export import Export
 from .files import read_index
-from .scheme import forget, frozen_layers, frozen_recipes
+from .scheme import forget
 
 STOCK_SAVE = PreTrainedModel.save_pretrained
+DRAFT = "unfinished_save_"
 # Only these stand for a layer that a reader builds from the config.
 READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, ConvertedExperts, OtherExperts)
 
@@ -50,19 +55,37 @@ def save(
     vars(twin).pop("hf_device_map", None)
     export = Export(_as_readers_build_it(twin), _whole_state(model, state_dict, frozen), frozen, recipes[0], portable)
     setattr(twin.config, export.config_key, export.config)
-    options |= {"state_dict": export.tensors, "save_original_format": False}
+    options |= {"state_dict": export.tensors(), "save_original_format": False}
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)
 
+    write_checkpoint(folder, lambda draft: STOCK_SAVE(twin, draft, **options), options.get("variant"))
+    if export.in_floats:
+        warnings.warn(_what_stayed_float(export), stacklevel=3)
+
+
+def write_checkpoint(folder: Path, write: Callable[[Path], object], variant: str | None = None) -> None:
+    """`write` fills a draft, which then takes the place of any checkpoint in the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix="unfinished_save_", dir=folder))
+    draft = Path(tempfile.mkdtemp(prefix=DRAFT, dir=folder))
     try:
-        STOCK_SAVE(twin, draft, **options)
+        write(draft)
     except BaseException:
         shutil.rmtree(draft)
         raise
-    _replace_checkpoint(folder, draft, options.get("variant"))
+    _replace_checkpoint(folder, draft, variant)
     draft.rmdir()
+
+
+def _what_stayed_float(export: Export) -> str:
+    def size(paths: Iterable[str]) -> int:
+        return sum(
+            export.state[f"{path}.{leaf}"].numel() for path in paths for leaf in export.frozen[path]._weight_names
+        )
+
+    lines = [f"{size(export.in_floats) / size(export.frozen):.1%} of the frozen weights are stored as floats:"]
+    lines += [f"  {abbreviate(paths)}: {reason}" for reason, paths in by_reason(export.in_floats).items()]
+    return "\n".join([*lines, export.advice("fusedfp8.save_pretrained(..., portable=False)")])
 
 
 def _check_layers(model: Any) -> None:

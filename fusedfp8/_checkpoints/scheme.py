@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe, has_whole_rows
 from .._modules.freezable import Freezable
+from .._modules.frozen_layers import frozen_layers, frozen_recipes
 from .._transformers_layers.experts import are_experts, holds_stacks
 from .formats import OWN_BLOCK
 
@@ -21,15 +21,6 @@ FP8_DYNAMIC = {
     "weights": {**_E4M3, "strategy": "channel"},
     "input_activations": {**_E4M3, "strategy": "token", "dynamic": True},
 }
-
-
-def frozen_layers(model: nn.Module) -> dict[str, Freezable]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: module for name, module in modules if isinstance(module, Freezable) and module.frozen}
-
-
-def frozen_recipes(model: nn.Module) -> list[Recipe]:
-    return list(dict.fromkeys(each.recipe for each in frozen_layers(model).values()))
 
 
 def describe(recipe: Recipe | None, left: list[str], block: tuple[int, int] | None = None) -> dict[str, Any]:
@@ -69,9 +60,14 @@ def float_layers(model: nn.Module, in_fp8: Collection[str]) -> list[str]:
     return [
         name
         for name, module in model.named_modules(remove_duplicate=False)
-        if name not in in_fp8
-        and (isinstance(module, (nn.Linear, Conv1D, Freezable)) or are_experts(module) or holds_stacks(name, module))
+        if name not in in_fp8 and (_is_dense(module) or are_experts(module) or holds_stacks(name, module))
     ]
+
+
+def _is_dense(module: nn.Module) -> bool:
+    """transformers has a class for each model's router, where the engines have a linear layer."""
+    has_a_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    return isinstance(module, (nn.Linear, Freezable)) or (has_a_matrix and not isinstance(module, nn.Embedding))
 
 
 def anchored(name: str, in_fp8: Collection[str]) -> str:
@@ -97,11 +93,20 @@ def record(model: Any) -> None:
     left = float_layers(model, frozen)
     if not (recipe and has_whole_rows(recipe)):
         left = [anchored(name, frozen) for name in left]
+    _record_untying(model, frozen)
     forget(model.config)
     model.config.quantization_config = describe(recipe, left)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config._is_quantized = True
+
+
+def _record_untying(model: Any, frozen: Collection[str]) -> None:
+    """A frozen head has parted from the float embedding. Else transformers would tie them again, and save only one."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if [[name.removesuffix(".weight") in frozen for name in tie] for tie in ties.items()] == [[True, False]]:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
 
 
 def forget(config: Any) -> None:

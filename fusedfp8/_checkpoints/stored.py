@@ -46,6 +46,14 @@ class StoredWeight:
         return self.entries[0].expert is not None
 
 
+def tied_weights(model: Any) -> list[set[str]]:
+    """As a transformers model declares them. One that is loading is tied only afterwards."""
+    groups: dict[str, set[str]] = defaultdict(set)
+    for follower, leader in model.all_tied_weights_keys.items():
+        groups[leader] |= {follower, leader}
+    return list(groups.values())
+
+
 class Contents:
     """A checkpoint, as a model would take it. What would load wrongly is refused before anything is read."""
 

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import torch
 
 from .._convert.compare import LAYERS_SHOWN, compare
-from .options import DTYPES, add_recipe, count, has_hopper
+from .options import DTYPES, add_selection, count, has_hopper, selection
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.add_argument("--file", type=Path, help="a UTF-8 file that holds the input")
     parser.add_argument("--tokens", type=count, default=512, help="use at most this many of its tokens (default: 512)")
     parser.add_argument("--budget", type=float, help="also find the layers to skip for at most this KL divergence")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="PATTERN", help="layers to leave in floats")
-    parser.add_argument("--min-features", type=int, help="leave smaller layers (default: those that do not gain)")
-    add_recipe(parser, "block")
+    add_selection(parser)
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="of the model (default: its checkpoint's)")
     parser.add_argument(
         "--layers", type=count, default=LAYERS_SHOWN, help="how many of the worst to list (default: 10)"
@@ -50,7 +48,6 @@ def run(options: argparse.Namespace) -> None:
     inputs = {"input_ids": tokens.to(device)}
     if model.config.is_encoder_decoder:
         inputs["labels"] = inputs["input_ids"]
-    settings = {name: getattr(options, name) for name in ("budget", "skip", "recipe", "min_features")}
-    result = compare(model.to(device), **inputs, **settings)
+    result = compare(model.to(device), **inputs, budget=options.budget, **selection(options))
     print(f"{source}, in {model.dtype}, on {tokens.numel()} tokens")
     print(result.describe(options.layers))

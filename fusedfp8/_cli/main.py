@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._jit.compiler import CompileError
-from . import bench, bench_vllm, compare, demo, info, precompile
+from . import bench, bench_vllm, compare, convert, demo, info, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "bench": bench,
         "bench-vllm": bench_vllm,
         "compare": compare,
+        "convert": convert,
         "precompile": precompile,
         "info": info,
     }

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from typing import Any
 
 import torch
 
@@ -56,6 +57,25 @@ def recipe(text: str) -> Recipe:
 
 def add_recipe(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--recipe", type=recipe, help=f"{RECIPE_WORDS} (default: {default})")
+
+
+def add_include(parser: argparse.ArgumentParser) -> None:
+    words = "layers to take that the rules leave, such as lm_head"
+    parser.add_argument("--include", nargs="+", action="extend", default=[], metavar="PATTERN", help=words)
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    """`convert`'s arguments."""
+    parser.add_argument(
+        "--skip", nargs="+", action="extend", default=[], metavar="PATTERN", help="layers to leave in floats"
+    )
+    add_include(parser)
+    parser.add_argument("--min-features", type=int, help="leave smaller layers (default: those that do not gain)")
+    add_recipe(parser, "block")
+
+
+def selection(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("skip", "include", "recipe", "min_features")}
 
 
 def has_hopper() -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .._modules.experts import FusedFP8Experts
 from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
 from .._precompile.precompile import Precompiled, precompile
-from .options import DTYPES, add_dtypes, add_recipe, count, shape, stack
+from .options import DTYPES, add_dtypes, add_include, add_recipe, count, shape, stack
 
 
 def shape_or_model(text: str) -> tuple[int, ...] | str:
@@ -25,7 +26,7 @@ def shape_or_model(text: str) -> tuple[int, ...] | str:
 
 
 def converted_models(
-    source: str, dtype: torch.dtype, freeze: bool, recipe: Recipe | None, fuse: bool
+    source: str, dtype: torch.dtype, freeze: bool, recipe: Recipe | None, fuse: bool, include: Sequence[str] = ()
 ) -> list[nn.Module]:
     """The first has every layer that `convert` or `load_pretrained` could take, however small.
 
@@ -40,7 +41,7 @@ def converted_models(
     models: dict[tuple[str, ...], nn.Module] = {}
     for min_features in (0, None) if fuse else (0,):
         model = blueprint.on_meta(dtype).requires_grad_(False).eval()
-        report = convert(model, freeze=freeze, recipe=recipe, fuse=fuse, min_features=min_features)
+        report = convert(model, freeze=freeze, recipe=recipe, fuse=fuse, include=include, min_features=min_features)
         models[tuple(report.converted)] = model if freeze else model.requires_grad_()
     return list(models.values())
 
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fuse", action=argparse.BooleanOptionalAction, help="cover what torch.compile fuses in the models (default)"
     )
+    add_include(parser)
     add_dtypes(parser)
     add_recipe(parser, "a checkpoint's own, or block")
     parser.add_argument("--autocast", choices=("bf16", "fp16"), help="the layers run under autocast to this dtype")
@@ -86,7 +88,7 @@ def run(options: argparse.Namespace) -> None:
 def for_engines(options: argparse.Namespace) -> Precompiled:
     from .._integrations.serving.model_kernels import model_kernels
 
-    others = ("mlp", "experts", "bias", "recipe", "autocast", "training", "fuse")
+    others = ("mlp", "experts", "bias", "recipe", "autocast", "training", "fuse", "include")
     if (
         any(getattr(options, name) for name in others)
         or options.weight_dtype != "fp8"
@@ -104,8 +106,8 @@ def for_engines(options: argparse.Namespace) -> Precompiled:
 def for_modules(options: argparse.Namespace) -> Precompiled:
     sources = [each for each in options.layers if isinstance(each, str)]
     shapes = [each for each in options.layers if not isinstance(each, str)]
-    if options.fuse and not sources:
-        raise ValueError("--fuse needs a model")
+    if (options.fuse or options.include) and not sources:
+        raise ValueError(f"{'--fuse' if options.fuse else '--include'} needs a model")
     dtype, weight_dtype = DTYPES[options.dtype], DTYPES[options.weight_dtype]
     if (sources or options.mlp or options.experts) and dtype == FP8:
         raise ValueError("models, --mlp and --experts take float activations, so --dtype cannot be fp8")
@@ -116,6 +118,7 @@ def for_modules(options: argparse.Namespace) -> Precompiled:
     experts = [FusedFP8Experts(*sizes, **settings) for sizes in options.experts]
     model = nn.ModuleList(layer.freeze() if weight_dtype == FP8 else layer for layer in (*linears, *mlps, *experts))
     for source in sources:
-        model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, options.fuse is not False))
+        fuse = options.fuse is not False
+        model.extend(converted_models(source, floats, weight_dtype == FP8, options.recipe, fuse, options.include))
     autocast = DTYPES.get(options.autocast)
     return precompile(model, dtype=dtype, out_dtype=autocast, training=options.training, workers=options.workers)

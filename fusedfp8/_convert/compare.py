@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from .._formats.recipe import DEFAULT, Recipe
 from .._modules.freezable import Freezable
 from .._modules.inputs import copy_of
-from .selection import checked_options, select
+from .selection import Rules, checked_options, select
 
 LAYERS_SHOWN = 10
 ROWS_AT_ONCE = 256  # of the logits, whose FP32 copies are large
@@ -64,6 +64,7 @@ def compare(
     *args: Any,
     budget: float | None = None,
     skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
     recipe: Recipe | None = None,
     min_features: int | None = None,
     **kwargs: Any,
@@ -73,17 +74,18 @@ def compare(
     Args:
         model: a float one. Its output's `logits` are compared, or else its first float tensor.
         budget: the largest KL divergence to accept. The result's `skip` then meets it.
-        skip, recipe, min_features: as for `convert`.
+        skip, include, recipe, min_features: as for `convert`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    patterns = checked_options(skip, recipe, min_features)
+    rules = checked_options(skip, include, recipe, min_features)
+    patterns = rules.skip
     if budget is not None and not (isinstance(budget, (int, float)) and budget >= 0):
         raise ValueError(f"budget must be a KL divergence of 0 or more, not {budget!r}")
     if name := next((name or "it" for name, each in model.named_modules() if isinstance(each, Freezable)), None):
         raise ValueError(f"model must be a float one, but {name} runs in FP8 already: call compare before convert")
 
-    trial = _Trial(model, args, kwargs, recipe or DEFAULT, min_features)
+    trial = _Trial(model, args, kwargs, recipe or DEFAULT, rules)
     # Code that is compiled already would not call new hooks.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), _evaluating(model):
         errors = trial.layer_errors(patterns)
@@ -104,10 +106,8 @@ def compare(
 class _Trial:
     """Runs the model with hooks that compute each layer in FP8 beside it, so no layer is touched."""
 
-    def __init__(
-        self, model: nn.Module, args: Any, kwargs: dict[str, Any], recipe: Recipe, min_features: int | None
-    ) -> None:
-        self.model, self.inputs, self.recipe, self.min_features = model, (args, kwargs), recipe, min_features
+    def __init__(self, model: nn.Module, args: Any, kwargs: dict[str, Any], recipe: Recipe, rules: Rules) -> None:
+        self.model, self.inputs, self.recipe, self.rules = model, (args, kwargs), recipe, rules
 
     def layer_errors(self, skip: list[str]) -> dict[str, float]:
         """Also keeps the float model's logits. A layer that the input does not reach has no entry."""
@@ -149,7 +149,7 @@ class _Trial:
 
     def _logits(self, skip: list[str], hook: Hook) -> torch.Tensor:
         """`[positions, classes]`, without the padding."""
-        layers = select(self.model, True, skip, self.min_features)
+        layers = select(self.model, True, self.rules._replace(skip=skip))
         self.classes = {each.module: each.verdict for each in layers if isinstance(each.verdict, type)}
         args, kwargs = copy_of(self.inputs)
         with contextlib.ExitStack() as stack:

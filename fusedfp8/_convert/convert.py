@@ -22,6 +22,7 @@ def convert(
     freeze: bool = False,
     transparent: bool = True,
     skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
     recipe: Recipe | None = None,
     min_features: int | None = None,
     fuse: bool = True,
@@ -33,20 +34,21 @@ def convert(
         freeze: keep only FP8 weights. Each float weight is released before the next is cast.
         transparent: frozen weights act as the float ones to other code. Otherwise they are the raw FP8 values.
         skip: shell-style patterns for layers to leave. Each matches whole parts of a dotted name.
+        include: patterns for layers to take whatever their role or size, such as the output head. `skip` wins.
         recipe: for the layers that are not frozen yet. By default fusedfp8's own keep theirs.
         min_features: a layer with fewer inputs or outputs is left. By default, every layer that gains is taken.
         fuse: under torch.compile, join layers and take in the ops around them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    patterns = checked_options(skip, recipe, min_features)
+    rules = checked_options(skip, include, recipe, min_features)
     check_flags(freeze=freeze, transparent=transparent, fuse=fuse)
 
     converted: list[str] = []
     left: dict[str, str] = {}
     taken = []
     dtype = next((each.dtype for each in model.parameters() if each.dtype in FLOAT_DTYPES), torch.bfloat16)
-    for module, names, verdict in select(model, freeze, patterns, min_features):
+    for module, names, verdict in select(model, freeze, rules):
         if isinstance(verdict, str):
             left.update(dict.fromkeys(names, verdict))
         else:
@@ -68,6 +70,7 @@ def convert(
 
         give_own_config(each)
         record(each)
+    rules.warn_of_unmet(left)
     return report_on(model, converted, left)
 
 

@@ -16,7 +16,7 @@ MOVED = {
     "_hf.other_experts": dict.fromkeys(
         ["OtherExperts", "UngatedExperts", "EveryTokenExperts"], "_transformers_layers.other_experts"
     ),
-    "_hf.scheme": {"Scheme": "_checkpoints.scheme"},
+    "_hf.scheme": {"Scheme": "_checkpoints.formats"},
     "_models.compare": dict.fromkeys(["Change", "Comparison"], "_convert.compare"),
     "_models.quantizer": {"FusedFP8Quantizer": "_integrations.transformers.quantizer"},
     "_models.report": {"Report": "_convert.report"},

@@ -21,7 +21,8 @@ from tiny_models import (
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fusedfp8 import FP8Tensor, Recipe, convert, load_pretrained, quantize_weight, save_pretrained
-from fusedfp8._checkpoints.scheme import anchored, frozen_recipes
+from fusedfp8._checkpoints.scheme import anchored
+from fusedfp8._modules.frozen_layers import frozen_recipes
 
 DEEPSEEK = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MODELS = [*((kind, {}) for kind in CONFIGS), ("qwen3_moe", RAGGED)]

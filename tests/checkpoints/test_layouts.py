@@ -278,6 +278,22 @@ def test_half_blocks_stay_fp8_on_disk(tmp_path):
         load_pretrained(tmp_path)
 
 
+def test_deepseek_s_ragged_projection_takes_its_partner_along(tmp_path):
+    model = frozen("deepseek_v3", qk_rope_head_dim=64, qk_nope_head_dim=64)
+    with pytest.warns(UserWarning, match=r"(?s)kv_a_proj_with_mqa \(2\): .* ragged.*q_a_proj \(2\): SGLang joins"):
+        save_pretrained(model, tmp_path)
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@SAVES
+def test_a_save_says_what_it_stores_as_floats(tmp_path, save):
+    message = r"(?s)60\.0% of the frozen weights .*mlp\.experts: stock transformers misreads.*portable=False"
+    model = build("qwen3_vl_moe")
+    convert(model, freeze=True, skip="visual")
+    with pytest.warns(UserWarning, match=message):
+        save(model, tmp_path)
+
+
 def test_the_skip_list_has_the_stored_names(tmp_path):
     convert(model := build("llava"), freeze=True, min_features=0, skip=["vision_tower", "down_proj"])
     save_pretrained(model, tmp_path)

@@ -8,6 +8,9 @@ import tiny_models
 import torch
 import transformers
 
+import fusedfp8
+from fusedfp8._cli.main import main
+
 BLOCK_GROUP = {
     "targets": ["Linear"],
     "weights": publishing.E4M3 | {"strategy": "block", "block_structure": [128, 128]},
@@ -92,3 +95,34 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
     else:
         publishing.publish(folder, built, tensors, stated)
     return Checkpoint(str(folder), tensors, built.float())
+
+
+# What fusedfp8 writes by default: the model, its sizes, and `convert`'s options.
+OWN = {
+    "half blocks": ("llama", dict(hidden_size=192, head_dim=64, num_attention_heads=6, intermediate_size=320), {}),
+    "half-block experts": ("moe", dict(moe_intermediate_size=192, mlp_only_layers=[]), {}),
+    "ragged, with kept scales": ("dense", dict(intermediate_size=400), {}),
+    "a stack in part, and the head": ("llama", dict(tie_word_embeddings=True), dict(skip="k_proj", include="lm_head")),
+    "the same in channels": ("dense", {}, dict(skip="k_proj", include="lm_head", recipe="token")),
+}
+IN_FLOATS = {
+    "ragged, with kept scales": {"gate_up_proj", "down_proj"},
+    "a stack in part, and the head": {"qkv_proj"},
+    "the same in channels": {"qkv_proj"},
+}
+
+
+def write_ours(folder, case, by_command, seed=0):
+    model, sizes, options = OWN[case]
+    folder.mkdir()
+    source = write(folder / "floats", model, "bf16", seed, **sizes).folder
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    main(["convert", source, str(out := folder / "fp8"), "--min-features", "0", *flags])
+    loaded = fusedfp8.load_pretrained(out)
+    if not by_command:
+        loaded.save_pretrained(out)
+    reference = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(loaded.config), dtype=torch.float32).eval()
+    reference.load_state_dict(
+        {name: each.detach().clone() for name, each in loaded.named_parameters(remove_duplicate=False)}
+    )
+    return Checkpoint(str(out), {}, reference)

@@ -90,6 +90,17 @@ def test_two_ranks_serve_other_formats_and_reload_them(tmp_path):
     assert log and all(line.startswith(("fusedfp8: Activations get", "fusedfp8: MXFP8")) for line in log)
 
 
+def test_what_fusedfp8_writes_loads_and_reloads(tmp_path):
+    jobs = [
+        [checkpoints.write_ours(tmp_path / f"{index}-{seed}", case, bool(seed), seed) for seed in range(2)]
+        for index, case in enumerate(checkpoints.OWN)
+    ]
+    for case, (old, new), seen in zip(checkpoints.OWN, jobs, serve(tmp_path, jobs, 2)[0], strict=True):
+        assert {name.rpartition(".")[2] for name in layers_left(seen)} == checkpoints.IN_FLOATS.get(case, set())
+        assert_agrees(seen["runs"], old.reference)
+        assert_agrees(seen["reloaded_runs"], new.reference)
+
+
 def test_what_is_asked_for_and_what_is_not(tmp_path):
     checkpoints.write(tmp_path)
     run_python(HERE / "sglang_requests.py", tmp_path)

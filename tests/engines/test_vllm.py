@@ -80,6 +80,15 @@ def test_other_formats_run_on_our_kernels_and_reload(tmp_path, kind):
         assert_reloads_in_place(llm, old, new)
 
 
+@pytest.mark.parametrize("case", checkpoints.OWN)
+def test_what_fusedfp8_writes_loads_and_reloads(tmp_path, case):
+    old, new = (checkpoints.write_ours(tmp_path / str(seed), case, bool(seed), seed) for seed in range(2))
+    with engine(old.folder) as llm:
+        assert {name.rpartition(".")[2] for name in layers_left(llm)} == checkpoints.IN_FLOATS.get(case, set())
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+
+
 @pytest.mark.parametrize("name", ["self_attn.o_proj", "mlp.experts.1.up_proj"])
 def test_a_sparse_update_of_floats_is_refused_and_changes_nothing(tmp_path, name):
     checkpoint = checkpoints.write(tmp_path, "moe", "bf16")

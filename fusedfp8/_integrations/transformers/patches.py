@@ -13,9 +13,10 @@ from transformers.quantizers import AutoHfQuantizer
 
 from ..._checkpoints.formats import read_scheme
 from ..._checkpoints.save import STOCK_SAVE, save, unquantized_twin
-from ..._checkpoints.scheme import frozen_layers, stated
+from ..._checkpoints.scheme import stated
 from ..._formats.stored_values import StoredValues
 from ..._modules.freezable import Freezable
+from ..._modules.frozen_layers import frozen_layers
 
 METHOD = "fusedfp8"
 STOCK_MERGE = AutoHfQuantizer.merge_quantization_configs

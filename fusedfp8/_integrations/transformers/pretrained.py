@@ -12,6 +12,8 @@ from torch import nn
 from ..._convert.convert import sharers
 from ..._formats.blocks import FLOAT_DTYPES
 from ..._modules.freezable import Freezable, check_flags
+from ..._modules.frozen_layers import frozen_layers
+from ..._modules.fuse import set_fusion
 
 SIZE = r"(?i)\s*(\d+\.?\d*|\.\d+)(e\d+)?\s*[KMGT]B\s*"
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -26,7 +28,8 @@ def load_pretrained(
     fuse: bool = True,
     **options: Any,
 ) -> Any:
-    """A transformers model from an FP8 checkpoint, with the stored values and scales in frozen layers.
+    """A model from an FP8 checkpoint, with the stored values and scales in frozen layers. It is transformers', or
+    a diffusers model or pipeline that was saved with frozen layers.
 
     Args:
         name_or_folder: a hub name or a folder, in any of the formats that docs/models.md lists.
@@ -34,7 +37,7 @@ def load_pretrained(
         dtype: of the tensors that are not FP8; by default the config's.
         transparent: the frozen weights act as float ones to other code. Otherwise they are the raw FP8 values.
         fuse: as for `convert`. A `quantization_config` can turn it off too.
-        options: for transformers' `from_pretrained`. With a `FusedFP8Config`, a float checkpoint is taken too.
+        options: for the model's `from_pretrained`. With a `FusedFP8Config`, a float checkpoint is taken too.
     """
     _check_path("name_or_folder", name_or_folder)
     check_flags(transparent=transparent, fuse=fuse)
@@ -47,13 +50,19 @@ def load_pretrained(
     is_spread = any(options.get(key) is not None for key in ("device_map", "distributed_config", "tp_plan"))
     if is_spread and device.type != "cpu":
         raise ValueError("device cannot be given with device_map, distributed_config or tp_plan")
-    from ..._checkpoints.files import locate, read_blueprint, read_index
+    from ..._checkpoints.files import locate, read_blueprint, read_index, read_json
     from .quantizer import FusedFP8Config
 
     source, given = locate(name_or_folder), options.pop("quantization_config", None)
     if not isinstance(given, (FusedFP8Config, type(None))):
         raise TypeError(f"quantization_config must be a FusedFP8Config, not {type(given).__name__}")
     hub_options = {key: options[key] for key in HUB_OPTIONS if key in options}
+    settings = read_json(source, "config.json", **hub_options) or read_json(source, "model_index.json", **hub_options)
+    if settings and "_class_name" in settings:
+        if given:
+            raise ValueError("quantization_config is for transformers' models: load this one, then call convert")
+        model = _load_with_diffusers(settings["_class_name"], source, transparent, fuse, torch_dtype=dtype, **options)
+        return model if is_spread else model.to(device)
     blueprint = read_blueprint(source, **hub_options)
     if blueprint.scheme is None and given is None:
         raise ValueError(
@@ -77,6 +86,20 @@ def load_pretrained(
     if not is_spread:
         model.to(device)
     return result
+
+
+def _load_with_diffusers(class_name: object, source: str, transparent: bool, fuse: bool, **options: Any) -> Any:
+    from ..diffusers import class_named
+
+    if options.get("output_loading_info"):
+        raise ValueError("output_loading_info is for transformers' models: here a missing tensor is an error")
+    loaded = class_named(class_name).from_pretrained(source, **options)
+    parts = [loaded] if isinstance(loaded, nn.Module) else loaded.components.values()
+    for model in (each for each in parts if isinstance(each, nn.Module)):
+        set_fusion(frozen_layers(model).values(), fuse)
+        if not transparent:
+            _make_raw(model)
+    return loaded
 
 
 def _make_raw(model: nn.Module) -> None:

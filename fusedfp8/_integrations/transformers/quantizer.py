@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,15 +17,18 @@ from ..._checkpoints.formats import Scheme, read_scheme
 from ..._checkpoints.grid import PER_TENSOR
 from ..._checkpoints.load import Cast, ClaimedWeights, Loader
 from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
-from ..._checkpoints.scheme import forget, frozen_layers, record
-from ..._checkpoints.stored import UNUSED_SCALES, Contents
+from ..._checkpoints.scheme import forget, record
+from ..._checkpoints.stored import UNUSED_SCALES, Contents, tied_weights
 from ..._convert.convert import sharers
 from ..._convert.report import Report, report_on
-from ..._convert.selection import Layer, checked_options, matches, replacement, select
+from ..._convert.selection import Rules, checked_options, replacement
 from ..._formats.recipe import DEFAULT, Recipe
+from ..._frozen.forms import is_sharded
 from ..._modules.adopt import adopt
 from ..._modules.freezable import Freezable, check_flags
+from ..._modules.frozen_layers import frozen_layers
 from ..._modules.fuse import set_fusion
+from .choice import Choice
 from .patches import METHOD
 
 
@@ -40,6 +42,7 @@ class FusedFP8Config(QuantizationConfigMixin):  # type: ignore[misc]
     # What the checkpoint's own config says, and where weights go when there is no `device_map`.
     _scheme: Scheme | None = None
     _device: torch.device | None = None
+    include: Sequence[str] = ()  # for an earlier release's pickle
 
     def __init__(
         self,
@@ -47,9 +50,10 @@ class FusedFP8Config(QuantizationConfigMixin):  # type: ignore[misc]
         skip: str | Iterable[str] = (),
         min_features: int | None = None,
         fuse: bool = True,
+        include: str | Iterable[str] = (),
     ) -> None:
         self.quant_method = METHOD
-        self.skip = checked_options(skip, recipe, min_features)
+        self.skip, self.include, _ = checked_options(skip, include, recipe, min_features)
         check_flags(fuse=fuse)
         self.recipe, self.min_features, self.fuse = recipe, min_features, fuse
 
@@ -132,9 +136,14 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         if self.scheme and _saved_by_this_class(model):
             contents.check_plain_shapes()
 
-        verdicts = self._stored_in_fp8(model, contents, classes) if self.scheme else self._chosen(model, contents)
+        config = self.quantization_config
+        choice = Choice(model, contents, Rules(config.skip, list(config.include), config.min_features))
+        if self.scheme and config.recipe not in (None, self.scheme.recipe):
+            raise ValueError(f"recipe must be None or the checkpoint's own, {self.scheme.recipe}, not {config.recipe}")
+        verdicts = choice.of_fp8(classes) if self.scheme else choice.of_floats()
         self.left = {path: verdict for path, verdict in verdicts.items() if isinstance(verdict, str)}
-        recipe = self.scheme.recipe if self.scheme else self.quantization_config.recipe or DEFAULT
+        self.rules, self.tied_heads = choice.rules, choice.tied_heads
+        self.recipe = recipe = self.scheme.recipe if self.scheme else config.recipe or DEFAULT
         layers = {
             path: adopt(model.get_submodule(path), verdict, recipe)
             for path, verdict in verdicts.items()
@@ -150,51 +159,6 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         self.loader = Loader(contents, layers, distributed is not None)
         self.loader.device_map = self.device_map
         return [ClaimedWeights(self.loader), *weight_conversions]
-
-    def _chosen(self, model: Any, contents: Contents) -> dict[str, type[Freezable] | str]:
-        """Of a float checkpoint's layers."""
-        config = self.quantization_config
-        layers: list[Layer] = select(model, True, config.skip, config.min_features)
-        verdicts = {name: layer.verdict for layer in layers for name in layer.names}
-        for group in _tied_weights(model):
-            paths = [name.rpartition(".")[0] for name in group]
-            if stays := next((path for path in paths if not isinstance(verdicts.get(path), type)), None):
-                for path in paths:
-                    if isinstance(verdicts.get(path), type):
-                        verdicts[path] = f"its weight is tied to {stays}'s, which stays float"
-        # A layer that the checkpoint lacks is a new one, to be trained.
-        present = {name.rpartition(".")[0] for name in contents.present}
-        present |= {name.rpartition(".")[0] for group in _tied_weights(model) for name in group}
-        for layer in layers if contents.present else ():
-            if isinstance(layer.verdict, type) and present.isdisjoint(layer.names):
-                verdicts |= dict.fromkeys(layer.names, "it is not in the checkpoint")
-        return verdicts
-
-    def _stored_in_fp8(self, model: Any, contents: Contents, classes: dict[str, Any]) -> dict[str, Any]:
-        config = self.quantization_config
-        assert self.scheme
-        if config.recipe not in (None, self.scheme.recipe):
-            raise ValueError(f"recipe must be None or the checkpoint's own, {self.scheme.recipe}, not {config.recipe}")
-        names = {name for name, weight in contents.weights.items() if weight.is_fp8} | contents.kept_scales.keys()
-        if not names:
-            raise ValueError(
-                "the checkpoint has a quantization_config but no FP8 weight: its files may be from two saves"
-            )
-        for group in _tied_weights(model):
-            for name in group - contents.present if group & names else ():
-                if not isinstance(classes[name.rpartition(".")[0]], type):
-                    raise ValueError(f"the checkpoint lacks {name}, which cannot share the FP8 {min(group & names)}")
-                names.add(name)
-        paths = {name.rpartition(".")[0] for name in names}
-        in_fp8 = {model.get_submodule(path) for path in paths & classes.keys()}
-        verdicts = {}
-        for path, cls in classes.items():
-            is_fp8 = model.get_submodule(path) in in_fp8
-            if is_fp8 and (pattern := next((each for each in config.skip if matches(path, each)), None)):
-                raise ValueError(f"skip cannot leave {path}, which matches {pattern!r}: it is stored in FP8")
-            if cls:
-                verdicts[path] = cls if is_fp8 or isinstance(cls, str) else "it is stored as floats"
-        return verdicts
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         return self.loader is not None and param_name in self.loader.weights
@@ -215,16 +179,30 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         modules = dict(model.named_modules(remove_duplicate=False))  # a pipeline stage has only some
         loader.layers = {path: layer for path, layer in loader.layers.items() if modules.get(path) is layer}
         loader.finish()
+        loader.layers |= self._untied_heads(modules)
+        self.rules.warn_of_unmet(self.left)
         forget(model.config)
         record(model)
         set_fusion(loader.layers.values(), self.quantization_config.fuse)
         notes = self.scheme.notes() if self.scheme else []
         if self.scheme and self.scheme.has_cache_scales:
             notes.append("The KV cache holds floats, where the checkpoint has scales for an FP8 one.")
-        self.report = dataclasses.replace(report_on(model, list(loader.layers), self.left), notes=notes)
+        self.report = dataclasses.replace(report_on(model, list(loader.layers), self.left), notes=tuple(notes))
         if not loader.layers:
             warnings.warn(f"FusedFP8Config converted nothing. {self.report}", stacklevel=2)
         return model
+
+    def _untied_heads(self, modules: dict[str, Any]) -> dict[str, Freezable]:
+        """A head that is tied has its weight only now."""
+        heads = {}
+        for path, cls in self.tied_heads.items():
+            weight = getattr(modules.get(path), "weight", None)
+            if weight is None or weight.is_meta or is_sharded(weight):
+                self.left[path] = "it is tied to an embedding that is offloaded or sharded"
+            else:
+                heads[path] = adopt(modules[path], cls, self.recipe).freeze()
+                del self.left[path]
+        return heads
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """The layers still multiply in FP8, as after `convert(model)`."""
@@ -236,7 +214,7 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _check_missing(self, model: Any, loader: Loader) -> None:
         """transformers only warns, and leaves random numbers. That is right for a new head."""
-        tied = set().union(*_tied_weights(model))
+        tied = set().union(*tied_weights(model))
         base = "" if model.base_model is model or _saved_by_this_class(model) else model.base_model_prefix + "."
         optional = model._keys_to_ignore_on_load_missing or ()
         for name in sorted(loader.missing_keys):
@@ -248,11 +226,3 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
 
 def _saved_by_this_class(model: nn.Module) -> bool:
     return type(model).__name__ in (getattr(model.config, "architectures", None) or ())
-
-
-def _tied_weights(model: Any) -> list[set[str]]:
-    """They are tied only after loading."""
-    groups: dict[str, set[str]] = defaultdict(set)
-    for follower, leader in model.all_tied_weights_keys.items():
-        groups[leader] |= {follower, leader}
-    return list(groups.values())
