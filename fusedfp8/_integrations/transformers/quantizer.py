@@ -62,7 +62,7 @@ class FusedFP8Config(QuantizationConfigMixin):  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
         settings = {key: copy.copy(value) for key, value in vars(self).items() if not key.startswith("_")}
-        return settings | {"recipe": self.recipe and dataclasses.asdict(self.recipe)}
+        return settings | {"include": list(self.include), "recipe": self.recipe and dataclasses.asdict(self.recipe)}
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
