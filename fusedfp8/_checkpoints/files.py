@@ -8,15 +8,27 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    cached_file,
+)
 
-from .scheme import Scheme, forget, read_scheme, stated
+from .._formats.blocks import FP8
+from .formats import Scheme, read_scheme
+from .scheme import forget, stated
 
 Source = str | os.PathLike[str]
 DTYPES = {**str_to_torch_dtype, "F8_E8M0": torch.float8_e8m0fnu}
 MODELOPT_FILE = "hf_quant_config.json"
+COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py", "LICEN*", "NOTICE*"]
+COMPANIONS += ["additional_chat_templates/*.jinja"]
 
 
 class Blueprint(NamedTuple):
@@ -53,16 +65,34 @@ def read_blueprint(source: Source, **hub_options: Any) -> Blueprint:
     else:
         config_class = getattr(transformers, name).config_class
         config = config_class.from_dict(settings | {"model_type": config_class.model_type})
-    quantization = stated(config)
+    quantization = stated(config) or read_json(source, MODELOPT_FILE, **hub_options)
     forget(config)
     return Blueprint(model_class, config, None if quantization is None else read_scheme(quantization))
+
+
+def fetch(source: Source, name: str, **hub_options: Any) -> Path | None:
+    """One of a checkpoint's files, if it has it. Offline, that is if the cache does."""
+    absent_is_fine = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    file = cached_file(source, name, **absent_is_fine, **hub_options)
+    return Path(file) if file else None
+
+
+def read_json(source: Source, name: str, **hub_options: Any) -> dict[str, Any] | None:
+    if (file := fetch(source, name, **hub_options)) is None:
+        return None
+    try:
+        return {**json.loads(file.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} must hold a JSON object: {error}") from error
 
 
 def read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor, if readers would take the folder's checkpoint from shards."""
     index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if (folder / SAFE_WEIGHTS_NAME).is_file() or not index.is_file():
-        return {}
+    return files_in_index(index) if index.is_file() and not (folder / SAFE_WEIGHTS_NAME).is_file() else {}
+
+
+def files_in_index(index: Path) -> dict[str, str]:
     try:
         files = dict(json.loads(index.read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
@@ -73,31 +103,51 @@ def read_index(folder: Path) -> dict[str, str]:
     return files
 
 
+def weight_files(source: str) -> list[Path]:
+    """Those that transformers would load. From the Hub, they are downloaded."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if file := fetch(source, single):
+            return [file]
+        if file := fetch(source, index):
+            return [Path(cached_file(source, name)) for name in sorted(set(files_in_index(file).values()))]
+    raise FileNotFoundError(f"{source} has no {SAFE_WEIGHTS_NAME}, {WEIGHTS_NAME} or index of shards")
+
+
+def companion_files(source: str) -> dict[str, Path]:
+    """The tokenizer, the processor, the generation settings and the licence, by their paths in the checkpoint."""
+    folder = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=COMPANIONS))
+    files = {str(file.relative_to(folder)): file for each in COMPANIONS for file in folder.glob(each) if file.is_file()}
+    return {name: file for name, file in files.items() if name != CONFIG_NAME and ".index." not in name}
+
+
 class Checkpoint:
     """Reads a tensor at a time. The files are not mapped, since pages that were read would stay in memory."""
 
     def __init__(self, files: Iterable[Source]) -> None:
         self.files = [Path(file) for file in files]
         self.tensors: dict[str, torch.Tensor] = {}  # on the meta device
+        self.homes: dict[str, Path] = {}  # the file that each is read from
         self._sources: dict[str, Any] = {}
-        homes: set[tuple[str, str]] = set()
+        found: set[tuple[str, str]] = set()
         for file in self.files:
             for key, source in _open(file).items():
                 if key in self._sources and not _same_bytes(self.read(key), source[...]):
                     raise ValueError(f"{key} is in {file.name} and in another shard, with other values: one is stale")
                 self._sources[key], self.tensors[key] = source, _on_meta(source)
-                homes.add((key, file.name))
+                self.homes[key] = file
+                found.add((key, file.name))
         index = read_index(self.files[0].parent) if self.files else {}
         if set(index.values()) == {file.name for file in self.files}:
             for key, name in index.items():
-                if key in self.tensors and (key, name) not in homes:
+                if key in self.tensors and (key, name) not in found:
                     raise ValueError(f"{key} is not in {name}, where the index has it: the copy elsewhere may be stale")
 
     def read(self, key: str) -> torch.Tensor:
         return self._sources[key][...]  # type: ignore[no-any-return]
 
-    def has_file(self, name: str) -> bool:
-        return any((file.parent / name).is_file() for file in self.files)
+    @property
+    def has_fp8(self) -> bool:
+        return any(tensor.dtype == FP8 for tensor in self.tensors.values())
 
 
 def _open(file: Path) -> dict[str, Any]:

@@ -211,18 +211,6 @@ def test_a_norm_that_holds_integers_is_named(tmp_path):
         load_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("stated", [None, {"quant_method": "modelopt"}, {"quant_method": "fbgemm_fp8"}])
-def test_a_foreign_checkpoint_is_refused_by_name(tmp_path, stated):
-    model = build("llama")
-    publish(tmp_path, model, quantized(model.state_dict(), is_projection, CHANNELS), stated)
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    loads = load_pretrained, lambda folder: type(model).from_pretrained(folder, quantization_config=FusedFP8Config())
-    for load in loads:
-        with pytest.raises(ValueError, match=r"ModelOpt|modelopt|fbgemm_fp8") as error:
-            load(tmp_path)
-        assert "convert" not in str(error.value) and "FusedFP8Config" not in str(error.value)
-
-
 def assert_same_floats(stock, model):
     for key, tensor in stock.state_dict().items():
         if key in model.state_dict():
@@ -288,6 +276,22 @@ def test_half_blocks_stay_fp8_on_disk(tmp_path):
     write(tmp_path / "model.safetensors", tensors)
     with pytest.raises(ValueError, match=f"{key} must repeat"):
         load_pretrained(tmp_path)
+
+
+def test_deepseek_s_ragged_projection_takes_its_partner_along(tmp_path):
+    model = frozen("deepseek_v3", qk_rope_head_dim=64, qk_nope_head_dim=64)
+    with pytest.warns(UserWarning, match=r"(?s)kv_a_proj_with_mqa \(2\): .* ragged.*q_a_proj \(2\): SGLang joins"):
+        save_pretrained(model, tmp_path)
+    assert_same_bits(load_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@SAVES
+def test_a_save_says_what_it_stores_as_floats(tmp_path, save):
+    message = r"(?s)60\.0% of the frozen weights .*mlp\.experts: stock transformers misreads.*portable=False"
+    model = build("qwen3_vl_moe")
+    convert(model, freeze=True, skip="visual")
+    with pytest.warns(UserWarning, match=message):
+        save(model, tmp_path)
 
 
 def test_the_skip_list_has_the_stored_names(tmp_path):
