@@ -4,29 +4,43 @@ This module is outside the package, because importing that loads torch and CUDA'
 known. The rest is imported when an engine is given `--quantization fusedfp8`.
 """
 
+import functools
 import importlib
 import logging
+import re
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 NAME = "fusedfp8"
-# Both engines change their internals between minor versions.
-SUPPORTED = {"vllm": "0.36", "sglang": "1.0"}
+TESTED = {"vllm": (0, 36), "sglang": (1, 0)}
 
 
 def config_module(engine: str) -> Any:
-    version, wanted = metadata.version(engine), SUPPORTED[engine]
-    if version.split(".")[:2] != wanted.split("."):
-        raise ValueError(f"--quantization {NAME} needs {engine} {wanted}.x, but {version} is installed")
+    _check_version(engine, metadata.version(engine))
     return importlib.import_module(f"fusedfp8._integrations.{engine}.config")
+
+
+@functools.cache
+def _check_version(engine: str, version: str) -> None:
+    """Both engines change their internals between minor versions, so a later one must still have our hooks."""
+    found, tested = tuple(map(int, re.findall(r"\d+", version)[:2])), TESTED[engine]
+    needs = f"--quantization {NAME} needs {engine} {tested[0]}.{tested[1]}"
+    if found < tested:
+        raise ValueError(f"{needs} or later, but {version} is installed")
+    if found > tested:
+        if changed := importlib.import_module("fusedfp8._integrations.serving.hooks").changed_hooks(engine):
+            raise ValueError(f"{needs}: {version} is installed, and has changed {', '.join(changed)}")
+        logging.getLogger(NAME).warning(
+            "%s has not been tested with %s %s, whose hooks are unchanged", NAME, engine, version
+        )
 
 
 def register_vllm() -> None:
     try:
         _register_vllm()
     except Exception as error:  # vLLM would not start, even for those who never ask for fusedfp8
-        logging.getLogger(NAME).warning("--quantization %s needs vllm %s.x: %r", NAME, SUPPORTED["vllm"], error)
+        logging.getLogger(NAME).warning("--quantization %s needs vllm %d.%d: %r", NAME, *TESTED["vllm"], error)
 
 
 def _register_vllm() -> None:

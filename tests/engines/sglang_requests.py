@@ -10,6 +10,8 @@ import pytest
 import sglang_on_cpu
 import torch
 
+IN_A_BLOCK = {"prefix": "model.layers.0.mlp.down_proj", "params_dtype": torch.bfloat16}
+
 
 def only_those_who_ask_meet_fusedfp8(folder):
     import sglang.launch_server
@@ -20,11 +22,13 @@ def only_those_who_ask_meet_fusedfp8(folder):
     assert set(sys.modules) - before == {"fusedfp8_plugins"}, set(sys.modules) - before
 
     version = metadata.version
-    with mock.patch.object(metadata, "version", lambda name: "2.0.0" if name == "sglang" else version(name)):
+    with mock.patch.object(metadata, "version", lambda name: "0.5.9" if name == "sglang" else version(name)):
         assert models.ModelConfig(folder).quantization == "fp8"
         assert "fusedfp8" not in sys.modules
-        with pytest.raises(ValueError, match=r"needs sglang 1\.0\.x, but 2\.0\.0 is installed"):
+        with pytest.raises(ValueError, match=r"needs sglang 1\.0 or later, but 0\.5\.9 is installed"):
             models.ModelConfig(folder, quantization="fusedfp8")
+    with mock.patch.object(metadata, "version", lambda name: "1.1.0" if name == "sglang" else version(name)):
+        assert models.ModelConfig(folder, quantization="fusedfp8").quantization == "fusedfp8"
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}}
     with pytest.raises(ValueError, match="'awq' is not supported"):
         models.ModelConfig(folder, quantization="fusedfp8", model_override_args=json.dumps(awq))
@@ -38,7 +42,7 @@ def deterministic_inference_turns_on_batch_invariance():
     from fusedfp8._integrations.sglang.config import FloatCheckpoint
 
     with mock.patch.object(batch_invariant_ops, "_batch_invariant_MODE", True):  # turning it on needs a GPU
-        ReplicatedLinear(128, 128, params_dtype=torch.bfloat16, quant_config=FloatCheckpoint())
+        ReplicatedLinear(128, 128, **IN_A_BLOCK, quant_config=FloatCheckpoint())
     assert settings.current.batch_invariant
 
 
@@ -48,7 +52,7 @@ def an_input_that_is_cast_already_gives_the_same():
     import fusedfp8
     from fusedfp8._integrations.sglang.config import FloatCheckpoint
 
-    layer = ReplicatedLinear(256, 128, bias=False, params_dtype=torch.bfloat16, quant_config=FloatCheckpoint())
+    layer = ReplicatedLinear(256, 128, bias=False, **IN_A_BLOCK, quant_config=FloatCheckpoint())
     layer.weight.weight_loader(layer.weight, torch.randn(128, 256))
     x = torch.randn(3, 256).bfloat16()
     cast = fusedfp8.quantize(x)
@@ -66,9 +70,57 @@ def on_a_gpu_the_experts_apply_the_routed_scaling_factor():
         assert method.apply(None, SimpleNamespace(hidden_states=None, topk_output=choices)).hidden_states == 2.5
 
 
+def mixtral_keeps_its_fused_experts(folder):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader import loader
+    from sglang.srt.models.registry import ModelRegistry
+
+    config = ModelConfig(folder, quantization="fusedfp8")
+    config.hf_config.architectures = ["MixtralForCausalLM"]
+    with mock.patch.multiple(
+        type(ModelRegistry), is_arch_supported=lambda *_: True, resolve_model_cls=lambda _, names: (None, names[0])
+    ):
+        assert loader.get_model_architecture(config)[1] == "MixtralForCausalLM"
+    assert config.quantization == "fusedfp8"
+
+
+def symmetric_memory_leaves_shards_that_only_some_ranks_would_pad():
+    from sglang.srt.layers import linear
+
+    from fusedfp8._integrations.serving.storage import FLOATS, Unsupported
+    from fusedfp8._integrations.sglang import linear as ours
+
+    def method(width, symmetric):
+        layer = object.__new__(linear.RowParallelLinear)
+        vars(layer).update(input_size=width, tp_group=None)
+        with (
+            mock.patch.object(ours, "is_symmetric_memory_enabled", lambda: symmetric),
+            mock.patch.object(linear, "get_group_rank_size", lambda group: (0, 2)),
+        ):
+            return ours.FusedFP8LinearMethod(layer, "down_proj", FLOATS)
+
+    assert method(384, False) and method(512, True)
+    with pytest.raises(Unsupported, match="--enable-symm-mem"):
+        method(384, True)
+
+
+def experts_that_load_all_at_once_are_refused():
+    from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+
+    from fusedfp8._integrations.sglang import experts
+
+    method, layer = object.__new__(experts.FusedFP8MoEMethod), object.__new__(FusedMoE)
+    method.experts = SimpleNamespace(name="experts")
+    with pytest.raises(ValueError, match="loads all of its experts at once"):
+        method.create_weights(layer, weight_loader=layer.weight_loader_fused)
+
+
 if __name__ == "__main__":
     sglang_on_cpu.set_up()
     only_those_who_ask_meet_fusedfp8(sys.argv[1])
     deterministic_inference_turns_on_batch_invariance()
     an_input_that_is_cast_already_gives_the_same()
+    mixtral_keeps_its_fused_experts(sys.argv[1])
+    symmetric_memory_leaves_shards_that_only_some_ranks_would_pad()
+    experts_that_load_all_at_once_are_refused()
     on_a_gpu_the_experts_apply_the_routed_scaling_factor()

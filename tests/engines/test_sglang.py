@@ -11,6 +11,7 @@ import pytest
 import torch
 from agreement import PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
 from processes import run_python
+from safetensors.torch import save_file
 from tiny_models import distance
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
@@ -104,3 +105,13 @@ def test_what_fusedfp8_writes_loads_and_reloads(tmp_path):
 def test_what_is_asked_for_and_what_is_not(tmp_path):
     checkpoints.write(tmp_path)
     run_python(HERE / "sglang_requests.py", tmp_path)
+
+
+def test_a_router_in_fp8_is_refused_and_not_read_as_floats(tmp_path):
+    source = checkpoints.write(tmp_path / "floats", "moe", "bf16", **ALL_EXPERTS)
+    key = "model.layers.0.mlp.gate.weight"
+    stored = checkpoints.write(tmp_path / "fp8", "moe", "fp8", **ALL_EXPERTS)
+    values, scale, _ = publishing.cast(source.tensors[key], publishing.BLOCKS)
+    save_file(stored.tensors | {key: values, key + "_scale_inv": scale}, Path(stored.folder, "model.safetensors"))
+    with pytest.raises(AssertionError, match="would drop its scales"):
+        serve(tmp_path, [(stored, None)])

@@ -12,6 +12,7 @@ import checkpoints
 import publishing
 import pytest
 import torch
+import transformers
 import vllm_on_cpu
 from agreement import TOLERANCE
 from processes import run_python
@@ -221,15 +222,56 @@ def test_another_quantization_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8"])
-def test_another_version_is_an_error_only_for_those_who_ask(tmp_path, monkeypatch, kind):
+def test_an_earlier_version_is_an_error_only_for_those_who_ask(tmp_path, monkeypatch, kind):
     from vllm import EngineArgs
 
     checkpoint, version = checkpoints.write(tmp_path, kind=kind), metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.99.0" if name == "vllm" else version(name))
+    monkeypatch.setattr(metadata, "version", lambda name: "0.35.0" if name == "vllm" else version(name))
     config = EngineArgs(checkpoint.folder, skip_tokenizer_init=True).create_engine_config()
     assert type(config.quant_config).__name__ == {"bf16": "NoneType", "fp8": "Fp8Config"}[kind]
-    with pytest.raises(ValueError, match=r"needs vllm 0\.36\.x, but 0\.99\.0 is installed"):
+    with pytest.raises(ValueError, match=r"needs vllm 0\.36 or later, but 0\.35\.0 is installed"):
         EngineArgs(checkpoint.folder, skip_tokenizer_init=True, quantization="fusedfp8").create_engine_config()
+
+
+def test_a_later_version_serves_while_its_hooks_are_unchanged(tmp_path, monkeypatch):
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    folder, version = checkpoints.write(tmp_path).folder, metadata.version
+
+    def config_under(later):
+        monkeypatch.setattr(metadata, "version", lambda name: later if name == "vllm" else version(name))
+        return EngineArgs(folder, skip_tokenizer_init=True, quantization="fusedfp8").create_engine_config()
+
+    assert type(config_under("0.37.0rc1").quant_config).__name__ == "FP8Checkpoint"
+    monkeypatch.setattr(RoutedExperts, "__init__", lambda self, a_new_setting: None)
+    with pytest.raises(ValueError, match=r"0\.38\.0 is installed, and has changed .*:RoutedExperts"):
+        config_under("0.38.0")
+
+
+@pytest.mark.parametrize(("model", "kind"), [("dense", "bf16"), ("ragged", "bf16"), ("ragged", "fp8")])
+def test_a_layerwise_reload_holds_no_dense_layer_to_its_end(tmp_path, monkeypatch, model, kind):
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    old, new = (checkpoints.write(tmp_path / str(seed), model, kind, seed) for seed in range(2))
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    held = []
+    monkeypatch.setattr(layerwise, "_check_requantization_source_fully_loaded", lambda layer, _: held.append(layer))
+    with engine(old.folder) as llm:
+        assert_reloads_in_place(llm, old, new)
+    assert [each.prefix for each in held if "Linear" in type(each).__name__] == []
+
+
+def test_gpt_oss_loads_from_floats(tmp_path, monkeypatch):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    # vLLM's own experts need an op that its wheel lacks on a CPU.
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda self, layer: None)
+    sizes = dict(checkpoints.SIZES, head_dim=64, num_local_experts=4, num_experts_per_tok=2, intermediate_size=128)
+    transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
+    with engine(str(tmp_path)) as llm:
+        assert all(name.endswith("experts") for name in layers_left(llm))
+        assert any("its experts have biases" in line for line in log_lines(llm))
 
 
 def test_registering_imports_nothing():

@@ -331,4 +331,15 @@ def test_the_entry_points_import_neither_torch_nor_the_package():
 def test_a_vllm_that_has_moved_its_extension_point_still_starts(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.quantization", SimpleNamespace())
     fusedfp8_plugins.register_vllm()
-    assert "--quantization fusedfp8 needs vllm 0.36.x" in caplog.text
+    assert "--quantization fusedfp8 needs vllm 0.36" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["multi_modal_projector.linear_1", "vision_embedding.1", "visual.blocks.3.mlp.fc2", "model.fc", ""]
+)
+def test_a_float_layer_outside_the_language_model_s_blocks_is_not_cast(name):
+    """Models cast pixels and hidden states to the dtype of such a layer's weight."""
+    layer = SimpleNamespace(input_size=256, output_size=256, params_dtype=torch.bfloat16)
+    assert storage.float_storage(layer, "language_model.model.layers.3.mlp.down_proj") is storage.FLOATS
+    with pytest.raises(storage.Unsupported, match="outside the language model's blocks"):
+        storage.float_storage(layer, name)

@@ -50,6 +50,14 @@ class Dense:
 
         loaders = load_weight, load_scale
         loading.add_weight(layer, "weight", self.shard.shape, self.storage, loaders, input_dim=1, output_dim=0)
+        self._declare_sizes(layer.weight, getattr(layer, "weight" + self.storage.scale_suffix))
+
+    def _declare_sizes(self, weight: Any, scale: Any) -> None:
+        """In a reload, vLLM holds a layer's tensors until each parameter's loader has copied this many elements."""
+        weight.weight_loader_numel = sum(part.span.size for part in self.shard.parts) * self.shard.columns.span.size
+        if self.storage.in_floats:  # the weight's loader then writes the scales too
+            weight.weight_loader_numel += scale.numel()
+            scale.weight_loader_numel = 0
 
     def check_loaded(self, layer: nn.Module) -> None:
         self.pairs.check_complete()

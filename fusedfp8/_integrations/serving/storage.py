@@ -17,6 +17,8 @@ from ..._formats.recipe import DEFAULT, Recipe
 from ..._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX
 from ..._torch_ops.dispatch import HOPPER
 
+IN_A_BLOCK, OF_ANOTHER_MODALITY = re.compile(r"\.\d+\."), re.compile("vision|visual|audio|projector")
+
 
 class Unsupported(Exception):
     """Why a layer stays on the engine's kernel."""
@@ -119,6 +121,8 @@ def float_storage(layer: Any, name: str) -> Storage | None:
         return None
     if min(layer.input_size, layer.output_size) < BLOCK:
         raise Unsupported("it is narrower than a block, so FP8 would only cost accuracy")
+    if not IN_A_BLOCK.search(name) or OF_ANOTHER_MODALITY.search(name):
+        raise Unsupported("it is outside the language model's blocks, where models cast inputs to a weight's dtype")
     if layer.params_dtype == torch.float32:
         raise Unsupported("the model keeps it in FP32")
     return FLOATS

@@ -1,8 +1,7 @@
 """A config for each kind of checkpoint. Those for FP8 are SGLang's own, which its models test for, with our methods."""
 
-import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,15 +17,14 @@ from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, U
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.platforms import current_platform
-from sglang.srt.plugins.hook_registry import HookRegistry
 
 from ..._calls.settings import set_batch_invariant
 from ..._checkpoints.files import MODELOPT_FILE, read_json
-from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES
 from ..._checkpoints.scheme import stated
 from ..._formats.blocks import BLOCK
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
+from . import loading
 from .experts import FusedFP8MoEMethod
 from .linear import FusedFP8LinearMethod
 
@@ -37,6 +35,7 @@ def verify_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
     """Runs around SGLang's own choice of a method, once ours is asked for."""
     name, config = model_config.quantization, model_config.hf_config
     QUANTIZATION_METHODS[name] = FloatCheckpoint
+    loading.install_hooks()
     if stated(config) is None and model_config._parse_quant_hf_config():  # SGLang hands that file only to its own
         config.quantization_config = read_json(model_config.model_path, MODELOPT_FILE, revision=model_config.revision)
     verify(model_config)
@@ -45,21 +44,16 @@ def verify_quantization(verify: Callable[[Any], None], model_config: Any) -> Non
     model_config.quantization = name
 
 
-@functools.cache
-def _pass_over_kept_scales() -> None:
-    """They are for `load_pretrained`, and SGLang's models fail on a name that they do not know."""
-
-    def without_them(tensors: Iterable[tuple[str, Any]], *arguments: Any, **options: Any) -> Any:
-        return (each for each in tensors if not each[0].startswith((KEPT_SCALES, KEPT_UNPADDED_SCALES)))
-
-    HookRegistry.register("sglang.srt.model_loader.loader.DefaultModelLoader._get_weights_iterator", without_them)
-    HookRegistry.apply_hooks()
-
-
 class TakesLayers(methods.TakesLayers):
     layer_classes = LinearBase, FusedMoE
     head_class = ParallelLMHead
     logger = logging.getLogger("fusedfp8")
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        method = super().get_quant_method(layer, prefix)
+        if method is not None and (isinstance(layer, self.head_class) or storage.is_router(prefix)):
+            loading.WITH_A_METHOD.add(loading.role_of("lm_head" if isinstance(layer, self.head_class) else prefix))
+        return method
 
     def our_method(self, layer: Any, name: str, stored: Storage) -> Any:
         storage.check_device(current_platform.device_type)
@@ -118,7 +112,7 @@ class Unquantized(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        _pass_over_kept_scales()
+        loading.install_hooks()
         return storage.config_for(config, CONFIGS)
 
     @classmethod

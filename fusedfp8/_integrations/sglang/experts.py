@@ -40,6 +40,12 @@ class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
         return gate_for(moe.activation, layer.num_local_experts)
 
     def create_weights(self, layer: Any, *, weight_loader: Any, **sizes: Any) -> None:
+        if weight_loader != layer.weight_loader:  # SGLang tells this only now, too late to leave the layer to it
+            raise ValueError(
+                f"--quantization fusedfp8 cannot serve {self.experts.name}, as the model loads all of its experts at "
+                "once, in a layout of its own: serve this model without it"
+            )
+
         def is_local(parameter: torch.Tensor, expert: int) -> bool:
             return bool(list(layer._weight_loader_expert_ids(parameter, expert)))
 

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import is_symmetric_memory_enabled
 from sglang.srt.layers import linear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 
 from ..._checkpoints.grid import PER_TENSOR
+from ..._formats.blocks import BLOCK
 from ..._formats.fp8_tensor import FP8Tensor
+from ..._formats.recipe import has_whole_rows
 from ..serving import loading
 from ..serving.dense import check_loader
 from ..serving.methods import DenseMethod
@@ -23,6 +26,10 @@ class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
             raise ValueError(
                 f"--quantization fusedfp8 cannot serve {name} with a scale for each tensor: SGLang joins two matrices "
                 "there, and drops the second one's scale"
+            )
+        if is_symmetric_memory_enabled() and _has_shards_that_cut_blocks(layer, storage):
+            raise Unsupported(
+                "--enable-symm-mem needs the same allocations on every rank, and only some would pad its input"
             )
         super().__init__(name, storage)
 
@@ -47,3 +54,10 @@ class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
         if isinstance(x, tuple):  # a model has cast it already, for several layers
             x = FP8Tensor(x[0], x[1], self.storage.recipe)
         return self.dense.apply(layer, x, bias)
+
+
+def _has_shards_that_cut_blocks(layer: Any, storage: Storage) -> bool:
+    if not isinstance(layer, linear.RowParallelLinear) or has_whole_rows(storage.recipe):
+        return False
+    ranks = linear.get_group_rank_size(layer.tp_group)[1]
+    return bool(ranks > 1 and layer.input_size // ranks % BLOCK)

@@ -49,7 +49,9 @@ class TakesLayers(methods.TakesLayers):
     def our_method(self, layer: Any, name: str, stored: Storage) -> Any:
         storage.check_device(current_platform.device_type)
         method = (FusedFP8LinearMethod if isinstance(layer, LinearBase) else FusedFP8MoEMethod)(layer, name, stored)
-        layer.quantizes_on_load = stored.is_cast  # so that a weight transfer does not go around our loader
+        # So that a weight transfer does not go around our loader. gpt-oss refuses to be built with that mark, for the
+        # sake of its experts, which stay vLLM's. Its dense layers get it once they are loaded.
+        layer.quantizes_on_load = stored.is_cast and not (isinstance(layer, LinearBase) and _model_type() == "gpt_oss")
         if envs.VLLM_BATCH_INVARIANT:
             set_batch_invariant(True)
         logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_about_our_cast)
@@ -69,6 +71,11 @@ class TakesLayers(methods.TakesLayers):
         # Those that it takes from transformers, such as Llama, build them last, but ask for this name first.
         _add_fusion_pass()
         return super().get_name()  # type: ignore[misc]
+
+
+def _model_type() -> str | None:
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return None if model is None else str(model.hf_text_config.model_type)
 
 
 def _add_fusion_pass() -> None:

@@ -19,6 +19,10 @@ class FusedFP8LinearMethod(DenseMethod, linear.LinearMethodBase):
             raise Unsupported("the engine pads it")
         super().__init__(name, storage)
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        layer.quantizes_on_load = self.storage.is_cast
+
     def ranks_of(self, layer: Any) -> tuple[int, int]:
         return layer.tp_rank, layer.tp_rank
 

@@ -1,0 +1,53 @@
+"""Whether a later version of an engine still has what the plug-in calls and overrides.
+
+The constructors are listed too: a new setting of a layer would be ignored by our kernels, in silence.
+"""
+
+import hashlib
+import inspect
+import pkgutil
+
+VLLM, SGLANG = "vllm.model_executor.layers.", "sglang.srt."
+# Each with the `digest_of` it in the version that was tested.
+HOOKS = {
+    "vllm": {
+        VLLM + "quantization.base_config:QuantizationConfig.get_quant_method": "dd628c2e",
+        VLLM + "linear:LinearMethodBase.create_weights": "d97f6ebe",
+        VLLM + "linear:LinearMethodBase.apply": "fafc5b77",
+        VLLM + "linear:MergedColumnParallelLinear.weight_loader": "aaa6653e",
+        VLLM + "linear:QKVParallelLinear": "d88cb547",
+        VLLM + "linear:RowParallelLinear": "ce600462",
+        VLLM + "fused_moe:FusedMoEMethodBase.apply": "6bc57b24",
+        VLLM + "fused_moe:FusedMoEConfig": "35106947",
+        VLLM + "fused_moe:RoutedExperts": "0d851b45",
+        VLLM + "fused_moe:RoutedExperts.weight_loader": "5453468e",
+    },
+    "sglang": {
+        SGLANG + "layers.quantization.base_config:QuantizationConfig.get_quant_method": "dd628c2e",
+        SGLANG + "layers.quantization.base_config:LinearMethodBase.create_weights": "d97f6ebe",
+        SGLANG + "layers.quantization.base_config:LinearMethodBase.apply": "fafc5b77",
+        SGLANG + "layers.quantization.base_config:FusedMoEMethodBase.apply": "aa573e40",
+        SGLANG + "layers.linear:MergedColumnParallelLinear.weight_loader": "aaa6653e",
+        SGLANG + "layers.linear:QKVParallelLinear": "a36a5c8e",
+        SGLANG + "layers.linear:RowParallelLinear": "54aa5df3",
+        SGLANG + "layers.moe:MoeRunnerConfig": "fac5c926",
+        SGLANG + "layers.moe.fused_moe_triton:FusedMoE": "026a9754",
+        SGLANG + "layers.moe.fused_moe_triton:FusedMoE.weight_loader": "f243db1a",
+        SGLANG + "model_loader.loader:DefaultModelLoader._get_weights_iterator": "9ef96498",
+        SGLANG + "model_loader.utils:get_model_architecture": "5ddc2f60",
+    },
+}
+
+
+def digest_of(hook: str) -> str | None:
+    """Of its parameters' names. None if it is gone."""
+    try:
+        found = pkgutil.resolve_name(hook)
+    except (ImportError, AttributeError):
+        return None
+    names = inspect.signature(found.__init__ if isinstance(found, type) else found).parameters  # type: ignore[misc]
+    return hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
+
+
+def changed_hooks(engine: str) -> list[str]:
+    return [hook for hook, digest in HOOKS[engine].items() if digest_of(hook) != digest]
