@@ -25,6 +25,8 @@ def layer_norm_affine(x: Tensor, weight: PerColumn, bias: PerColumn, eps: Scalar
 
 def layer_norm(weight: Tensor | None = None, bias: Tensor | None = None, eps: float | Tensor = 1e-5) -> BoundOp:
     """LayerNorm along the last dimension. It needs the whole row before the cast, so it runs ahead of the GEMM."""
+    if bias is not None and not isinstance(bias, Tensor):
+        raise TypeError(f"layer_norm's bias must be a tensor or None, not {type(bias).__name__}")
     if bias is not None:
         return layer_norm_affine(ones_like(bias) if weight is None else weight, bias, eps)
     return layer_norm_plain(eps) if weight is None else layer_norm_scaled(weight, eps)

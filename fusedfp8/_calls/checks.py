@@ -167,7 +167,7 @@ def has_row_for_each_sample(operand: torch.Tensor, rows: tuple[int, ...]) -> boo
     if operand.ndim < 2 or operand.shape[-2] != 1:
         return False
     if len(rows) == 1 and operand.ndim == 3:
-        return operand.shape[0] > 0 and rows[0] % operand.shape[0] == 0
+        return rows[0] % operand.shape[0] == 0 if operand.shape[0] > 0 else rows[0] == 0
     return operand.shape[:-2] == rows[:-1] or math.prod(operand.shape[:-1]) == 1
 
 

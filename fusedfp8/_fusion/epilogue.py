@@ -93,7 +93,7 @@ class Growth:
         if value(node).ndim == 0:
             kind = Kind.Scalar
         elif same(width(node), width(reader)):
-            kind = kind_of_wide(node, reader)
+            kind = _kind_of_wide(node, reader)
         elif same(width(node), 1):
             kind = Kind.PerRow
         else:
@@ -105,7 +105,7 @@ class Growth:
         return variable(operand_name(kind, len(self.operands) - 1))
 
 
-def kind_of_wide(node: fx.Node, reader: fx.Node) -> Kind:
+def _kind_of_wide(node: fx.Node, reader: fx.Node) -> Kind:
     """Of an operand with its reader's width. Any of these kinds gives the same bits."""
     if value(node).ndim == 1:
         return Kind.PerColumn
@@ -117,7 +117,7 @@ def operands_of(region: Region, builder: Builder) -> list[tuple[fx.Node, Kind]]:
     """Those that its formula reads, each in the shape that an epilogue takes."""
     used = set(variables_of(region.formula))
     operands = [each for index, each in enumerate(region.operands) if operand_name(each.kind, index) in used]
-    return [(prepared(operand, builder), operand.kind) for operand in operands]
+    return [(_prepared(operand, builder), operand.kind) for operand in operands]
 
 
 def op_for(region: Region) -> tuple[Op | None, str]:
@@ -128,8 +128,7 @@ def op_for(region: Region) -> tuple[Op | None, str]:
     return op, op.name if built_in_epilogue(region.formula) else op.key
 
 
-def prepared(operand: Operand, builder: Builder) -> fx.Node:
-    """In the shape that an op takes."""
+def _prepared(operand: Operand, builder: Builder) -> fx.Node:
     result = value(operand.reader)
     if operand.kind is Kind.Scalar:
         return builder.scalar_on(result.device, operand.node)

@@ -18,14 +18,22 @@ from .._ops.chain import MAX_OPERANDS, NO_OPS
 from .._ops.contract import Kind, Op
 from .._ops.formula_ops import operand_name, row_pass_op
 from .._torch_ops import library, schemas
-from . import epilogue, nodes
-from .epilogue import Operand
+from . import nodes
 from .gemm import adding_like, call_of, dtype_of, with_op
 from .limits import Limits
 from .nodes import Builder, real_constant, same, source, uniform_value, value, width
 from .ops import X, check_needs_no_rounding
 
 MAX_NODES = 96
+
+
+Path = tuple[fx.Node, ...]  # the readers that give a smaller tensor's rows a new shape, on its way to every token
+
+
+class Operand(NamedTuple):
+    node: fx.Node
+    kind: Kind
+    path: Path = ()  # if it must be spelled out for every token
 
 
 class RowPass(NamedTuple):
@@ -38,6 +46,8 @@ class RowPass(NamedTuple):
 
 def find_row_pass(gemms: Sequence[fx.Node], limits: Limits) -> RowPass | None:
     """For GEMMs with one input. None if no sum along a row leads to it. `CannotLower` says why one was left."""
+    if same(value(call_of(gemms[0]).x).numel(), 0):
+        return None
     region = _Region(gemms, limits)
     sums = sum(map(_is_statistic, region.taken))
     if not sums and region.obstacle:
@@ -66,19 +76,27 @@ def write_row_pass(found: RowPass, recipe: Recipe, builder: Builder) -> tuple[fx
     nodes.hoist([found.x, *(each.node for _, operands in found.steps for each in operands)], found.place)
     with adding_like(found.place):
         chain, x = NO_OPS, builder.matrix(found.x)
+        device = value(x).device
         for op, operands in reversed(found.steps):
-            given = [(epilogue.prepared(each, builder), each.kind) for each in operands]
-            chain = with_op(
-                chain,
-                op,
-                [builder.matrix(node) if kind in (Kind.PerRow, Kind.PerElement) else node for node, kind in given],
-            )
+            chain = with_op(chain, op, [_prepared(each, device, builder) for each in operands])
         kept = [KeptRows(after, dtype_of(node)) for node, after in found.kept.items()]
         call = builder.call(library.row_pass_op, *schemas.row_arguments(RowCall(x, chain, recipe, kept)))  # type: ignore[arg-type]
         values, scale, *stored = (builder.call(operator.getitem, call, index) for index in range(2 + len(kept)))
         for node, rows in zip(found.kept, stored):
             node.replace_all_uses_with(builder.reshape(rows, value(node).shape))
     return values, scale
+
+
+def _prepared(operand: Operand, device: torch.device, builder: Builder) -> fx.Node:
+    node = operand.node
+    if operand.kind is Kind.Scalar:
+        return builder.scalar_on(device, node)
+    if operand.kind is Kind.PerBatch:
+        return builder.reshape(node, [nodes.rows(node), 1, width(node)])
+    for reader in operand.path:
+        shape = [*value(reader).shape[:-1], width(node)]
+        node = builder.reshape(node, shape) if nodes.keeps_rows(reader) else builder.expand(node, shape)
+    return node if operand.kind is Kind.PerColumn else builder.matrix(node)
 
 
 def _is_statistic(node: fx.Node) -> bool:
@@ -145,12 +163,10 @@ class _Region:
             if nodes.is_pointwise(node) and self._comes_from_a_sum(node):
                 self.obstacle = str(error)
             return False
-        # An operand that is not spread evenly must be expanded to every token, which only a full reader can tell how.
         return all(
             nodes.is_tensor(each)
             and (nodes.is_float(each) or not value(each).ndim or self._is_comparison(each))
             and (value(each).device == value(node).device or not value(each).ndim)
-            and (self.is_full(node) or nodes.spreads_evenly(each, node))
             for each in node.all_input_nodes
         )
 
@@ -183,15 +199,15 @@ class _Reader:
         self.x: fx.Node | None = None
         self.before: fx.Node | None = None
         self.operands: list[Operand] = []
-        self.formulas: dict[fx.Node, Formula] = {}
+        self.formulas: dict[tuple[fx.Node, Path], Formula] = {}
 
     def step_to(self, node: fx.Node) -> tuple[Formula, list[Operand]]:
-        self.operands, self.formulas = [], {self.before: X} if self.before else {}
-        formula, self.before = self._read(node, node), node
+        self.operands, self.formulas = [], {(self.before, ()): X} if self.before else {}
+        formula, self.before = self._read(node, ()), node
         used = [self.operands[int(name[1:])] for name in variables_of(formula) if name.startswith("$")]
         names = {}
         if self.x is None:
-            whole = (each for each in used if each.kind is Kind.PerElement and nodes.same_matrix(each.node, node))
+            whole = (each for each in used if each.kind is Kind.PerElement and not each.path)
             if (first := next(whole, None)) is None:
                 raise CannotLower("rows that are all made by broadcasting")
             used.remove(first)
@@ -201,40 +217,47 @@ class _Reader:
             raise CannotLower(f"more than {2 * MAX_NODES} steps")
         return substitute(formula, {variable(f"${self.operands.index(each)}"): names[each] for each in names}), used
 
-    def _read(self, node: Any, reader: fx.Node) -> Formula:
+    def _read(self, node: Any, path: Path) -> Formula:
+        """Ops on smaller tensors are taken however those are broadcast, or a row's bits would depend on its batch."""
         if not isinstance(node, fx.Node):
             return real_constant(node)
         if (filled := uniform_value(node)) is not None:
             return filled
-        if node not in self.region.taken or (not nodes.spreads_evenly(node, reader) and not nodes.keeps_rows(reader)):
-            return self._operand(node, reader)
-        if node not in self.formulas:
-            self.formulas[node] = self._lower(node)
-        return self.formulas[node]
+        if node not in self.region.taken:
+            return self._operand(node, path)
+        if (node, path) not in self.formulas:
+            self.formulas[node, path] = self._lower(node, path)
+        return self.formulas[node, path]
 
-    def _lower(self, node: fx.Node) -> Formula:
-        if nodes.keeps_rows(node):
-            return self._read(source(node), source(node))
+    def _lower(self, node: fx.Node, path: Path) -> Formula:
         statistic, name = node, name_of(node.target)
         if node.target is operator.getitem:
             statistic, name = source(node), ("var", "mean")[node.args[1]]  # type: ignore[index]
-        if not _is_statistic(statistic):
-            return lower(node.target, node.args, node.kwargs, dtype_of(node), lambda each: self._read(each, node))
-        rows = self._read(source(statistic), source(statistic))
-        return row_statistic(name, rows, correction_of(statistic.target, statistic.args, statistic.kwargs))
+        if _is_statistic(statistic):
+            correction = correction_of(statistic.target, statistic.args, statistic.kwargs)
+            return row_statistic(name, self._read(source(statistic), ()), correction)
 
-    def _operand(self, node: fx.Node, reader: fx.Node) -> Formula:
+        def read(argument: Any) -> Formula:
+            if not nodes.is_tensor(argument) or self.region.is_full(argument):
+                return self._read(argument, ())
+            is_alike = nodes.same_shape(value(argument).shape[:-1], value(node).shape[:-1])
+            return self._read(argument, path if is_alike else (node, *path))
+
+        if nodes.keeps_rows(node):
+            return read(source(node))
+        return lower(node.target, node.args, node.kwargs, dtype_of(node), read)
+
+    def _operand(self, node: fx.Node, path: Path) -> Formula:
+        is_wide = same(width(node), width(self.region.result))
+        steps = zip((node, *path), path)
         if not value(node).ndim:
-            operand = Operand(node, Kind.Scalar, node)
+            operand = Operand(node, Kind.Scalar)
         elif not nodes.is_float(node):
             raise CannotLower("an operand that is not a float tensor")
-        elif not nodes.spreads_evenly(node, reader) or self.region.is_full(node):
-            reader = node if self.region.is_full(node) else reader
-            operand = Operand(node, Kind.PerRow if same(width(node), 1) else Kind.PerElement, reader)
-        elif same(width(node), width(self.region.result)):
-            operand = Operand(node, Kind.PerColumn if value(node).ndim == 1 else Kind.PerBatch, node)
+        elif path and is_wide and all(nodes.keeps_rows(to) or nodes.spreads_evenly(each, to) for each, to in steps):
+            operand = Operand(node, Kind.PerColumn if value(node).ndim == 1 else Kind.PerBatch)
         else:
-            raise CannotLower("an operand with one value for each sample")
+            operand = Operand(node, Kind.PerElement if is_wide else Kind.PerRow, path)
         if operand not in self.operands:
             self.operands.append(operand)
         return variable(f"${self.operands.index(operand)}")

@@ -31,6 +31,8 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
         check_unchanged(op)
         result = op.meaning(*((x[:, :width], x[:, width:]) if op.gated else (x,)), *values)
         x, factor = result if op.term else (result, None)
+        if x.ndim < 2 or (x.shape[1] != width and not op.second):  # it reads only operands, or only sums
+            x = x.expand(rows, width)
     return x, factor
 
 

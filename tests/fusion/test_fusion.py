@@ -111,7 +111,9 @@ ROW_PASSES = {
     "for each position": (lambda m, x: m.a(modulated(x, x[:1], x[2])), "pass 1"),
     "from a table": (lambda m, x: m.a(modulated(x, m.w + x[:, :1], m.w[None, None])), "pass 1"),
     "a factor for each row": (lambda m, x: m.a(m.layer_norm(x) * x[..., :1] * m.w[0]), "pass 1"),
-    "a factor for each sample": (lambda m, x: m.a(m.layer_norm(x) * x[:, :1, :1]), "1"),
+    "a factor for each sample": (lambda m, x: m.a(m.layer_norm(x) * x[:, :1, :1]), "pass 1"),
+    "positions for each sample": (lambda m, x: m.a(m.layer_norm(x) * (x[0].view(1, 7, K) * x[:1, :1] + m.w)), "pass 1"),
+    "only a mean": (lambda m, x: m.a(x.mean(-1, True).expand_as(x)), "pass 1"),
     "samples that a view cuts": (lambda m, x: m.a(modulated(x, x[:, :1], m.w).view(7, 3, K)), "pass 1"),
     "of a sum that is read": (lambda m, x: both(lambda h: m.a(m.layer_norm(h)), x + x.flip(0)), "pass+ 1"),
     "of what its own scale reads": (lambda m, x: m.a(modulated(h := x + 1, h.flip(1)[:, :1], m.w)), "pass 1"),
@@ -290,6 +292,19 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
     run, x = through_the_pass(models(function, device)[2]), tokens(device, (5, 120))
     whole = run(x)
     for samples, length in ((1, 1), (1, 33), (2, 70)):
+        assert torch.equal(run(x[:samples, :length].contiguous()), whole[:samples, :length])
+
+
+@torch.no_grad()
+def test_a_row_pass_gives_a_row_the_same_bits_however_its_operands_are_broadcast():
+    def function(m, x):
+        positions = m.w * torch.arange(x.shape[1]).to(x)[None, :, None].cos().flip(0)
+        return m.a(m.layer_norm(x + 0.3 * positions) * (1 + x[:, :1, :1]))
+
+    fusedfp8.set_batch_invariant(True)
+    run, x = through_the_pass(models(function)[2]), tokens()
+    whole = run(x)
+    for samples, length in ((1, 1), (1, 7), (3, 1)):
         assert torch.equal(run(x[:samples, :length].contiguous()), whole[:samples, :length])
 
 
