@@ -230,6 +230,7 @@ def test_a_cached_graph_runs_in_a_process_that_never_fused_it(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @torch.no_grad()
 def test_smollm2_keeps_its_loss():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -76,6 +76,7 @@ def whisper():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(("load", "passes"), [(vit, 24), (bert, 25), (whisper, 22)])
 @torch.no_grad()
 def test_a_published_model_keeps_its_predictions(load, passes):

@@ -31,6 +31,8 @@ NEVER_EXPORTED = {
     "gemm_chain",
     "gemm_into",
     "differentiable_gemm",
+    "row_pass",
+    "differentiable_row_pass",
 }
 NEVER_EXPORTED |= {"refuse_gradient", "side_by_side", "sum_by_expert", "swiglu_gradient"}
 # The kernels sum in another order, and a last bit can flip the next cast's rounding. Another recipe is 4% away.

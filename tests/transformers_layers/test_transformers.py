@@ -234,7 +234,13 @@ FLOAT_LOSSES = {}
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [("openai-community/gpt2", "block"), *(("HuggingFaceTB/SmolLM2-135M-Instruct", recipe) for recipe in RECIPES)],
+    [
+        ("openai-community/gpt2", "block"),
+        *(
+            pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", recipe, marks=[pytest.mark.slow] * (recipe != "block"))
+            for recipe in RECIPES
+        ),
+    ],
 )
 @torch.no_grad()
 def test_a_real_model_keeps_its_loss(name, recipe):
