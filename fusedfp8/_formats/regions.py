@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
 
 class Region(NamedTuple):
     number: int
@@ -22,8 +20,8 @@ def current_region() -> Region | None:
         return None
     node: Any = None
     frame = inspect.currentframe()
-    while frame and frame.f_back:
-        if frame.f_back.f_code is _APPLY:
+    while frame:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
             node = next((each for each in frame.f_locals.values() if _is_node(each)), node)
         frame = frame.f_back
     return None if node is None else Region(node._sequence_nr(), bool(node.next_functions))

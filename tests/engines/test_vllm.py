@@ -166,6 +166,7 @@ def test_two_ranks_share_out_experts_and_fuse_nothing_across_an_all_reduce(tmp_p
             "384x256 weight: norm",
             "512x256 weight: norm, swiglu, FP8 output",
             "256x256 weight: FP8 input",
+            "fusedfp8 chains the weights 512x256, 256x256 for a few tokens",
         }
         assert_agrees(llm, checkpoint.reference)
         assert_precompile_covers(llm, checkpoint.folder, 2, expert_parallel=True)
@@ -197,6 +198,32 @@ def test_a_layer_that_we_cannot_take_stays_with_one_line(tmp_path):
         assert_agrees(llm, checkpoint.reference)
 
 
+@pytest.mark.parametrize(("model", "kind"), [("dense", "bf16"), ("ragged", "bf16"), ("ragged", "fp8")])
+def test_a_layerwise_reload_holds_no_dense_layer_to_its_end(tmp_path, monkeypatch, model, kind):
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    old, new = (checkpoints.write(tmp_path / str(seed), model, kind, seed) for seed in range(2))
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    held = []
+    monkeypatch.setattr(layerwise, "_check_requantization_source_fully_loaded", lambda layer, _: held.append(layer))
+    with engine(old.folder) as llm:
+        assert_reloads_in_place(llm, old, new)
+    assert [each.prefix for each in held if "Linear" in type(each).__name__] == []
+
+
+def test_gpt_oss_loads_from_floats(tmp_path, monkeypatch):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    # vLLM's own experts need an op that its wheel lacks on a CPU.
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda self, layer: None)
+    sizes = dict(checkpoints.SIZES, head_dim=64, num_local_experts=4, num_experts_per_tok=2, intermediate_size=128)
+    transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
+    with engine(str(tmp_path)) as llm:
+        assert all(name.endswith("experts") for name in layers_left(llm))
+        assert any("its experts have biases" in line for line in log_lines(llm))
+
+
+# vLLM cannot turn that mode off again, so no test after this one may run Qwen3 in this process.
 def test_vllm_s_batch_invariant_mode_turns_on_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     monkeypatch.setattr(
@@ -247,31 +274,6 @@ def test_a_later_version_serves_while_its_hooks_are_unchanged(tmp_path, monkeypa
     monkeypatch.setattr(RoutedExperts, "__init__", lambda self, a_new_setting: None)
     with pytest.raises(ValueError, match=r"0\.38\.0 is installed, and has changed .*:RoutedExperts"):
         config_under("0.38.0")
-
-
-@pytest.mark.parametrize(("model", "kind"), [("dense", "bf16"), ("ragged", "bf16"), ("ragged", "fp8")])
-def test_a_layerwise_reload_holds_no_dense_layer_to_its_end(tmp_path, monkeypatch, model, kind):
-    from vllm.model_executor.model_loader.reload import layerwise
-
-    old, new = (checkpoints.write(tmp_path / str(seed), model, kind, seed) for seed in range(2))
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
-    held = []
-    monkeypatch.setattr(layerwise, "_check_requantization_source_fully_loaded", lambda layer, _: held.append(layer))
-    with engine(old.folder) as llm:
-        assert_reloads_in_place(llm, old, new)
-    assert [each.prefix for each in held if "Linear" in type(each).__name__] == []
-
-
-def test_gpt_oss_loads_from_floats(tmp_path, monkeypatch):
-    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
-
-    # vLLM's own experts need an op that its wheel lacks on a CPU.
-    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda self, layer: None)
-    sizes = dict(checkpoints.SIZES, head_dim=64, num_local_experts=4, num_experts_per_tok=2, intermediate_size=128)
-    transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
-    with engine(str(tmp_path)) as llm:
-        assert all(name.endswith("experts") for name in layers_left(llm))
-        assert any("its experts have biases" in line for line in log_lines(llm))
 
 
 def test_registering_imports_nothing():
