@@ -184,7 +184,7 @@ def test_the_module_freezes_saves_and_copies(device):
 
 
 @pytest.mark.parametrize(("backend", "frozen"), [("inductor", True), ("aot_eager", False)])
-def test_it_compiles_with_gradients_on(device, backend, frozen):
+def test_it_compiles_with_gradients_on(device, backend, frozen, fresh_compiler):
     layer = new_layer(device).freeze() if frozen else new_layer(device)
     run = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 37):
