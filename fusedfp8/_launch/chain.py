@@ -33,6 +33,7 @@ class ChainLaunch(NamedTuple):
     @classmethod
     def of(cls, tiling: ChainTiling, device: int) -> "ChainLaunch":
         """The device must be current."""
+        assert tiling.cluster > 1, "the kernel would hang: see `run_chain`"
         kernel, launches, sizes, offsets = tiling.kernel, [], [], [0]
         shared_bytes = kernel.layouts[0].shared_bytes
         handle = driver.load(chain_source(kernel), device, shared_bytes)
@@ -41,7 +42,7 @@ class ChainLaunch(NamedTuple):
             sizes.append(round_up(ctypes.sizeof(argument_type(problem, config)), STRUCT_ALIGNMENT))
             offsets.append(offsets[-1] + round_up(launches[-1].workspace_bytes, WORKSPACE_ALIGNMENT))
         ctas, threads = (tiling.cluster, tiling.clusters), launches[0].kernel.threads
-        return cls(launches, sizes, offsets, driver.Grid(ctas, threads, shared_bytes, tiling.cluster > 1, True))
+        return cls(launches, sizes, offsets, driver.Grid(ctas, threads, shared_bytes, True, True))
 
 
 class ChainLauncher:

@@ -11,7 +11,7 @@ from .choice import cheapest
 from .cost import predict_cast_apart, predict_prologue, slowest
 from .problem import Problem
 
-CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
+CLUSTER_SIZES = 2, 3, 4, 6, 8  # never 1: see `run_chain`
 
 MEMORY_RATE = 3.14e6
 SM_RATE = 72e3  # into one SM
@@ -63,6 +63,6 @@ def choose_chain(problems: tuple[Problem, ...], m: int, card: Card) -> ChainTili
         for cluster in filter(card.holds, CLUSTER_SIZES)
         for steps in itertools.product(*(step_tilings(kernel, index, cluster, card) for index in range(len(problems))))
     ]
-    best = min(options, key=lambda each: predict_chain(each, m))
+    best = min(options, key=lambda each: predict_chain(each, m), default=None)
     separate = sum(predict_separate(each, m, card) for each in problems) - OVERLAP * (len(problems) - 1)
-    return best if predict_chain(best, m) < separate else None
+    return best if best and predict_chain(best, m) < separate else None

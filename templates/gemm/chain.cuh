@@ -174,6 +174,7 @@ DEVICE void run_chain(const ChainArguments<G, Later...>& steps, SharedStorage<G>
         fence_barrier_init();
         fence_async_shared();
     }
+    // Only the math warps wait for this. So the launch must have clusters, or that wait would be one for the whole CTA.
     cluster_arrive();
     if (FOR_RACECHECK) cluster_wait();
     wait_for_previous_kernel();

@@ -22,10 +22,10 @@ def render_for(tool):
     return with_macro
 
 
-def run_chains(cluster):
+def run_chains(*tiling):
     for name, m in (("ragged block", 5), ("odd block", 29), ("ragged mlp", 13)):
         steps = chains.CHAINS[name](m, "cuda")
-        with chains.forced(cluster):
+        with chains.forced(*tiling):
             chains.run(steps)
         torch.cuda.synchronize()
         print(f"chains: {name}, {m} tokens", flush=True)
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     if options.forms:
         source.render = render_for(options.forms)
     if "chains" in options.workloads:
-        run_chains(1 if options.unsplit else 4)
+        run_chains(4, 0 if options.unsplit else -1)
     if "row-passes" in options.workloads:
         run_row_passes()
     if options.unsplit:

@@ -17,7 +17,7 @@ from fusedfp8._torch_ops import dispatch
 pytestmark = pytest.mark.gpu
 
 TOKENS = 1, 7, 16, 29, TILE_TOKENS[-1] - 1
-TILINGS = (1, 0), (2, -1), (3, -1), (4, 1), (8, -1)  # a cluster's size, and the place of each step's split
+TILINGS = (2, 0), (2, -1), (3, -1), (4, 1), (8, -1)  # a cluster's size, and the place of each step's split
 
 
 def floats_of(outputs):

@@ -33,7 +33,7 @@ def launches_for(fake, mlp, m):
 
 @pytest.mark.parametrize("name", sorted(chains.CHAINS.keys() - {"block of several waves"}))
 def test_each_step_waits_for_the_ctas_of_the_one_before_and_reads_what_they_wrote(fake, name):
-    for m, cluster in itertools.product((1, TILE_TOKENS[-1]), (1, 3, 8)):
+    for m, cluster in itertools.product((1, TILE_TOKENS[-1]), (2, 3, 8)):
         steps = chains.CHAINS[name](m, "cpu")
         with chains.forced(cluster):
             results = chains.run(steps)
