@@ -13,7 +13,7 @@ from .._formats.recipe import has_plain_blocks
 from .._ops.contract import Kind
 from .._torch_ops import library, schemas
 from . import nodes
-from .gemm import Gemm, adding_like, call_of, read_gemm
+from .gemm import Gemm, adding_like, call_of, read_gemm, with_row_shape
 from .nodes import Builder, value
 from .summary import STEP_SUMMARIES
 
@@ -70,15 +70,10 @@ def _make_ready(step: LinearCall, start: fx.Node) -> bool:
 
 def _write_chain(members: Sequence[Gemm], steps: Sequence[LinearCall], builder: Builder) -> None:
     row_shape = value(members[0].product).shape[:-1]
-
-    def with_the_chain_s_rows(kind: Kind, operand: Any) -> Any:
-        has_rows = kind in (Kind.PerRow, Kind.PerElement) and isinstance(operand, fx.Node)
-        return builder.reshape(operand, [*row_shape, nodes.width(operand)]) if has_rows else operand
-
     returned = [each for index, each in enumerate(members) if is_returned(steps, index)]
     results = [each for gemm in returned for each in (*gemm.outputs.products, gemm.outputs.scale) if each]
     with adding_like(members[0].node):
-        later = [step._replace(chain=step.chain.with_tensors(with_the_chain_s_rows)) for step in steps[1:]]
+        later = [step._replace(chain=with_row_shape(step.chain, row_shape, builder)) for step in steps[1:]]
         chain = builder.call(library.gemm_chain, *schemas.chain_arguments([steps[0], *later]))
         for index, result in enumerate(results):
             new = builder.call(operator.getitem, chain, index)

@@ -124,12 +124,17 @@ def with_matching_rows(call: Any, builder: Builder) -> Any:
     shape = value(call.x).shape
     if not all(nodes.same(count, 1) or (len(shape) == 3 and nodes.same(count, shape[0])) for count in samples):
         call = call._replace(x=builder.matrix(call.x), x_scale=call.x_scale and builder.matrix(call.x_scale))
+    return call._replace(chain=with_row_shape(call.chain, value(call.x).shape[:-1], builder))
 
-    def with_x_s_rows(kind: Kind, operand: Any) -> Any:
-        shape = [*value(call.x).shape[:-1], nodes.width(operand)]
-        return builder.reshape(operand, shape) if kind in (Kind.PerRow, Kind.PerElement) else operand
 
-    return call._replace(chain=call.chain.with_tensors(with_x_s_rows))
+def with_row_shape(chain: Chain, row_shape: Sequence[int], builder: Builder) -> Chain:
+    """Of its operands, the nodes that have a row for each token get these leading dimensions."""
+
+    def reshaped(kind: Kind, operand: Any) -> Any:
+        has_rows = kind in (Kind.PerRow, Kind.PerElement) and isinstance(operand, fx.Node)
+        return builder.reshape(operand, [*row_shape, nodes.width(operand)]) if has_rows else operand
+
+    return chain.with_tensors(reshaped)
 
 
 def dtype_of(node: fx.Node) -> torch.dtype:

@@ -16,7 +16,7 @@ from .._lowering.formula import CannotLower, Formula, parts_of, substitute, vari
 from .._lowering.tracing import STATISTICS, correction_of, row_statistic
 from .._ops.chain import MAX_OPERANDS, NO_OPS
 from .._ops.contract import Kind, Op
-from .._ops.formula_ops import operand_name, row_pass_op
+from .._ops.formula_ops import operand_name, prologue_with_sums
 from .._torch_ops import library, schemas
 from . import nodes
 from .gemm import adding_like, call_of, dtype_of, with_op
@@ -62,10 +62,12 @@ def find_row_pass(gemms: Sequence[fx.Node], limits: Limits) -> RowPass | None:
         formula, operands = reader.step_to(node)
         if formula is not X:
             check_needs_no_rounding(formula)
-            steps.append((row_pass_op(with_fast_activations(formula)), operands))
+            steps.append((prologue_with_sums(with_fast_activations(formula)), operands))
         if node in region.kept:
             kept[node] = len(steps)
-    if 0 in kept.values() or sum(len(operands) for _, operands in steps) > MAX_OPERANDS:
+    if 0 in kept.values():
+        raise CannotLower("a rounding of its input that other code reads")
+    if sum(len(operands) for _, operands in steps) > MAX_OPERANDS:
         raise CannotLower(f"more than {MAX_OPERANDS} operands")
     assert reader.x is not None
     return RowPass(reader.x, steps, kept, min([*kept, *gemms]), sums)

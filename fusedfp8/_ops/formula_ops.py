@@ -29,7 +29,7 @@ def op_of_formulas(stage: str, *formulas: Formula) -> Op:
     return op_of_key(stage + "=" + "|".join(map(to_text, formulas)))
 
 
-def row_pass_op(formula: Formula) -> Op:
+def prologue_with_sums(formula: Formula) -> Op:
     """A prologue that may read sums along the row. Its key lists their terms after its body."""
     formulas = with_named_sums(formula)
     return op_of_formulas(ROW_PASS if len(formulas) > 1 else "prologue", *formulas)

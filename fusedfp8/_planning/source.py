@@ -200,7 +200,7 @@ def row_pass_source(problem: Problem, kept: tuple[KeptRows, ...], threads: int) 
         runs=runs,
         recipe=problem.recipe,
         threads=threads,
-        operand_count=sum(len(step.operands) for step in steps),
+        prologue=steps,
         kept_count=len(kept),
     )
 

@@ -10,12 +10,7 @@ enum class Grouping {
 };
 
 // Named barrier 0 is `__syncthreads`.
-enum NamedBarrier {
-    CONSUMER_BARRIER = 1,
-    DEPARTURE_BARRIER = 2,
-    FIRST_WARPGROUP_BARRIER = 3,
-    FIRST_TURN_BARRIER = 5,
-};
+enum NamedBarrier { CONSUMER_BARRIER = 1, DEPARTURE_BARRIER = 2, FIRST_WARPGROUP_BARRIER = 3, FIRST_TURN_BARRIER = 5 };
 
 // Math warps that work on one tile together. Each holds 16 rows of every wgmma.
 template <int FIRST_WARP, int WARP_COUNT, int BARRIER> struct ConsumerGroup {

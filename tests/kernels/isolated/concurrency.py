@@ -160,21 +160,25 @@ def test_a_first_launch_on_a_thread_with_no_context(build):
         assert differing(pool.submit(run).result(), run()) == 0
 
 
-def test_two_graphs_from_one_stream_replay_at_once(build):
-    runs, graphs, results = [build(700).run for _ in range(2)], [], []
-    expected = [run() for run in runs]
+def assert_graphs_replay_at_once(runs, expected, rounds):
+    graphs, results = [], []
     for run in runs:
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.graph(graphs[-1]):
             results.append([run() for _ in range(20)])
     streams = [torch.cuda.Stream() for _ in graphs]
-    for _ in range(10):
+    for _ in range(rounds):
         torch.cuda.synchronize()
         for graph, stream in zip(graphs, streams):
             with torch.cuda.stream(stream):
                 graph.replay()
         torch.cuda.synchronize()
         assert sum(differing(one, each) for outputs, each in zip(results, expected) for one in outputs) == 0
+
+
+def test_two_graphs_from_one_stream_replay_at_once(build):
+    runs = [build(700).run for _ in range(2)]
+    assert_graphs_replay_at_once(runs, [run() for run in runs], rounds=10)
 
 
 @pytest.mark.parametrize("m", [9, SIZE])
@@ -233,19 +237,8 @@ def test_two_threads_run_chains_on_two_streams(two_chains):
 
 
 def test_two_graphs_of_chains_replay_at_once(two_chains):
-    (pair, expected), graphs, results = two_chains, [], []
-    for steps in pair:
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1]):
-            results.append([chains.run(steps) for _ in range(20)])
-    streams = [torch.cuda.Stream() for _ in graphs]
-    for _ in range(20):
-        torch.cuda.synchronize()
-        for graph, stream in zip(graphs, streams):
-            with torch.cuda.stream(stream):
-                graph.replay()
-        torch.cuda.synchronize()
-        assert sum(differing(one, each) for outputs, each in zip(results, expected) for one in outputs) == 0
+    pair, expected = two_chains
+    assert_graphs_replay_at_once([lambda steps=steps: chains.run(steps) for steps in pair], expected, rounds=20)
 
 
 @pytest.mark.parametrize("limit", [None, 100])
