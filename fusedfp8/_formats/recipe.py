@@ -35,6 +35,10 @@ class Recipe:
         if not isinstance(self.power_of_two, bool):
             raise TypeError(f"power_of_two must be a bool, not {type(self.power_of_two).__name__}")
 
+    def __deepcopy__(self, memo: object) -> "Recipe":
+        """Compiled code compares each frozen weight's recipe with a deep copy, at every call. Identity is quicker."""
+        return self
+
 
 DEFAULT = Recipe()
 

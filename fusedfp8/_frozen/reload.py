@@ -38,7 +38,7 @@ class Reload:
         self.module, self.prefix = module, prefix
         # For `nn.Module` to copy.
         self.entries = {self._own_key(key, state_dict): tensor for key, tensor in state_dict.items()}
-        self.unpaired: dict[str, torch.Tensor | None] = dict(module._unpaired)
+        self.unpaired: dict[str, torch.Tensor | None] = dict(module._unpaired or {})
         self.taken: set[str] = set()  # keys that are not among the entries, and are not missing either
         self.whole_weights: list[str] = []  # the frozen ones among the entries
         self.pieces: list[tuple[str, Piece, Parts]] = []

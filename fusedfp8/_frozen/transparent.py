@@ -46,6 +46,7 @@ class TransparentWeight(WithoutMemory):
     fp8_scale: Tensor | None  # None while only the module has the scales, as when accelerate offloads it
     fp8_layout: Layout
     fp8_masters: Masters
+    window: Window | None = None  # of a view
     writable = True
     # `requires_grad`, which costs a forward pass a microsecond to read through `__torch_function__`.
     wants_gradient = False
@@ -129,11 +130,10 @@ class TransparentWeight(WithoutMemory):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
-    def _metadata(self) -> tuple[Any, ...]:
-        return self.fp8_layout, self.dtype, None, self.fp8_masters, self.wants_gradient
-
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["fp8_data"] if self.fp8_scale is None else ["fp8_data", "fp8_scale"], self._metadata()
+        """Compiled code's guards call it twice for each weight, at every call."""
+        metadata = self.fp8_layout, self.dtype, self.window, self.fp8_masters, self.wants_gradient
+        return ["fp8_data"] if self.fp8_scale is None else ["fp8_data", "fp8_scale"], metadata
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], metadata: tuple[Any, ...], shape: Any, strides: Any) -> Tensor:
@@ -143,7 +143,7 @@ class TransparentWeight(WithoutMemory):
         return weight
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        described = self._metadata()[:3]
+        described = self.fp8_layout, self.dtype, self.window
         return restore, (self.fp8_data, self.fp8_scale, *described, isinstance(self, nn.Parameter), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -205,9 +205,6 @@ class TransparentView(TransparentWeight):
 
     def stored_values(self) -> Tensor:
         raise TypeError("data cannot be a view of a frozen weight: take the view of its entry in the state dict")
-
-    def _metadata(self) -> tuple[Any, ...]:
-        return self.fp8_layout, self.dtype, self.window, self.fp8_masters, self.wants_gradient
 
 
 def wrap(

@@ -166,7 +166,8 @@ def is_green(stream: int) -> bool:
 
 def launch(kernel: Handle, grid: Grid, stream: int, parameters: Sequence[bytes]) -> None:
     """The device must be current."""
-    pointers = (ctypes.c_char_p * len(parameters))(*parameters)
+    count = len(parameters)  # a GEMM has one, and an array takes three times as long to make
+    pointers = ctypes.byref(ctypes.c_char_p(parameters[0])) if count == 1 else (ctypes.c_char_p * count)(*parameters)
     address, _kept_alive = _launch_config(grid, stream)
     if status := function("cuLaunchKernelEx")(address, kernel, pointers, None):
         checked((status,))

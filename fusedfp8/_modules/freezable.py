@@ -59,7 +59,8 @@ class Freezable(nn.Module):
     _transparent = False
     _float_dtype: torch.dtype | None = None  # that the frozen weights stand for
     # The keys that must be loaded before the module runs, each with the values or scales that wait for it.
-    _unpaired: Mapping[str, torch.Tensor | None] = {}
+    # Not `{}`: compiled code would check at every call that all layers share it, and copy the class's dict for each.
+    _unpaired: Mapping[str, torch.Tensor | None] | None = None
     _former_scales: Mapping[str, torch.Tensor] = {}  # of weights that were unfrozen, and so lie on their grid
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:

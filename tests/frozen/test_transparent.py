@@ -1,6 +1,7 @@
 """Transparent weights, and `unfreeze`."""
 
 import copy
+from unittest import mock
 
 import accelerate
 import oracle
@@ -349,6 +350,19 @@ def test_a_captured_graph_follows_writes_and_reloads():
         change()
         graph.replay()
         assert_same_bits(out, layer(x))
+
+
+@torch.no_grad()
+def test_compiled_code_checks_its_layers_with_little_python(fresh_compiler):
+    """Its guards run at every step of decoding, while the GPU waits."""
+    layers, x = nn.Sequential(*(FusedFP8Linear(K, K).bfloat16().freeze() for _ in range(3))), oracle.tokens(5, K, "cpu")
+    run = torch.compile(lambda x: layers(x), fullgraph=True, backend=lambda graph, inputs: lambda *_: [x])
+    run(x)
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(run.__wrapped__.__code__)
+    in_python = [line for line in str(entry.guard_manager).splitlines() if "LAMBDA_GUARD" in line]
+    assert in_python and not any("__mro__" in line for line in in_python)  # that would copy a class's dict
+    with mock.patch.object(Recipe, "__eq__", side_effect=KeyError), torch.compiler.set_stance("fail_on_recompile"):
+        run(x)
 
 
 @pytest.mark.gpu
