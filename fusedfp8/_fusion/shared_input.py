@@ -19,6 +19,9 @@ from .nodes import Builder, same, value, width
 from .side_by_side import SIDE_BY_SIDE
 
 aten = torch.ops.aten
+# Apart, a gate's derivative is read twice, while the GEMMs' work grows with their input's width. From this width on,
+# the cost model puts the loss under 2% of the MLP's time.
+LEAST_WIDTH_APART = 4096
 
 
 def teams(
@@ -131,13 +134,31 @@ def _way_to_total(product: fx.Node, limits: Limits) -> list[fx.Node]:
     return path
 
 
-def joining_pays(team: Sequence[Gemm]) -> bool:
+def why_apart(team: Sequence[Gemm]) -> str:
+    if not _joining_pays(team):
+        return "copying their output gradients together would cost more"
+    return "it would raise the step's peak memory" if _joining_sets_the_peak(team) else ""
+
+
+def _joining_pays(team: Sequence[Gemm]) -> bool:
     """Inductor computes a dy where the GEMM wants it, but must copy one that is in memory for another reason.
 
     Each GEMM that goes saves writing and reading a product. The launches that go are counted as one more.
     """
     copied = sum(width(each.call.x) for each in team if not _is_made_for(each))
     return statically_known_true(copied <= len(team) * width(team[0].product))
+
+
+def _joining_sets_the_peak(team: Sequence[Gemm]) -> bool:
+    """For a large MLP's gate and up. One launch would hold two FP8 copies of both their dys, beside all that is saved.
+
+    Apart, each holds half of that, and what only the first one's derivative reads is freed before the second.
+    """
+    hidden = width(team[0].product)
+    return statically_known_true(hidden >= LEAST_WIDTH_APART) and all(
+        each.transposed_copy and _is_made_for(each) and statically_known_true(width(each.call.x) >= 2 * hidden)
+        for each in team
+    )
 
 
 def _is_made_for(gemm: Gemm) -> bool:

@@ -109,9 +109,9 @@ class _Pass:
         found = {each.node for each in gemms}
         for team in shared_input.gradient_teams(gemms, self.limits):
             summaries = _summaries(team)
-            if not shared_input.joining_pays([read_gemm(each.node, self.builder) for each in team]):
+            if obstacle := shared_input.why_apart([read_gemm(each.node, self.builder) for each in team]):
                 for summary in summaries:
-                    summary.left.append("one input gradient: copying their output gradients together would cost more")
+                    summary.left.append(f"one input gradient: {obstacle}")
             elif joined := shared_input.join_gradients(team, self.limits):
                 found = found - {each.node for each in team} | {joined.node}
                 for summary in summaries:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fusedfp8
 from fusedfp8._bench import llama
+from fusedfp8._fusion import shared_input
 from fusedfp8._fusion.dry_run import fusing_backend
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._planning.card import MENU_CARD
@@ -236,6 +237,15 @@ def test_a_compiled_llama_block_takes_four_launches_and_eight(device):
     launches = launches_of_a_right_step(block, x, *rotation, compile=compile)
     # Inductor may put off a weight's gradient.
     assert sorted(launches.split(", ")) == sorted(f"y 3, y residual, {SWIGLU}, dx, dw, dx 3, dw".split(", "))
+
+
+def test_a_large_mlp_s_gate_and_up_take_their_gradients_apart(device, monkeypatch):
+    monkeypatch.setattr(shared_input, "LEAST_WIDTH_APART", 2 * K)
+    model = Flow(lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)))
+    model.a, model.b, model.c = nn.Linear(2 * K, 4 * K), nn.Linear(2 * K, 4 * K), nn.Linear(4 * K, K)
+    model, x = model.to(device, torch.bfloat16), tokens((2, 150), 2 * K, device)
+    launches = launches_of_a_right_step(model, x, compile=torch.compile if device == "cuda" else through_the_pass)
+    assert sorted(launches.split(", ")) == ["dw"] * 3 + ["dx", "dx prologue", "dx prologue", "y 2", "y prologue"]
 
 
 def test_the_kernels_of_an_mlp_s_prologues_stay_in_registers():
