@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 
+import forcing
 import pytest
 import torch
 
@@ -42,6 +43,19 @@ def seeded_and_default_settings():
     yield
     fusedfp8.set_sm_limit(None)
     fusedfp8.set_batch_invariant(False)
+
+
+@pytest.fixture
+def never_apart():
+    """For tests of the GEMM's own cast, at token counts where a separate one is faster."""
+    with forcing.casting_apart(False):
+        yield
+
+
+@pytest.fixture
+def always_apart():
+    with forcing.casting_apart(True):
+        yield
 
 
 short_menu = functools.cache(choice._menu.__wrapped__)

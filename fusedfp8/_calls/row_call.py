@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.blocks import BLOCK, FP8, with_padded_rows
+from .._formats.blocks import BLOCK, FP8, empty_rows
 from .._formats.recipe import Recipe, empty_scales_for
 from .._ops.chain import Chain, is_gated
 
@@ -32,6 +32,6 @@ class RowCall(NamedTuple):
     def empty_outputs(self) -> list[torch.Tensor]:
         """The FP8 values, their scales, and the kept rows."""
         shape = (*self.x.shape[:-1], self.width)
-        values = with_padded_rows(self.x.new_empty(shape, dtype=FP8))
+        values = empty_rows(self.x, shape, FP8)
         kept = [self.x.new_empty(shape, dtype=each.dtype) for each in self.kept]
         return [values, empty_scales_for(values, self.recipe), *kept]

@@ -26,6 +26,13 @@ def has_padded_rows(values: torch.Tensor) -> bool:
     return stride != values.shape[-1] and values.stride()[-2:] == (stride, 1)
 
 
+def empty_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """FP8 rows are padded, so that TMA can address them."""
+    padded = round_up(shape[-1], ROW_ALIGNMENT) if dtype == FP8 else shape[-1]
+    rows = like.new_empty((*shape[:-1], padded), dtype=dtype)
+    return rows if padded == shape[-1] else rows[..., : shape[-1]]
+
+
 def with_padded_rows(values: torch.Tensor) -> torch.Tensor:
     """The same shape, with each row on a boundary that TMA can address."""
     if not needs_padded_rows(values) or has_padded_rows(values):

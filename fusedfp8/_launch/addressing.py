@@ -5,7 +5,8 @@ from typing import cast
 
 import torch
 
-from .._formats.blocks import FP8, ROW_ALIGNMENT, round_up
+from .._formats.blocks import FP8, ROW_ALIGNMENT, empty_rows, round_up
+from .._jit import driver
 
 MAX_STRIDE = 2**31 - 1
 WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -35,13 +36,6 @@ def row_stride(tensor: torch.Tensor) -> int | None:
     stride = round_up(width, ROW_ALIGNMENT) if tensor.numel() == width else strides[0]
     aligned = tensor.data_ptr() % ROW_ALIGNMENT == 0 and stride * tensor.itemsize % ROW_ALIGNMENT == 0
     return stride if stride >= width and (aligned or (tensor.dtype != FP8 and width % 8)) else None
-
-
-def empty_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """FP8 rows are padded, so that TMA can address them."""
-    padded = round_up(shape[-1], ROW_ALIGNMENT) if dtype == FP8 else shape[-1]
-    rows = like.new_empty((*shape[:-1], padded), dtype=dtype)
-    return rows if padded == shape[-1] else rows[..., : shape[-1]]
 
 
 def contiguous_layout(x_shape: torch.Size, width: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -104,3 +98,12 @@ def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
         return True
     offset = (b.data_ptr() - a.data_ptr()) // a.itemsize % strides[0]
     return not a.shape[-1] <= offset <= strides[0] - b.shape[-1]
+
+
+def reserve(device: int, size: int, held: list[torch.Tensor]) -> int:
+    """The address of a workspace of this many bytes.
+
+    `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
+    """
+    held.append(driver.empty(device, (size,), (1,), torch.uint8))
+    return held[-1].data_ptr()

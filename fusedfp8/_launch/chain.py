@@ -16,8 +16,9 @@ from .._planning.chain import ChainTiling, chain_plans
 from .._planning.chain_cost import choose_chain
 from .._planning.source import argument_type, chain_source
 from . import counters, steps
+from .addressing import reserve
 from .launch import WORKSPACE_ALIGNMENT, Kernel, Launch
-from .launcher import Launcher, locate_products, reserve
+from .launcher import Launcher, locate_products
 from .operands import Located, joint_biases, op_operands, scales_suit_tma
 
 STRUCT_ALIGNMENT = 64  # its tensor maps'

@@ -30,9 +30,13 @@ from .addressing import locate_rows
 from .launch import Kernel
 from .operands import PLAIN, STORE_ROWS, SWIZZLED, Rows
 
-# The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here.
-# Taller tiles are up to 8% faster, but spill under NVRTC 13.2.
-WEIGHT_GRADIENT_CONFIG = Config(128, 128, Source.SHARED_PASS, Source.FP8, lean_producers=True)
+
+def config_of(problem: Problem) -> Config:
+    """The tokens' pass casts the weights too, so the loader finds them as FP8. Pairs of CTAs are no faster here."""
+    # A tall tile is faster, unless half of it is padding, or FP32 takes its last registers.
+    dtypes = problem.x_dtype, problem.weight_dtype, problem.out_dtype
+    is_tall = ceil_div(problem.fixed_m, BLOCK) % 2 == 0 and torch.float32 not in dtypes
+    return Config(2 * BLOCK if is_tall else BLOCK, BLOCK, Source.SHARED_PASS, Source.FP8, lean_producers=True)
 
 
 def problem_of(dy: Tensor, x: Tensor, experts: int, dtype: torch.dtype, recipe: Recipe) -> Problem:
@@ -46,7 +50,7 @@ class ExpertGradient:
     def __init__(self, problem: Problem, device: int) -> None:
         self.problem, self.device = problem, device
         card = planner.card_of(device).limited_to(settings.current.sm_limit)
-        config = WEIGHT_GRADIENT_CONFIG
+        config = config_of(problem)
         self.kernel = driver.on_device(device, Kernel.load, problem, config, device)
         self.next_may_start = NextKernel.AT_END if card.is_limited else NextKernel.AT_START
 

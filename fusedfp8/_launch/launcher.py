@@ -5,15 +5,17 @@ import math
 
 import torch
 
+from .._calls import settings
 from .._calls.call import LinearCall, Weight
 from .._calls.outputs import DeclaredOutputs, Outputs
 from .._calls.row_call import RowCall
-from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, scale_block_stride
+from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, empty_rows, scale_block_stride
 from .._jit import driver
 from .._planning.arguments import ExpertRows, Integers, StackedWeight
+from .._planning.cast_apart import is_plain_and_frozen
 from .._planning.problem import Problem
 from . import counters, steps
-from .addressing import empty_rows, locate_rows, locate_scales
+from .addressing import locate_rows, locate_scales, reserve
 from .operands import Located, Rows, joint_biases, op_operands, operand_kinds, pack_training
 from .planner import Planner
 from .row_pass import RowPass
@@ -30,12 +32,14 @@ class Launcher(Planner):
     """
 
     def __init__(self, call: LinearCall) -> None:
-        problem, may_cast_apart = Problem.of(call).as_compiled, call.may_cast_apart and not any(call.training)
+        problem = Problem.of(call).as_compiled
+        may_round_differently = call.may_cast_apart and not settings.current.batch_invariant
+        may_cast_apart = (is_plain_and_frozen(problem) or may_round_differently) and not any(call.training)
         super().__init__(problem, call.x.get_device(), call.training.copies_transposed, may_cast_apart)
         self.declared = DeclaredOutputs.of(call)
         self.operand_kinds = operand_kinds(call.chain)
         if self.after_cast:
-            self.row_pass = RowPass(_ahead_of(call))
+            self.row_pass = RowPass(RowCall(call.x, call.chain.only("prologue"), call.recipe))
 
     def __call__(self, call: LinearCall, outputs: Outputs | None = None) -> Outputs:
         if not driver.is_current(self.device):
@@ -48,13 +52,12 @@ class Launcher(Planner):
         held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
         planner: Planner = self
         before: list[Step] = []
+        x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
+        operands = op_operands(self.operand_kinds, call.chain, m, held) if self.operand_kinds else []
         if self.after_cast and self.casts_apart(m):
-            cast, _, x = self.row_pass.step(_ahead_of(call), held)
-            planner, before, kinds = self.after_cast, [cast], self.operand_kinds[len(self.row_pass.operand_kinds) :]
-            operands = op_operands(kinds, call.chain.only("epilogue"), m, held)
-        else:
-            x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
-            operands = op_operands(self.operand_kinds, call.chain, m, held) if self.operand_kinds else []
+            of_prologue = len(self.row_pass.operand_kinds)
+            cast, x = self.row_pass.ahead_of_gemm(m, x[0], operands[:of_prologue], held)
+            planner, before, operands = self.after_cast, [cast], operands[of_prologue:]
         if self.problem.joint_biases:
             operands += joint_biases(call.weights, held)
 
@@ -104,10 +107,6 @@ class Launcher(Planner):
         return rows, locate_scales(scale, held)
 
 
-def _ahead_of(call: LinearCall) -> RowCall:
-    return RowCall(call.x, call.chain.only("prologue"), call.recipe)
-
-
 def _address(tensor: torch.Tensor, held: list[torch.Tensor]) -> int:
     held.append(tensor.contiguous())
     return held[-1].data_ptr()
@@ -123,15 +122,6 @@ def locate_products(
         if products[-1][0] != product.data_ptr():
             detours.append((product, held[-1]))
     return products, detours
-
-
-def reserve(device: int, size: int, held: list[torch.Tensor]) -> int:
-    """The address of a workspace of this many bytes.
-
-    `held` is freed when the call returns. The allocator reuses its memory only for later work on this stream.
-    """
-    held.append(driver.empty(device, (size,), (1,), torch.uint8))
-    return held[-1].data_ptr()
 
 
 def _locate_new_rows(product: torch.Tensor, held: list[torch.Tensor]) -> Rows:

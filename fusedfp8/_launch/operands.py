@@ -18,7 +18,7 @@ from .._jit.tensor_map import MAP_BYTES, NO_MAP, matrix_map
 from .._ops.chain import Chain
 from .._ops.contract import Kind
 from .._planning.arguments import Input, Matrix, OpOperand, Product
-from .._planning.config import MATH_WARPS, Source, scale_box
+from .._planning.config import MATH_WARPS, Source, scale_box, weight_run
 from .addressing import locate_rows, locate_scales, matrix_strides
 from .launch import Kernel, Launch
 
@@ -47,6 +47,7 @@ def _format(kind: Any) -> str:
 
 # These take their tensor maps and then every field in turn, and are several times as fast as the structs' constructors.
 _pack_input = struct.Struct(f"{2 * MAP_BYTES}s{_format(Input)}").pack
+pack_matrix = struct.Struct(_format(Matrix)).pack
 pack_training = struct.Struct(_format(Matrix) + "PPi0P").pack  # a `TrainingStep`, up to its stacked weights
 _pack_product = struct.Struct(f"{MAP_BYTES}s{_format(Product)}").pack
 
@@ -123,8 +124,8 @@ def _weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Sca
     scales = scales or (0, 0, 0)
     matrix = Matrix(rows[0], values, scales[0], rows[1], value_stride, *scales[1:], height)
 
-    in_halves = config.multicast == "weights" or problem.gated
-    box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
+    share = config.tile_n // 2 if config.multicast == "weights" else config.tile_n
+    box = (min(share, weight_run(problem, config)), BLOCK)
     dtype = problem.weight_format.dtype if config.weight_source is Source.IN_STAGE else FP8
     shape = (max(1, problem.experts) * height, k)
     values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, SWIZZLED if dtype == FP8 else PLAIN)

@@ -8,12 +8,12 @@ from .._calls.call import LinearCall
 from .._formats.blocks import ROW_ALIGNMENT
 from .._jit import driver
 from . import counters
-from .addressing import contiguous_layout, locate_rows
+from .addressing import contiguous_layout, locate_rows, reserve
 from .launch import Launch
 from .launcher import Launcher
-from .operands import RECENT, Rows, locate, op_operands
+from .operands import RECENT, Located, Rows, locate, op_operands
 from .steady import SteadyGemm, steady_gemm
-from .steps import gemm_step
+from .steps import gemm_step, run
 
 
 class PlainLayer:
@@ -47,21 +47,26 @@ class PlainLayer:
 
     def _run_any(self, x_shape: torch.Size, x: Rows) -> torch.Tensor:
         device, stream, room, zeroed = self.device, driver.current_stream(self.device), 0, 0
-        launch, m, shape, strides = _plan(self.launcher, x_shape)
+        launch, casts_apart, m, shape, strides = _plan(self.launcher, x_shape)
+        held: list[torch.Tensor] = []
+        tokens: Located = x, None
         if launch.workspace_bytes:
-            workspace = driver.empty(device, (launch.workspace_bytes,), (1,), torch.uint8)  # see `reserve`
-            room, zeroed = workspace.data_ptr(), counters.counters_for(device, stream)
-        elif x[1] == self.k:
+            room, zeroed = reserve(device, launch.workspace_bytes, held), counters.counters_for(device, stream)
+        elif x[1] == self.k and not casts_apart:
             self.steady = x_shape, shape, strides, steady_gemm(device, launch, m, self.weights, self.operands)
         out = driver.empty(device, shape, strides, self.out_dtype)
+        before = []
+        if casts_apart:
+            cast, tokens = self.launcher.row_pass.ahead_of_gemm(m, x, (), held)
+            before.append(cast)
         products = ((out.data_ptr(), self.n),)
-        kernel, grid, struct = gemm_step(launch, m, (x, None), self.weights, products, self.operands, room, zeroed)
-        driver.launch(kernel, grid, stream, struct)
+        run([*before, gemm_step(launch, m, tokens, self.weights, products, self.operands, room, zeroed)], stream)
         return out
 
 
 @functools.lru_cache(RECENT)
-def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, int, tuple[int, ...], tuple[int, ...]]:
-    """The launch, the token count, and the output's shape and strides."""
+def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, bool, int, tuple[int, ...], tuple[int, ...]]:
+    """The GEMM's launch, whether a cast precedes it, the token count, and the output's shape and strides."""
     m, shape, strides = contiguous_layout(x_shape, launcher.problem.n)
-    return launcher.launch_for(m), m, shape, strides
+    planner = launcher.after_cast if launcher.after_cast and launcher.casts_apart(m) else launcher
+    return planner.launch_for(m), planner is not launcher, m, shape, strides

@@ -48,11 +48,10 @@ class Planner:
         # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
         self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
 
-        # A separate cast rounds a norm's factor differently, and does not keep to an SM limit.
         self.after_cast: Planner | None = None
-        if may_cast_apart and not (batch_invariant or self.card.is_limited) and can_cast_apart(problem):
+        if may_cast_apart and can_cast_apart(problem) and not self.card.is_limited:  # which a row pass does not keep to
             self.after_cast = Planner(after_the_cast(problem), device)
-            self.apart_is_faster = apart_is_faster(problem, self.card)
+            self.apart_is_faster = apart_is_faster(problem, self.card, batch_invariant)
 
     def casts_apart(self, tokens: int) -> bool:
         """Whether a cast kernel runs first. The GEMM is then `after_cast`'s."""

@@ -5,14 +5,14 @@ import math
 
 import torch
 
-from .._formats.blocks import BLOCK, FP8, ceil_div
+from .._formats.blocks import BLOCK, FP8, ceil_div, empty_rows
 from .._formats.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import Grid
 from .._jit.render import Program
 from .._planning.arguments import Matrix
 from .._planning.config import STRIP_ROWS
 from .._planning.source import quantize_source, weight_copies_source
-from .addressing import addressable, empty_rows, row_stride
+from .addressing import addressable, row_stride
 from .steps import launch_once
 
 WARPS = 4

@@ -1,22 +1,21 @@
 """Launches prologues and the cast ahead of a GEMM. See `cast/row_pass.cuh`."""
 
-import ctypes
 import math
+import struct
 from collections.abc import Sequence
 
 import torch
 
 from .._calls.row_call import RowCall
-from .._formats.blocks import FP8
-from .._formats.recipe import empty_scales_for
+from .._formats.blocks import BLOCK, ROW_ALIGNMENT, ceil_div, round_up, scale_block_stride
 from .._jit import driver
 from .._jit.render import Program
-from .._planning.arguments import Matrix
-from .._planning.cast_apart import cast_program, cast_threads
+from .._planning.arguments import OpOperand
+from .._planning.cast_apart import cast_program, cast_threads, ctas_in_a_row
 from .._planning.problem import Problem, typed_ops
 from . import steps
-from .addressing import empty_rows, locate_rows
-from .operands import Located, operand_kinds, operand_list
+from .addressing import locate_rows, reserve
+from .operands import Located, Rows, Scales, op_operands, operand_kinds, pack_matrix
 
 
 def program_of(call: RowCall) -> Program:
@@ -32,28 +31,35 @@ class RowPass:
 
     def __init__(self, call: RowCall) -> None:
         self.device, self.width, self.operand_kinds = call.x.get_device(), call.width, operand_kinds(call.prologue)
-        self.program, self.threads = program_of(call), cast_threads(_problem_of(call))
+        problem = _problem_of(call)
+        self.program, self.threads, self.ctas_in_a_row = program_of(call), cast_threads(problem), ctas_in_a_row(problem)
 
     def __call__(self, call: RowCall) -> list[torch.Tensor]:
         if not driver.is_current(self.device):
             return driver.on_device(self.device, self, call)
         held: list[torch.Tensor] = []
-        step, outputs, _ = self.step(call, held)
+        m, outputs = math.prod(call.x.shape[:-1]), call.empty_outputs()
+        values, scales, *kept = outputs
+        operands = op_operands(self.operand_kinds, call.prologue, m, held)
+        cast = locate_rows(values, held), (scales.data_ptr(), 1, scales.stride(-1))
+        step = self._step(m, locate_rows(call.x, held), *cast, operands, [each.data_ptr() for each in kept])
         steps.run([step], driver.current_stream(self.device))
         return outputs
 
-    def step(self, call: RowCall, held: list[torch.Tensor]) -> tuple[steps.Step, list[torch.Tensor], Located]:
-        """With `RowCall.empty_outputs`, and where it leaves its FP8."""
-        x, shape = call.x, (*call.x.shape[:-1], self.width)
-        m, values = math.prod(shape[:-1]), empty_rows(x, shape, FP8)
-        scales, kept = empty_scales_for(values, call.recipe), [x.new_empty(shape, dtype=each) for _, each in call.kept]
-        held += values, scales
-        floats, rows = locate_rows(x, held), locate_rows(values, held)
-        matrix = Matrix(floats[0], rows[0], scales.data_ptr(), floats[1], rows[1], 1, scales.stride(-1), m)
-        parameters = matrix, operand_list(self.operand_kinds, call.prologue, m, held), _addresses(kept)
-        step = steps.small_step(self.device, self.program, driver.Grid((m, 1), self.threads), *parameters)
-        return step, [values, scales, *kept], (rows, (scales.data_ptr(), 1, scales.stride(-1)))
+    def ahead_of_gemm(
+        self, m: int, floats: Rows, operands: Sequence[OpOperand], held: list[torch.Tensor]
+    ) -> tuple[steps.Step, Located]:
+        """And where in a workspace it leaves its FP8, in plain blocks."""
+        value_stride, scale_stride = round_up(self.width, ROW_ALIGNMENT), scale_block_stride(m)
+        address = reserve(self.device, m * value_stride + 4 * ceil_div(self.width, BLOCK) * scale_stride, held)
+        cast = (address, value_stride), (address + m * value_stride, 1, scale_stride)
+        return self._step(m, floats, *cast, operands, ()), cast
 
-
-def _addresses(tensors: Sequence[torch.Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
-    return (ctypes.c_void_p * max(1, len(tensors)))(*[each.data_ptr() for each in tensors])
+    def _step(
+        self, m: int, floats: Rows, values: Rows, scales: Scales, operands: Sequence[OpOperand], kept: Sequence[int]
+    ) -> steps.Step:
+        matrix = pack_matrix(floats[0], values[0], scales[0], floats[1], values[1], *scales[1:], m, 0)
+        # The kernel's lists have one entry at least.
+        lists = b"".join(map(bytes, operands or [OpOperand()])), struct.pack(f"{len(kept) + 1}P", *kept, 0)
+        grid = driver.Grid((m, self.ctas_in_a_row), self.threads)
+        return driver.load(self.program, self.device, 0), grid, (matrix, *lists)

@@ -8,7 +8,7 @@ from .card import Card
 from .cast_apart import after_the_cast, can_cast_apart
 from .chain import STAGE_BYTES, ChainTiling, chain_kernels, step_tilings
 from .choice import cheapest
-from .cost import predict_cast_apart, predict_prologue, slowest
+from .cost import predict_cast_apart, predict_pass, slowest
 from .problem import Problem
 
 CLUSTER_SIZES = 2, 3, 4, 6, 8  # never 1: see `run_chain`
@@ -46,8 +46,8 @@ def predict_chain(tiling: ChainTiling, m: int) -> float:
 
 def predict_separate(problem: Problem, m: int, card: Card) -> float:
     tiling, time = cheapest(problem, m, card, False)
-    time += predict_prologue(problem, m, tiling)
-    if problem.has_prologue and can_cast_apart(problem):
+    time += predict_pass(problem, m, tiling)
+    if can_cast_apart(problem):
         return min(time, predict_cast_apart(problem, m) + cheapest(after_the_cast(problem), m, card, False)[1])
     return time
 

@@ -23,9 +23,11 @@ MAX_CLUSTER = 8  # the largest portable one
 LONG_SPLITS = 12, 16, 20, 28, 40, 60, 120
 SHORTEST_SLICED_PART = 4  # products; shorter ones do not pay for the trip through global memory
 MAX_STAGES = 16
+MOST_OVERLAPPED_K_BLOCKS = 12  # past that a tile's ends count for little, and the plain loop is faster
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
 CASTER_BYTES = 224  # `ForCasters` in `shared_storage.cuh`
+MAILBOX_BYTES = 640  # `AmaxMailbox` in the same file, two for each math warp
 EXCHANGE_BYTES = 17920  # `BlockExchange` in `both_ways.cuh`
 
 
@@ -120,7 +122,7 @@ def _chunk_bytes(problem: Problem, config: Config) -> int:
     if config.split_k:
         return 0
     if problem.out_dtype == FP8:
-        return BLOCK
+        return min(BLOCK, tile_columns(problem, config))
     rows_are_aligned = all(width % 8 == 0 for width in problem.product_widths)
     return math.gcd(BLOCK, 2 * config.mma_n) if problem.out_dtype.itemsize == 2 and rows_are_aligned else 0
 
@@ -135,7 +137,7 @@ def partial_sum_bytes(config: Config, split: int) -> int:
 def layout_of(problem: Problem, config: Config) -> Layout:
     # The up half of a single gated weight starts wherever the gate half ends.
     up_start = problem.out_width if problem.gated and not problem.joint_heights else 0
-    rows_per_scale = math.gcd(problem.weight_format.scale_rows, config.tile_n, up_start)
+    rows_per_scale = math.gcd(problem.weight_format.scale_rows, weight_run(problem, config), up_start)
     rows_per_scale = rows_per_scale if rows_per_scale >= 16 else 1
     scales = config.tile_n // rows_per_scale
     scale_stages = 64 if scales <= 2 else 32 if scales <= 16 else 8
@@ -143,7 +145,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
 
     expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
     fixed_bytes = 4 * scale_stages * padded_scales + expert_table_bytes + (256 if problem.weight_scales_by_tma else 128)
-    fixed_bytes += CASTER_BYTES * config.casters
+    fixed_bytes += CASTER_BYTES * config.casters + MAILBOX_BYTES * _shares_amax(problem, config)
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     stage_bytes, most_stages = _stage_bytes(problem, config), min(MAX_STAGES, scale_stages)
 
@@ -229,6 +231,26 @@ def tile_columns(problem: Problem, config: Config) -> int:
     return config.tile_n // 2 if problem.gated else config.tile_n
 
 
+def weight_run(problem: Problem, config: Config) -> int:
+    """The rows of a stage that are neighbours in a weight. `WEIGHT_RUN` in `traits.cuh`."""
+    return config.mma_n // 2 if problem.gated and not config.swap_ab else tile_columns(problem, config)
+
+
+def _shares_amax(problem: Problem, config: Config) -> bool:
+    return problem.out_dtype == FP8 and tile_columns(problem, config) < BLOCK
+
+
+def overlaps_ends(problem: Problem, config: Config) -> bool:
+    """See `gemm/tile_ends.cuh`."""
+    # An operand stage would be needed before it has landed, and keeping the sums takes registers.
+    if layout_of(problem, config).stages_operand or problem.keeps_sums:
+        return False
+    has_two_fragments = not config.split_k and config.tile_m * config.tile_n == 2 * BLOCK * config.mma_n
+    has_plain_loop = has_plain_blocks(problem.recipe) and config.weight_source is not Source.IN_STAGE
+    is_short = problem.grouping is not Grouping.K and 2 <= problem.k_blocks <= MOST_OVERLAPPED_K_BLOCKS
+    return has_two_fragments and has_plain_loop and is_short
+
+
 @functools.lru_cache(256)
 def legal_configs(problem: Problem) -> tuple[Config, ...]:
     configs = [*_many_token_configs(problem), *_few_token_configs(problem)]
@@ -311,8 +333,12 @@ def _has_slots(problem: Problem, config: Config, layout: Layout) -> bool:
 
 def _fits(problem: Problem, config: Config) -> bool:
     layout = layout_of(problem, config)
-    # A gate needs its up block in the same tile, and an FP8 output its whole scale block.
-    if (problem.gated and config.tile_n != 2 * BLOCK) or (problem.out_dtype == FP8 and config.tile_n % BLOCK):
+    if (problem.gated or problem.out_dtype == FP8) and config.tile_n % BLOCK:
+        return False
+    if problem.gated and config.tile_n == BLOCK and (config.swap_ab or config.casters):
+        return False
+    # An FP8 output needs its whole scale block in one tile, or in a pair's.
+    if _shares_amax(problem, config) and config.multicast != "tokens":
         return False
     if layout.weight_rows_per_scale == 1 and not _has_registers(problem, config):
         return False

@@ -75,6 +75,8 @@ CAST_APART_IN_CHAIN = 1.6  # more, where the previous GEMM would have done so
 CAST_APART_RATE = 3.2e6
 PROLOGUE_STRIP = 0.2  # what a prologue adds to CAST_STRIP
 PROLOGUE_START = 1.5  # and to START_SHARED_PASS
+FIRST_WAVE_STRIP = 0.15  # without one, what is added for the strips that the first tiles wait for
+HAND_OVER = 1.0  # and to their start
 
 
 def predict_cast_apart(problem: Problem, m: int) -> float:
@@ -87,11 +89,14 @@ def _follows_a_gemm(problem: Problem) -> bool:
     return problem.x_dtype == FP8 or problem.has_prologue
 
 
-def predict_prologue(problem: Problem, m: int, tiling: Tiling) -> float:
-    """What a prologue adds to a shared pass. It is alike for every tile shape, so `predict` leaves it out."""
-    if not problem.has_prologue or tiling.config.token_source is not Source.SHARED_PASS:
+def predict_pass(problem: Problem, m: int, tiling: Tiling) -> float:
+    """What more a shared pass costs. It is nearly alike for every tile shape, so `predict` leaves it out."""
+    if tiling.config.token_source is not Source.SHARED_PASS:
         return 0
-    return PROLOGUE_START + PROLOGUE_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
+    strips = ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
+    if problem.has_prologue:
+        return PROLOGUE_START + PROLOGUE_STRIP * strips
+    return HAND_OVER + FIRST_WAVE_STRIP * strips / tiling.waves
 
 
 def predict_transposed_copy(problem: Problem, m: int, tiling: Tiling) -> float:

@@ -16,7 +16,7 @@ from .._ops.chain import MAX_OPERANDS
 from .._ops.contract import Cuda, Op
 from .arguments import Counters, gemm_arguments
 from .chain import ChainKernel
-from .config import Config, Layout, Source, caster_maps_of, layout_of, may_slice_k
+from .config import Config, Layout, Source, caster_maps_of, layout_of, may_slice_k, overlaps_ends
 from .problem import Grouping, Problem
 
 CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
@@ -170,6 +170,7 @@ def _description(problem: Problem, config: Config, layout: Layout, step: int = 0
         problem=problem,
         config=config,
         layout=layout,
+        overlaps_ends=overlaps_ends(problem, config),
         may_slice_k=steps == 1 and may_slice_k(problem, config),
         caster_maps=caster_maps_of(problem, config),
         tokens=tokens,

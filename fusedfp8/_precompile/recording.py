@@ -20,7 +20,7 @@ from .._frozen.layout import SCALE_SUFFIX
 from .._functional.dense import as_list, linear_of_parts
 from .._jit.render import Program
 from .._launch import columns, row_pass
-from .._launch.expert_gradient import WEIGHT_GRADIENT_CONFIG, problem_of
+from .._launch.expert_gradient import config_of, problem_of
 from .._launch.expert_steps import Layer
 from .._modules.cast_once import own_weights_to_cast
 from .._modules.experts import FusedFP8Experts
@@ -92,7 +92,7 @@ class Recorder(TorchDispatchMode):
         elif op is expert_ops.weight_gradient:
             dy, _, x, _, offsets, dtype, recipe = args
             problem = problem_of(dy, x, len(offsets), dtype, recipe_of(recipe))
-            self.casts.append(gemm_source(problem, WEIGHT_GRADIENT_CONFIG))
+            self.casts.append(gemm_source(problem, config_of(problem)))
         elif op is expert_ops.swiglu_gradient:
             self.casts.append(swiglu_gradient_source(args[1].shape[1], args[4] and recipe_of(args[4])))
         elif op is expert_ops.combine:

@@ -8,7 +8,9 @@
 template <class Operand, int THREADS> struct RowPass {
     static constexpr int K = Operand::K, K_BLOCKS = Operand::k_blocks();
     static constexpr int CTA_BLOCKS = THREADS / BLOCK_LANES, WARPS = THREADS / 32;
-    static constexpr int HELD = ceil_div(K_BLOCKS, CTA_BLOCKS);  // row blocks in a lane
+    // Row blocks in a lane. A longer row has no ops, and is cut among a column of the grid.
+    static constexpr int HELD = smaller(2, ceil_div(K_BLOCKS, CTA_BLOCKS));
+    static constexpr bool IS_CUT = HELD * CTA_BLOCKS < K_BLOCKS;
 
     const Matrix& matrix;
     const OpOperand* operands;
@@ -16,7 +18,9 @@ template <class Operand, int THREADS> struct RowPass {
     float x[HELD][2][8], up[HELD][2][8];
 
     // Lanes past the row's end repeat its last block, so that every warp stays whole.
-    DEVICE static int place(int held) { return held * CTA_BLOCKS + threadIdx.x / BLOCK_LANES; }
+    DEVICE static int place(int held) {
+        return ((IS_CUT ? blockIdx.y * HELD : 0) + held) * CTA_BLOCKS + threadIdx.x / BLOCK_LANES;
+    }
     DEVICE static bool has_block(int held) { return place(held) < K_BLOCKS; }
     DEVICE static int k_block(int held) { return min(place(held), K_BLOCKS - 1); }
 

@@ -40,10 +40,8 @@ DEVICE void apply_epilogue(Context<G> context, const Tile<G>& tile, int token, C
     }
     G::Epilogue::apply(context.args.operands, tile.row(token), column, x, up, unused, staged);
     if constexpr (SAME<typename G::Out, E4M3>) {
-        // An FP8 output is the cast of the BF16 one. Columns past the edge must stay out of its amax.
-        constexpr int WIDTH = G::width(0);
-        const Vector<BF16, COUNT> rounded = round_vector<BF16, COUNT>(x);
-        UNROLL for (int i = 0; i < COUNT; ++i) x[i] = WIDTH % BLOCK == 0 || column + i < WIDTH ? rounded[i] : 0;
+        constexpr int WIDTH = G::width(0);  // columns past it must stay out of the amax
+        UNROLL for (int i = 0; i < COUNT; ++i) x[i] = WIDTH % BLOCK == 0 || column + i < WIDTH ? x[i] : 0;
     }
     UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = x[i];
 }
@@ -62,13 +60,6 @@ DEVICE void store_output(Context<G> context, const Tile<G>& tile, int token, Col
     store_vector<ALIGNED>(row, column, tile.product_width(), round_vector<Out, COUNT>(x));
 }
 
-template <class G>
-DEVICE void store_output_scale(Context<G> context, const Tile<G>& tile, int token, int column, Scale scale) {
-    const Matrix& product = context.args.products[0].matrix;
-    if (token < tile.token_end && column < G::width(0))
-        advance(product.scales, column / BLOCK, product.scale_block_stride)[token] = scale.value;
-}
-
 // Every tile in a row has the same sums, so the first stores them.
 template <class G> DEVICE void store_bias_gradient(Context<G> context, const Tile<G>& tile, int row, float sum) {
     if constexpr (G::MAKES_BIAS_GRADIENT) {
@@ -78,6 +69,7 @@ template <class G> DEVICE void store_bias_gradient(Context<G> context, const Til
 }
 
 // Called before a tile's main loop, so that its per-element operands are in L2 when the epilogue wants them.
+// That would only delay one that has a stage, so it is left out.
 // It has no branch: after one, the compiler can take the main loop for divergent, and use no uniform registers.
 template <class G, class Consumers>
 DEVICE void prefetch_epilogue(Context<G> context, Consumers consumers, const Tile<G>& tile) {

@@ -39,26 +39,24 @@ DEVICE void transpose_among_four(u32 (&word)[4]) {
     }
 }
 
-// A warp's 16 rows from `token` on, from the accumulator. There a lane has two columns of every eight. It trades them
-// for eight of every 32, so that its stores fill whole sectors.
-template <class G, int MMAS, int ELEMENTS>
-DEVICE void keep_sums(Context<G> context, const Tile<G>& tile, const float (&fragments)[MMAS][ELEMENTS], int token,
+// A warp's 16 rows of one fragment, from `token` and `column` on. There a lane has two columns of every eight. It
+// trades them for eight of every 32, so that its stores fill whole sectors.
+template <class G, int ELEMENTS>
+DEVICE void keep_sums(Context<G> context, const Tile<G>& tile, const float (&fragment)[ELEMENTS], int token, int column,
                       const float (&factor)[2]) {
+    constexpr int COLUMNS = G::FRAGMENT_COLUMNS;
     const int lane = fresh_lane_index();
-    UNROLL for (int b = 0; b < MMAS; ++b) {
-        const int first_column = tile.column + (G::Epilogue::GATED ? 0 : b * G::MMA_N) + lane % 4 * 8;
-        UNROLL for (int offset = 0; offset < G::MMA_N; offset += 32) {
-            UNROLL for (int half = 0; half < 2; ++half) {
-                Vector<BF16, 8> eight = {};
-                UNROLL for (int group = 0; group < smaller(4, (G::MMA_N - offset) / 8); ++group) {
-                    const float* pair = fragments[b] + offset / 2 + 4 * group + 2 * half;
-                    eight.word[group] = round_sums<G, 2>(pair, factor[half]).word[0];
-                }
-                transpose_among_four(eight.word);
-                const bool is_in_tile = offset + 32 <= G::MMA_N || offset + lane % 4 * 8 < G::MMA_N;
-                const int row = is_in_tile ? token + lane / 4 + 8 * half : tile.token_end;
-                keep_vector(context, tile, row, G::Epilogue::GATED ? b : 0, first_column + offset, eight);
+    UNROLL for (int offset = 0; offset < G::MMA_N; offset += 32) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            Vector<BF16, 8> eight = {};
+            UNROLL for (int group = 0; group < smaller(4, (G::MMA_N - offset) / 8); ++group) {
+                const float* pair = fragment + offset / 2 + 4 * group + 2 * half;
+                eight.word[group] = round_sums<G, 2>(pair, factor[half]).word[0];
             }
+            transpose_among_four(eight.word);
+            const bool is_in_tile = offset + 32 <= G::MMA_N || offset + lane % 4 * 8 < G::MMA_N;
+            const int row = is_in_tile ? token + lane / 4 + 8 * half : tile.token_end;
+            keep_vector(context, tile, row, offset / COLUMNS, column + lane % 4 * 8 + offset % COLUMNS, eight);
         }
     }
 }

@@ -3,6 +3,7 @@
 //   role          warps      job                                                         file
 //   math warps    0 to 7     wgmma and promotion                                         mainloop.cuh
 //                            the epilogue and the store                                  *_epilogue.cuh, split_k.cuh
+//                            with a short K, both at once                                tile_ends.cuh
 //                            cast the weights' blocks, and tokens that would be late     pass_cast.cuh, stage_cast.cuh
 //   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
@@ -18,6 +19,7 @@
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
 //   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
 //   partials_read      the cluster's math warps                math warps    the next tile's may be sent
+//   amax_mailboxes     the other CTA of a pair, by its bytes   a math warp   the amaxes of its half blocks are known
 //   tokens_landed[t]   with casters, the loader and its bytes  math warps    turn t's floats may be read
 //   place_landed       the first loader of a pair              the second    the pair's place is known
 //   stages_returned    both loaders of a pair                  both          neither CTA still casts in its stages
@@ -37,28 +39,18 @@
 #include "experts/gradient_cast.cuh"
 #include "gemm/casters.cuh"
 #include "gemm/loader.cuh"
-#include "gemm/mainloop.cuh"
 #include "gemm/pass_cast.cuh"
-#include "gemm/register_epilogue.cuh"
 #include "gemm/staged_epilogue.cuh"
+#include "gemm/tile_ends.cuh"
 
-template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
-    if constexpr (G::HAS_CASTERS) Caster<G>{context}.cast_turns(consumers);
+// One tile after another. `tile_ends.cuh` has the other way.
+template <class G, class Consumers, class Prepare>
+DEVICE void run_tiles(Context<G> context, Consumers consumers, Prepare prepare) {
     using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
     Mainloop<G, Consumers> mainloop = {context, consumers};
     Epilogue epilogue = {context, consumers};
-    Scheduler<G> scheduler = {context};
-
-    // Only experts and casters can have no tile. Any other CTA departs as it starts its last.
-    if ((G::HAS_EXPERTS || G::DRAWS_PLACES) && !scheduler.has_tile()) {
-        context.wait_for_cluster();
-        depart(context, warp);
-    }
-    for (; scheduler.has_tile(); scheduler.advance()) {
-        if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context, consumers, scheduler);
-        else if constexpr (!G::HAS_CASTERS) help_shared_pass(context, consumers, scheduler);
-        if (scheduler.is_first()) context.wait_for_cluster();
-        if (scheduler.is_last()) depart(context, warp);
+    for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) {
+        prepare(scheduler);
         const Tile<G> tile = scheduler.tile();
         if (mainloop.can_skip(tile)) {
             mainloop.skip(tile);
@@ -72,6 +64,23 @@ template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context
     }
     mainloop.release_operand_stage();
     if constexpr (!G::SPLIT_K) epilogue.drain();
+}
+
+template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
+    if constexpr (G::HAS_CASTERS) Caster<G>{context}.cast_turns(consumers);
+    // Only experts and casters can have no tile. Any other CTA departs as it starts its last.
+    if ((G::HAS_EXPERTS || G::DRAWS_PLACES) && !Scheduler<G>{context}.has_tile()) {
+        context.wait_for_cluster();
+        depart(context, warp);
+    }
+    auto prepare = [&](const Scheduler<G>& scheduler) {
+        if constexpr (G::SUMS_BY_EXPERT) cast_both_operands(context, consumers, scheduler);
+        else if constexpr (!G::HAS_CASTERS) help_shared_pass(context, consumers, scheduler);
+        if (scheduler.is_first()) context.wait_for_cluster();
+        if (scheduler.is_last()) depart(context, warp);
+    };
+    if constexpr (G::OVERLAPS_ENDS) OverlappedTiles<G, Consumers>{context, consumers}.run(prepare);
+    else run_tiles(context, consumers, prepare);
     if constexpr (G::COMBINES) combine_finished_columns(context, consumers);
 }
 

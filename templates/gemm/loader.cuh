@@ -8,9 +8,9 @@ template <class G> struct Loader {
     using Tokens = typename G::Tokens;
     using Weights = typename G::Weights;
 
-    // A tile's weights arrive as two boxes when a pair loads half each, or when its gate and up rows lie apart.
-    static constexpr int WEIGHT_BOXES = Weights::MULTICAST || G::WEIGHT_STAGE_ROWS > G::TILE_COLUMNS ? 2 : 1;
-    static constexpr int WEIGHT_BOX_ROWS = G::WEIGHT_STAGE_ROWS / WEIGHT_BOXES;
+    // A tile's weights arrive as several boxes when a pair loads half each, or when its gate and up rows lie apart.
+    static constexpr int WEIGHT_SHARE = G::WEIGHT_STAGE_ROWS / (Weights::MULTICAST ? 2 : 1);  // that this CTA loads
+    static constexpr int WEIGHT_BOX_ROWS = smaller(WEIGHT_SHARE, G::WEIGHT_RUN);
     static constexpr int WEIGHT_SCALE_BYTES = Weights::SCALES_BY_TMA ? G::WEIGHT_SCALES * sizeof(float) : 0;
 
     // Ordinary copies are slow beside wgmma, so the weights' scales are fetched for this many k-blocks at once.
@@ -53,10 +53,9 @@ template <class G> struct Loader {
         const int end = min(tile.end_k_block, tile.first_k_block + args.plan.prefetch_blocks);
         if (!elect_one()) return;
         NO_UNROLL for (int k_block = tile.first_k_block; k_block < end; ++k_block) {
-            UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box) {
-                const WeightRow at = tile.weight_row(box * WEIGHT_BOX_ROWS);
-                if (!Weights::MULTICAST || box == cluster_rank())
-                    tma_prefetch(args.weights[at.weight].map, k_block * BLOCK, at.row);
+            UNROLL for (int row = 0; row < WEIGHT_SHARE; row += WEIGHT_BOX_ROWS) {
+                const WeightRow at = tile.weight_row((Weights::MULTICAST ? cluster_rank() * WEIGHT_SHARE : 0) + row);
+                tma_prefetch(args.weights[at.weight].map, k_block * BLOCK, at.row);
             }
         }
     }
@@ -74,8 +73,8 @@ template <class G> struct Loader {
             float* scales = shared.weight_scales[state.weight_scale_stage()];
             tma_load<false>(scales, args.weights[0].scale_map, tile.column, k_block, full);
         }
-        UNROLL for (int box = 0; box < (Weights::MULTICAST ? 1 : WEIGHT_BOXES); ++box) {
-            const int first = (Weights::MULTICAST ? rank : box) * WEIGHT_BOX_ROWS;
+        UNROLL for (int box = 0; box < WEIGHT_SHARE / WEIGHT_BOX_ROWS; ++box) {
+            const int first = (Weights::MULTICAST ? rank * WEIGHT_SHARE : 0) + box * WEIGHT_BOX_ROWS;
             const WeightRow at = tile.weight_row(first);
             const TensorMap& map = args.weights[at.weight].map;
             const int row = G::HAS_EXPERTS ? tile.expert * G::height(0) + at.row : at.row;

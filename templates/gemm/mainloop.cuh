@@ -31,10 +31,12 @@ template <class G, class Consumers> struct Mainloop {
 
     // `PASSES` in `traits.cuh` says when a tile has more than one.
     template <int PASS = 0> DEVICE void run(const Tile<G>& tile, Sums& sums) {
+        constexpr int ENDS = G::OVERLAPS_ENDS ? 1 : 0;  // k-blocks at each end, which are left to `run_product`
+        const int end = tile.end_k_block - ENDS;
         Fragment product;
         bool is_known_full = false;
-#pragma unroll (G::CASTS_WEIGHTS_IN_STAGE || G::CHAINED ? 1 : 4 / G::PROMOTION_BLOCKS)
-        for (int k_block = tile.first_k_block; k_block < tile.end_k_block; k_block += G::PROMOTION_BLOCKS) {
+#pragma unroll (G::CASTS_WEIGHTS_IN_STAGE || G::CHAINED || G::OVERLAPS_ENDS ? 1 : 4 / G::PROMOTION_BLOCKS)
+        for (int k_block = tile.first_k_block + ENDS; k_block < end; k_block += G::PROMOTION_BLOCKS) {
             wait(tile, k_block, is_known_full);
             State last = state;  // of the product's stages
             if (TWO_STAGES) last.advance();
@@ -66,6 +68,34 @@ template <class G, class Consumers> struct Mainloop {
             operand_stage = state.stage;
             state.advance();
         }
+    }
+
+    // One product of a tile's first or last k-block, with other work in its shadow: see `tile_ends.cuh`.
+    template <int MMA, bool STARTS, class Work>
+    DEVICE void run_product(const Tile<G>& tile, Sums& sums, Work in_shadow) {
+        constexpr int A = MMA / Sums::MMAS_B, B = MMA % Sums::MMAS_B;
+        Fragment product;
+        if (MMA == 0) pipeline.consumer_wait(state);
+        issue_stage(product, state, A, B, false);
+        pin_schedule();
+        in_shadow();
+        pin_schedule();
+
+        Scales scales(shared, tile, state);  // only now, since that work needs the registers
+        scales.load_rows(consumers, A);
+        scales.load_columns(B, 0, Scales::COLUMNS);
+        if (MMA == 0 && STARTS) sums.row_sum = 0;
+        if (MMA == 0) add_row_sums(sums, tile, state);
+        if (MMA == MMAS - 1) release(product, state);
+        else wait_for_product(product);
+
+        Fragment& sum = sums.fragment[A][B];
+        if (STARTS) {
+            UNROLL for (float& each : sum) each = 0;
+        }
+        promote(sum, product, scales);
+        pin(sum);
+        if (MMA == MMAS - 1) state.advance();
     }
 
     // ---- Wait

@@ -20,8 +20,6 @@ template <class G> struct OutputBuffers {
     static constexpr int IN_WEIGHTS = G::WEIGHT_STAGE_BYTES / BYTES, IN_TOKENS = G::TOKEN_STAGE_BYTES / BYTES;
     static_assert(!G::STAGES_OPERAND || PER_TILE <= IN_WEIGHTS + IN_TOKENS + OWN);
 
-    DEVICE static u8* in_ring(SharedStorage<G>& shared, u32 index) { return shared.output + index % OWN * BYTES; }
-
     DEVICE static u8* of_tile(SharedStorage<G>& shared, int stage, int index) {
         if (index < IN_WEIGHTS) return shared.weights[stage] + index * BYTES;
         if (index < IN_WEIGHTS + IN_TOKENS) return shared.tokens[stage] + (index - IN_WEIGHTS) * BYTES;

@@ -31,10 +31,11 @@ template <class G> struct Tile {
         return moved;
     }
 
-    // What row `index` of a stage's weights holds. A gated tile's second half is its up rows.
+    // What row `index` of a stage's weights holds. See `WEIGHT_RUN`.
     DEVICE WeightRow weight_row(int index) const {
-        const int half = pass + index / G::TILE_COLUMNS;
-        const int row = column + index % G::TILE_COLUMNS;
+        const u32 run = (u32)index / G::WEIGHT_RUN;
+        const int half = pass + run % 2;
+        const int row = column + run / 2 * G::WEIGHT_RUN + (u32)index % G::WEIGHT_RUN;
         if (G::HALVES_IN_ONE_WEIGHT) return {0, row + half * G::width(0)};
         return {G::Epilogue::GATED ? half : product, row};
     }

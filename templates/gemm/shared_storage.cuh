@@ -40,6 +40,12 @@ template <class G> struct Storage {
     Barrier partials_sent[G::STEPS], partials_read[G::STEPS];
     Barrier for_racecheck[WARPGROUPS];
 
+    struct AmaxMailbox {  // see `register_epilogue.cuh`
+        Barrier landed;
+        u32 rows[8];
+    };
+    Conditional<G::SHARES_AMAX, AmaxMailbox[G::MATH_WARPS][2], Nothing> amax_mailboxes;
+
     int weight_ticket[WARPGROUPS], token_ticket;  // the last that the math warps drew
     float discarded;                              // the target of copies that are made only to fill L1
     struct ForCasters {
@@ -68,6 +74,10 @@ template <class G> struct Storage {
             if (warp >= G::WARPS - CASTER_TURNS_IN_FLIGHT) tokens_landed[G::WARPS - 1 - warp].init(1);
             if (G::PAIRED && warp == G::LOADER_WARP) casters.place_landed.init(1);
             if (G::PAIRED && warp == G::LOADER_WARP - 1) casters.stages_returned.init(2 * ARRIVALS_PER_WARP);
+        }
+        if constexpr (G::SHARES_AMAX) {
+            UNROLL for (int i = 0; i < 2; ++i)
+                if (warp < G::MATH_WARPS) amax_mailboxes[warp][i].landed.init(1);
         }
         if (FOR_RACECHECK && warp < WARPGROUPS) for_racecheck[warp].init(32 * WARPGROUP_WARPS);
         fence_barrier_init();  // before another CTA of the cluster can signal them

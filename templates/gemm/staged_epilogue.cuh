@@ -10,7 +10,7 @@ struct WarpBlock {
     u32 values;
     float scale, sum;
 
-    template <class Tokens> DEVICE static WarpBlock of(const float (&v)[4], float sum = 0) {
+    template <class Tokens, class Values> DEVICE static WarpBlock of(const Values& v, float sum = 0) {
         const float amax = larger_magnitude(larger_magnitude(v[0], v[1]), larger_magnitude(v[2], v[3]));
         const Scale scale = Scale::of<Tokens>(largest_among<32>(magnitude(amax)));
         return {encode_four(v, 0, scale.inverse), scale.value, sum};
@@ -110,7 +110,8 @@ template <class G, class Consumers, class Next = NoNextStep> struct StagedEpilog
         WarpBlock casts[COUNT];
         if constexpr (SAME<Out, E4M3>) {
             const Matrix& product = context.args.products[0].matrix;
-            UNROLL for (int i = 0; i < COUNT; ++i) casts[i] = WarpBlock::of<typename G::Tokens>(v[i]);
+            UNROLL for (int i = 0; i < COUNT; ++i)  // an FP8 output is the cast of the BF16 one
+                casts[i] = WarpBlock::of<typename G::Tokens>(round_vector<BF16, 4>(v[i]));
             UNROLL for (int i = 0; i < COUNT; ++i)
                 casts[i].store(product, tokens[i], column, tokens[i] < tile.token_end && column < G::width(0));
         } else {

@@ -56,6 +56,12 @@ template <class Description> struct GemmTraits : Description {
     static constexpr int TILE_M = Tokens::TILE_ROWS, TILE_N = Weights::TILE_ROWS;
     // A gated tile holds as many up rows as gate rows, and yields one column for each pair.
     static constexpr int TILE_COLUMNS = Epilogue::GATED ? TILE_N / 2 : TILE_N;
+    // They alternate in runs, so that one thread has both halves of an output. Where the weights are wgmma's B, it has
+    // them in one fragment.
+    static constexpr int FRAGMENT_COLUMNS = Epilogue::GATED ? D::MMA_N / 2 : D::MMA_N;
+    static constexpr int WEIGHT_RUN = Epilogue::GATED && !D::SWAP_AB ? FRAGMENT_COLUMNS : TILE_COLUMNS;
+    // A pair's two tiles then make one block of an FP8 output.
+    static constexpr bool SHARES_AMAX = SAME<typename D::Out, E4M3> && TILE_COLUMNS < BLOCK;
 
     // A pair of CTAs takes two neighbouring tiles, and each loads half of the operand that they share.
     static constexpr bool PAIRED = Tokens::MULTICAST || Weights::MULTICAST;

@@ -13,6 +13,12 @@ template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving any use of these registers across this point.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <int COUNT> DEVICE void pin(float (&values)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+    UNROLL for (int i = 0; i < COUNT; ++i) pin(values[i]);
 }
+
+// ptxas does not see those, and would move arithmetic out of a product's shadow. It moves none across this instruction,
+// which does nothing but tick a counter for profilers.
+DEVICE void pin_schedule() { asm volatile("pmevent 0;" ::: "memory"); }

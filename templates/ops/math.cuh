@@ -1,5 +1,5 @@
-// Functions that any op's body may call, beside CUDA's own. The tensor cores idle while an epilogue runs, so these
-// are short. Each is within 1e-6 of the true value.
+// Functions that any op's body may call, beside CUDA's own. An epilogue's instructions take the tensor cores' time,
+// so these are short. Each is within 1e-6 of the true value.
 #pragma once
 #include "instructions/base.cuh"
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedfp8
 from fusedfp8 import FP8Tensor, FusedFP8Experts, epilogues, grouped_linear, linear, moe, prologues
 from fusedfp8._launch import expert_gradient
+from fusedfp8._planning.config import Config, Source
 
 N, K, TAIL = 416, 328, 21
 E, H, INTERMEDIATE, TOP_K = 6, 272, 144, 3
@@ -95,10 +96,10 @@ def test_every_family_of_input_gradients():
 def test_a_weight_gradient_s_bits_follow_neither_the_tile_nor_the_sms():
     inputs = grouped_inputs("cuda")
     expected = grouped_step(*inputs)[2]
-    for tile, limit in itertools.product(((256, 112), (128, 128)), (1, 9, None)):
+    for tile, limit in itertools.product(((256, 112), (256, 128), (128, 128)), (1, 9, None)):
         fusedfp8.set_sm_limit(limit)
-        config = expert_gradient.WEIGHT_GRADIENT_CONFIG._replace(tile_m=tile[0], tile_n=tile[1])
-        with mock.patch.object(expert_gradient, "WEIGHT_GRADIENT_CONFIG", config), no_launchers():
+        config = Config(*tile, Source.SHARED_PASS, Source.FP8, lean_producers=True)
+        with mock.patch.object(expert_gradient, "config_of", return_value=config), no_launchers():
             assert_same_bits(grouped_step(*inputs)[2], expected)
 
 

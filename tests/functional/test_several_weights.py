@@ -1,19 +1,15 @@
 """`linear` over a list of weights, `out=`, and the two launches that a fused model may take."""
 
-from unittest import mock
-
 import fake_driver
 import oracle
 import pytest
 import torch
-from forcing import gpu_activity, on_every_kernel, one_of_each_family
+from forcing import casting_apart, gpu_activity, on_every_kernel, one_of_each_family
 from oracle import FP8, assert_same_bits
 
 import fusedfp8
 from fusedfp8 import Recipe, epilogues, linear, prologues, quantize, quantize_weight
 from fusedfp8._functional.dense import linear_in_model
-from fusedfp8._launch import planner
-from fusedfp8._torch_ops import dispatch
 
 K = 712
 HEIGHTS = {"whole": (512, 128, 128), "ragged": (648, 72, 264, 8), "unaligned": (261, 5)}
@@ -87,7 +83,7 @@ def test_a_gate_takes_its_halves_apart(device, unsplit, m, n, out_dtype, frozen)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [3, 600])
-def test_several_weights_are_one_launch(m):
+def test_several_weights_are_one_launch(never_apart, m):
     x, (weights, biases) = oracle.tokens(m, 512, "cuda"), layer(HEIGHTS["ragged"], "cuda", k=512)
     assert len(gpu_activity(lambda: linear(x, weights, biases))) == 1
 
@@ -179,15 +175,6 @@ def test_bad_input_is_refused(message):
         BAD[message]()
 
 
-@pytest.fixture
-def always_apart():
-    with (
-        mock.patch.object(planner, "apart_is_faster", lambda *_: bool),
-        mock.patch.object(dispatch, "_launchers", {}),
-    ):
-        yield
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [512, 523, 16512])
 @pytest.mark.parametrize("name", ["none", "norm", "gate"])
@@ -201,7 +188,7 @@ def test_a_cast_apart_gives_the_same_product(always_apart, name, k):
         assert ((ours - fused).abs() <= 1e-5 * fused.abs().amax(-1, keepdim=True)).all()
 
 
-def test_only_a_fused_model_casts_apart_and_never_when_batch_invariant(always_apart):
+def test_only_a_fused_model_casts_a_norm_apart_and_never_when_batch_invariant(always_apart):
     x, (weights, _) = oracle.tokens(70, 512, "cpu"), layer((128, 128), "cpu", k=512)
     with fake_driver.installed() as fake:
         for invariant, function, launches in (
@@ -213,3 +200,36 @@ def test_only_a_fused_model_casts_apart_and_never_when_batch_invariant(always_ap
             fake.launches.clear()
             function(x, weights, prologue=prologues.rms_norm(x[0]))
             assert len(fake.launches) == launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("k", "dtype"), [(512, torch.bfloat16), (523, torch.float32), (2 * 32768 + 136, torch.float16)]
+)
+@pytest.mark.parametrize("options", [{}, {"epilogue": epilogues.relu()}], ids=["shortcut", "general"])
+def test_a_plain_layer_has_the_same_bits_when_it_casts_apart(k, dtype, options):
+    fusedfp8.set_batch_invariant(True)
+    x, w = oracle.tokens(70, k + 8, "cuda", dtype)[:, 8:], oracle.cast_weights(oracle.weights(264, k, "cuda"))
+    bias, results = torch.randn(264, device="cuda"), []
+    for always in (False, True):
+        with casting_apart(always):
+            oracle.poison_free_memory()
+            results.append(linear(x, w, bias, **options))
+            assert any("row_pass" in name for name in gpu_activity(lambda: linear(x, w, bias, **options))) == always
+    assert_same_bits(*results)
+
+
+def test_a_frozen_layer_casts_apart_for_middling_token_counts_alone():
+    floats = torch.empty(4096, 1024, dtype=torch.bfloat16)
+    frozen = fusedfp8.quantize_weight(floats)
+
+    def launches(m, weight):
+        fake.launches.clear()
+        linear(floats.new_empty(m, 1024), weight)
+        return len(fake.launches)
+
+    with fake_driver.installed() as fake:
+        assert [launches(m, frozen) for m in (1, 16, 128, 16384)] == [1, 1, 2, 1]
+        assert launches(128, floats) == 1
+        fusedfp8.set_sm_limit(100)
+        assert launches(128, frozen) == 1

@@ -111,7 +111,7 @@ def test_a_row_s_bits_do_not_depend_on_the_batch_when_that_is_asked_for():
 
 
 @torch.no_grad()
-def test_a_frozen_mlp_takes_a_few_tokens_in_one_launch():
+def test_a_frozen_mlp_takes_a_few_tokens_in_one_launch(never_apart):
     mlp, x = FusedFP8MLP(2048, 4096, device="cuda", dtype=torch.bfloat16).freeze(), oracle.tokens(300, 2048, "cuda")
     (name,) = gpu_activity(lambda: mlp(x[:5]))
     assert name.startswith("fusedfp8_chain") and len(gpu_activity(lambda: mlp(x))) == 2

@@ -13,7 +13,7 @@ from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
 from fusedfp8._jit.compiler import compile_source, nvrtc_version
-from fusedfp8._launch.expert_gradient import WEIGHT_GRADIENT_CONFIG
+from fusedfp8._launch.expert_gradient import config_of
 from fusedfp8._ops.chain import flatten
 from fusedfp8._ops.derivatives import derivative_of
 from fusedfp8._ops.formula_ops import doubling_prologue
@@ -136,4 +136,4 @@ def test_the_routing_kernels_have_no_spill():
 @pytest.mark.parametrize(("n", "dtype"), [(2048, BF16), (2048, torch.float32), (256, BF16)])
 def test_the_experts_weight_gradient_has_no_spill(n, dtype):
     problem = Problem(n, 0, BF16, dtype, dtype, experts=128, x_transposed=True, fixed_m=1536)
-    assert_compiles_cleanly(gemm_source(problem, WEIGHT_GRADIENT_CONFIG))
+    assert_compiles_cleanly(gemm_source(problem, config_of(problem)))

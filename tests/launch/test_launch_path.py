@@ -47,8 +47,9 @@ def two_layers(m, device):
 
 
 @both_ways
-@pytest.mark.parametrize("m", [5, 600])
-def test_after_an_interrupt_at_any_line_a_launch_has_its_own_tensors(fake, m, linear):
+@pytest.mark.parametrize(("m", "cast"), [(5, "never_apart"), (600, "never_apart"), (600, "always_apart")])
+def test_after_an_interrupt_at_any_line_a_launch_has_its_own_tensors(fake, request, m, cast, linear):
+    request.getfixturevalue(cast)
     ours, other = two_layers(m, "cpu")
     x, w, bias = ours
     linear(*ours)
@@ -61,7 +62,9 @@ def test_after_an_interrupt_at_any_line_a_launch_has_its_own_tensors(fake, m, li
         _, _, arguments, stream = fake.launches[-1]
         weight, product = arguments.weights[0], arguments.products[0]
         assert (weight.map[0], weight.matrix.scales) == (w.data.data_ptr(), w.scale.data_ptr())
-        assert (arguments.tokens.matrix.floats, arguments.operands[0].data) == (x.data_ptr(), bias.data_ptr())
+        tokens = fake.launches[-2].arguments if cast == "always_apart" else arguments.tokens.matrix
+        assert (tokens.floats, arguments.operands[0].data) == (x.data_ptr(), bias.data_ptr())
+        assert tokens.values == arguments.tokens.matrix.values
         assert product.matrix.floats == out.data_ptr() and product.map[0] in (0, out.data_ptr()) and stream == 0
         if not was_interrupted:
             break
@@ -87,7 +90,7 @@ def test_after_an_interrupt_at_any_line_the_next_product_is_right(m, is_warm, li
     assert line > 50
 
 
-def test_streams_with_one_handle_get_counters_of_their_own(fake):
+def test_streams_with_one_handle_get_counters_of_their_own(fake, never_apart):
     x, w, _ = two_layers(600, "cpu")[0]
     fake.stream, fake.stream_id = 2, lambda _: threading.get_ident()
     together, one_at_a_time = threading.Barrier(3), threading.Lock()

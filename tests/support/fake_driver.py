@@ -13,6 +13,7 @@ from forcing import no_launchers
 
 from fusedfp8._jit import driver, tensor_map
 from fusedfp8._launch import chain, counters, launch, operands, plain_layer, planner, steady
+from fusedfp8._planning.arguments import Matrix
 from fusedfp8._planning.card import MENU_CARD
 from fusedfp8._planning.source import argument_type, chain_source
 from fusedfp8._torch_ops import dispatch
@@ -25,7 +26,7 @@ SWIZZLE_BYTES = {kind: size for size, kind in tensor_map.SWIZZLES.items()}
 class Launch(NamedTuple):
     name: str
     ctas: int
-    arguments: Any  # of a GEMM
+    arguments: Any  # of a GEMM, or the matrix of a row pass
     stream: int
 
 
@@ -73,6 +74,9 @@ class FakeDriver:
             kind = self.argument_types[program]
             arguments = kind.from_buffer_copy(kind.from_address(address))
             self.check(arguments)
+        elif "row_pass" in program.name:
+            arguments = Matrix.from_buffer_copy(Matrix.from_address(address))
+            assert all(self.owns(each) for each in (arguments.floats, arguments.values, arguments.scales))
         for kind in self.step_types.get(program, ()):
             steps.append(kind.from_buffer_copy(kind.from_address(address)))
             self.check(steps[-1])

@@ -25,8 +25,15 @@ def no_launchers():
 
 
 @contextlib.contextmanager
+def casting_apart(always):
+    """Wherever a call may, or never."""
+    with mock.patch.object(planner, "apart_is_faster", lambda *_: lambda _: always), no_launchers():
+        yield
+
+
+@contextlib.contextmanager
 def _choosing(chooser):
-    with mock.patch.object(planner, "chooser", chooser), no_launchers():
+    with mock.patch.object(planner, "chooser", chooser), casting_apart(False):
         yield
 
 

@@ -153,7 +153,7 @@ def test_reduce_overhead_mode_replays_the_eager_bits():
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [5, 600])
 @pytest.mark.parametrize("frozen", [True, False])
-def test_a_layer_is_one_kernel_and_the_mlp_two(frozen, m):
+def test_a_layer_is_one_kernel_and_the_mlp_two(never_apart, frozen, m):
     (mlp, layer), x = new_model("cuda", frozen), oracle.tokens(m, K, "cuda")
     for run, count in ((lambda: layer(x), 1), (lambda: mlp(x), 2)):
         names = gpu_activity(run)

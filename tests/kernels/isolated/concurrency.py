@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import oracle
 import pytest
 import torch
 from cuda.bindings import driver as cuda
-from forcing import on_every_kernel, one_of_each_family
+from forcing import casting_apart, on_every_kernel, one_of_each_family
 from workloads import WORKLOADS, differing
 
 import fusedfp8
@@ -23,7 +24,7 @@ from fusedfp8._jit.render import Program
 from fusedfp8._launch.steps import launch_once
 from fusedfp8._torch_ops import dispatch
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("never_apart")]  # most hazards are the shared pass's
 
 SIZE, HOG_BYTES, PER_THREAD_STREAM = 1024, 200 << 10, 2
 
@@ -288,3 +289,23 @@ def test_a_chain_reads_nothing_before_the_previous_kernel_has_written_it():
         square.neg_()
         graph.replay()
     assert torch.equal(result, expected)
+
+
+def test_layers_that_cast_apart_read_each_other_s_products():
+    fusedfp8.set_batch_invariant(True)
+    x, w = (
+        oracle.tokens(200, SIZE, "cuda"),
+        fusedfp8.quantize_weight(torch.randn(SIZE, SIZE, device="cuda") / SIZE**0.5),
+    )
+
+    def run():
+        return functools.reduce(linear, [w] * 16, x)
+
+    expected = run()
+    with casting_apart(True):
+        run()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # eager launches are too far apart to overlap
+            out = run()
+    for _ in range(100):
+        graph.replay()
+        oracle.assert_same_bits(out, expected)
