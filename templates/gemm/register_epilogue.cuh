@@ -77,7 +77,9 @@ template <class G, class Consumers> struct RegisterEpilogue {
     // ---- Places
 
     // The corner of the warp's 16 rows of a fragment.
-    DEVICE int token_of(int mma) const { return tile.token + mma / Sums::MMAS_B * Consumers::MMA_M + consumers.warp * 16; }
+    DEVICE int token_of(int mma) const {
+        return tile.token + mma / Sums::MMAS_B * Consumers::MMA_M + consumers.warp * 16;
+    }
     DEVICE int column_of(int mma) const { return tile.column + mma % Sums::MMAS_B * COLUMNS; }
     DEVICE int row_in_warp(int half) const { return lane / 4 + 8 * half; }
     DEVICE Column pair_column(int mma, int i) const { return {int(column_of(mma) + lane % 4 * 2), i / 4 * 8}; }
@@ -87,9 +89,9 @@ template <class G, class Consumers> struct RegisterEpilogue {
     DEVICE static constexpr bool ends_chunk(int mma) { return (start_in_chunk(mma) + COLUMNS) % CHUNK_COLUMNS == 0; }
 
     DEVICE u8* buffer_of(int mma, int chunk) const {
-        const int in_warps = consumers.warp * 16 * CHUNK_BYTES;
-        if constexpr (G::STAGES_OPERAND) return Buffers::of_tile(context.shared, stage, mma * CHUNKS + chunk) + in_warps;
-        else return context.shared.output + (batches % BATCHES_IN_RING * BATCH + chunk % BATCH) * Buffers::BYTES + in_warps;
+        u8* of_all_warps = context.shared.output + (batches % BATCHES_IN_RING * BATCH + chunk % BATCH) * Buffers::BYTES;
+        if constexpr (G::STAGES_OPERAND) of_all_warps = Buffers::of_tile(context.shared, stage, mma * CHUNKS + chunk);
+        return of_all_warps + consumers.warp * 16 * CHUNK_BYTES;
     }
 
     // The address that this lane gives, for the 16 x 16 values from a column of a fragment on.
@@ -137,9 +139,11 @@ template <class G, class Consumers> struct RegisterEpilogue {
         if (!ends_chunk(MMA)) return;
 
         u32 largest[2] = {};
-        UNROLL for (int i = 0; i < CHUNK_COLUMNS / 4; ++i) largest[i % 2] = larger_in_word<BF16>(largest[i % 2], rounded[i]);
+        UNROLL for (int i = 0; i < CHUNK_COLUMNS / 4; ++i)
+            largest[i % 2] = larger_in_word<BF16>(largest[i % 2], rounded[i]);
         Magnitude amax[2];
-        UNROLL for (int half = 0; half < 2; ++half) amax[half] = largest_among<4>(magnitude_of_word<BF16>(largest[half]));
+        UNROLL for (int half = 0; half < 2; ++half)
+            amax[half] = largest_among<4>(magnitude_of_word<BF16>(largest[half]));
         if constexpr (G::SHARES_AMAX) share_with_partner(amax);
         Scale scale[2];
         UNROLL for (int half = 0; half < 2; ++half) scale[half] = Scale::of<typename G::Tokens>(amax[half]);
@@ -194,7 +198,8 @@ template <class G, class Consumers> struct RegisterEpilogue {
                 copy_rows(buffer_of(MMA, i), token, tile.token_end - token, column + i * CHUNK_COLUMNS);
         } else if (elect_one()) {
             const TensorMap& map = context.args.products[tile.product].map;
-            UNROLL for (int i = first; i < end; ++i) tma_store(map, column + i * CHUNK_COLUMNS, token, buffer_of(MMA, i));
+            UNROLL for (int i = first; i < end; ++i)
+                tma_store(map, column + i * CHUNK_COLUMNS, token, buffer_of(MMA, i));
         }
         commit_stores();  // even if empty, since `wait_for_buffers` counts batches by commits
         ++batches;

@@ -47,6 +47,9 @@ PROBLEMS = {
     "residual": Problem(4096, 4096, ops=(TypedOp(epilogues.bias, (BF16,)), RESIDUAL)),
     "long_k": Problem(512, 131072),
     "short_k": Problem(6144, 256, FP8, experts=256),
+    "short_k_gate": Problem(1536, 1024, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=128, gathered=True),
+    "short_k_joint": Problem(3072, 1024, joint_heights=(1024, 1024, 1024), joint_biases=(BF16, None, BF16)),
+    "short_k_training": Problem(4096, 1024, BF16, BF16, copies_transposed=True),
     "joint_qkv": Problem(6144, 4096, joint_heights=(4096, 1024, 1024), joint_biases=(BF16, None, BF16)),
     "joint_gate_up": Problem(2 * 14336, 4096, FP8, FP8, FP8, NORM_AND_GATE[1:], joint_heights=(14336, 14336)),
     "moe_gate_up": Problem(4096, 7168, FP8, FP8, FP8, NORM_AND_GATE[1:], experts=32, gathered=True),
@@ -118,6 +121,7 @@ def test_a_cast_has_no_spill(dtype, k, scale_rows):
 def test_a_cast_apart_has_no_spill():
     for k in (576, 4096, 28672):
         assert_compiles_cleanly(cast_program(Problem(4096, k, ops=NORM_AND_GATE[:1])))
+    assert_compiles_cleanly(cast_program(Problem(512, 131072)))
 
 
 def test_a_transposed_copy_has_no_spill():

@@ -134,3 +134,34 @@ def test_a_residual_that_comes_through_the_pipeline(fp8_tokens):
     for config, _, out in on_every_kernel(run, unswapped):
         with oracle.naming(config.name):
             oracle.assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, oracle.FP8])
+@pytest.mark.parametrize("k", [256, 712, 2232])  # the first two overlap their tiles' ends
+def test_a_gate_in_every_unswapped_tile(k, out_dtype):
+    fusedfp8.set_sm_limit(8)
+    fusedfp8.set_batch_invariant(True)
+    x = oracle.tokens(3 * 256 + 9, k, "cuda")
+    x[300, 1] = float("nan")
+    # The last block of outputs ends in the first tile of a pair.
+    weights = [oracle.cast_weights(oracle.weights(5 * 128 + 40, k, "cuda")) for _ in range(2)]
+    biases, norm = list(torch.randn(2, 680, device="cuda")), fusedfp8.prologues.rms_norm(torch.rand(k, device="cuda"))
+    gate, up = fusedfp8.linear(x, weights, biases, prologue=norm, out_dtype=torch.float32)
+    expected = (gate * up).bfloat16()
+    expected = fusedfp8.quantize(expected).dequantize() if out_dtype == oracle.FP8 else expected
+
+    @fusedfp8.epilogue(cuda="return gate * up;")
+    def product(gate, up):
+        return gate * up
+
+    def run():
+        oracle.poison_free_memory()
+        out = fusedfp8.linear(x, weights, biases, prologue=norm, epilogue=product(), out_dtype=out_dtype)
+        return out.dequantize() if out_dtype == oracle.FP8 else out
+
+    tiles = set()
+    for config, _, out in on_every_kernel(run, lambda configs: [each for each in configs if not each.swap_ab]):
+        tiles.add((config.tile_m, config.tile_n))
+        with oracle.naming(config.name):
+            torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+    assert tiles == {(128, 128), (128, 256), (256, 128)}

@@ -17,7 +17,7 @@ from fusedfp8 import FusedFP8Linear, FusedFP8MLP, Recipe, epilogues, linear, pre
 from fusedfp8._functional import experts
 from fusedfp8._jit import cache, driver
 from fusedfp8._planning.card import MENU_CARD
-from fusedfp8._planning.choice import chooser
+from fusedfp8._planning.choice import MENU_SIZE, chooser
 from fusedfp8._planning.problem import Problem
 from fusedfp8._planning.source import (
     cast_columns_source,
@@ -58,11 +58,11 @@ def assert_needs_no_compile(run):
         assert [config.name for config in configs if not is_cached(gemm_source(problem, config))] == []
 
 
-def test_a_shape_compiles_at_most_twelve_kernels_and_only_once(folder, monkeypatch, capsys):
+def test_a_shape_compiles_at_most_two_menus_and_only_once(folder, monkeypatch, capsys):
     monkeypatch.setenv("FUSEDFP8_STRICT", "1")  # which is about run time
     first = precompile([(N, K), (N, K)])
     assert "Compiling" in capsys.readouterr().err
-    assert 1 < first.kernels == first.compiled == len(list(folder.glob("*.cubin"))) <= 12
+    assert 1 < first.kernels == first.compiled == len(list(folder.glob("*.cubin"))) <= 2 * MENU_SIZE + 1
     assert precompile([(N, K)], progress=False) == (first.kernels, 0)
     assert capsys.readouterr() == ("", "")
     assert_needs_no_compile(lambda: linear(torch.ones(1, K, dtype=BF16), fusedfp8.quantize_weight(torch.ones(N, K))))
