@@ -49,6 +49,7 @@ def pick_against_best(m: int, n: int, k: int, method: Method) -> Row:
 
     def contender(tiling: Tiling) -> Contender:
         launcher = Launcher(calls[0])
+        launcher.after_cast = None
         launcher.choose = lambda _: (tiling.config, tiling.split)
         return lambda i: launcher(calls[i])
 

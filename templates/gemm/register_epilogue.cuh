@@ -89,8 +89,9 @@ template <class G, class Consumers> struct RegisterEpilogue {
     DEVICE static constexpr bool ends_chunk(int mma) { return (start_in_chunk(mma) + COLUMNS) % CHUNK_COLUMNS == 0; }
 
     DEVICE u8* buffer_of(int mma, int chunk) const {
-        u8* of_all_warps = context.shared.output + (batches % BATCHES_IN_RING * BATCH + chunk % BATCH) * Buffers::BYTES;
+        u8* of_all_warps = context.shared.output;
         if constexpr (G::STAGES_OPERAND) of_all_warps = Buffers::of_tile(context.shared, stage, mma * CHUNKS + chunk);
+        else of_all_warps += (batches % BATCHES_IN_RING * BATCH + chunk % BATCH) * Buffers::BYTES;
         return of_all_warps + consumers.warp * 16 * CHUNK_BYTES;
     }
 
