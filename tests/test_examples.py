@@ -41,7 +41,9 @@ def test_expert_parallelism_gives_one_rank_s_bits(device):
     assert re.findall(r"by at most ([\d.e-]+|nan)", output) == ["0.0"] * ranks
 
 
-@pytest.mark.parametrize("model", [["--steps=30"], ["--steps=40", "--experts=4"]], ids=["dense", "moe"])
+@pytest.mark.parametrize(
+    "model", [["--steps=30"], pytest.param(["--steps=40", "--experts=4"], marks=pytest.mark.slow)], ids=["dense", "moe"]
+)
 def test_the_training_example_learns_under_torchrun(tmp_path, model):
     sizes = [*model, "--width=128", "--layers=1", "--batch=2", "--length=64", "--held-out-batches=2"]
     output = run_ranks(2, TRAIN, *sizes, "--plot", tmp_path / "losses.png", CUDA_VISIBLE_DEVICES="")

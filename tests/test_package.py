@@ -72,7 +72,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
 def test_an_install_runs_the_demo_outside_the_checkout(request, tmp_path, origin):
     target = tmp_path / "site"
     pip("install", "--target", target, request.getfixturevalue(origin))

@@ -143,7 +143,9 @@ def test_bench_prints_only_json_on_request(command):
     assert report["geometric_means"]["16"] == pytest.approx(row["ratios"])
 
 
-@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {"n_layer": 1}), ("qwen3_moe", tiny_models.RAGGED)])
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("gpt2", {"n_layer": 1}), pytest.param("qwen3_moe", tiny_models.RAGGED, marks=pytest.mark.slow)]
+)
 def test_precompile_needs_only_a_model_s_config(command, folder, stub_compiler, tmp_path_factory, kind, sizes):
     model, checkpoint = tiny_models.frozen(kind, **sizes), tmp_path_factory.mktemp("checkpoint")
     fusedfp8.save_pretrained(model, checkpoint)

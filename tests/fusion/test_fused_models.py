@@ -127,6 +127,7 @@ def programs_of(launches):
     return programs
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_precompile_lists_what_a_fused_model_launches(listed):
     """This model's cache reads a norm's result, so what is fused differs between calls."""
@@ -244,7 +245,9 @@ def test_smollm2_keeps_its_loss():
     assert len(set(losses.values())) == 3 and all(abs(loss / losses["float"] - 1) < 0.02 for loss in losses.values())
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "kind", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("gpt2", "qwen3_moe"))]
+)
 @torch.no_grad()
 def test_transparent_weights_fuse_as_raw_ones_do(tmp_path, kind):
     changes, expected = ARCHITECTURES[kind]

@@ -88,6 +88,7 @@ def test_a_loss_that_reads_the_head_s_weight_gets_its_floats():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_keeps_a_merged_fine_tune(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:600], return_tensors="pt").input_ids

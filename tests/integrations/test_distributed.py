@@ -1,5 +1,6 @@
 """DDP, FSDP2 and tensor parallelism: two gloo ranks on the reference, and one NCCL rank on the kernels."""
 
+import pytest
 from processes import ROOT, run_ranks
 
 
@@ -13,5 +14,6 @@ def test_weights_gathered_in_fp8_give_the_ordinary_bits_for_half_the_bytes(devic
     assert run_ranks(ranks, ROOT / "tests/integrations/gathering_ranks.py", device, **hidden).count("agrees") == ranks
 
 
+@pytest.mark.slow
 def test_gathering_in_fp8_on_a_single_rank():
     assert "agrees" in run_ranks(1, ROOT / "tests/integrations/gathering_ranks.py", "cpu", CUDA_VISIBLE_DEVICES="")

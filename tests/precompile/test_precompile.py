@@ -102,7 +102,7 @@ def test_a_model_under_autocast_is_covered(stub_compiler):
         assert_needs_no_compile(lambda: model(torch.ones(1, K)))
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_training_step_is_covered(stub_compiler, autocast):
     layers = FusedFP8Linear(K, N), FusedFP8Linear(N, N).freeze(), FusedFP8Linear(N, K, bias=False)
     model = nn.Sequential(

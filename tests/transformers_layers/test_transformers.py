@@ -235,7 +235,7 @@ FLOAT_LOSSES = {}
 @pytest.mark.parametrize(
     ("name", "recipe"),
     [
-        ("openai-community/gpt2", "block"),
+        pytest.param("openai-community/gpt2", "block", marks=pytest.mark.slow),
         *(
             pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", recipe, marks=[pytest.mark.slow] * (recipe != "block"))
             for recipe in RECIPES
