@@ -16,6 +16,16 @@ def test_a_page_s_snippets_run_in_order(name):
     exec(compile("\n".join(SNIPPETS[name]), name, "exec"), {})
 
 
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_readme_s_model_generates():
+    (snippet,) = re.findall(r"```py\n(.*?)```", PAGES["README.md"].read_text("utf-8"), re.S)
+    names = {}
+    exec(snippet.replace("Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct").replace("=128", "=3"), names)
+    assert names["model"].model.layers[0].mlp.up_proj.frozen
+    assert names["tokens"].shape[1] == names["prompt"].input_ids.shape[1] + 3
+
+
 @pytest.mark.parametrize("name", PAGES)
 def test_a_page_s_links_and_paths_exist(name):
     text = PAGES[name].read_text("utf-8")

@@ -55,7 +55,7 @@ def linear(
     out: torch.Tensor | Sequence[torch.Tensor] | None = None,
     recompute: bool = False,
 ) -> Any:
-    """`epilogue(prologue(x) @ weight.T + bias)` in FP8, in one launch. It is differentiable.
+    """`epilogue(prologue(x) @ weight.T + bias)` in FP8, in one launch unless two are faster. It is differentiable.
 
     Args:
         x: `[..., K]` in BF16, FP16 or FP32, which the kernel casts; or an `FP8Tensor` from `quantize`.
