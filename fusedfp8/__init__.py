@@ -6,6 +6,7 @@ from . import _stored, epilogues, prologues  # noqa: F401
 from ._calls.settings import set_batch_invariant, set_sm_limit
 from ._convert.compare import compare
 from ._convert.convert import convert
+from ._formats.fp4_tensor import FP4Tensor
 from ._formats.fp8_tensor import FP8Tensor
 from ._formats.recipe import Recipe
 from ._functional.dense import linear, quantize, quantize_weight
@@ -30,6 +31,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "CompileError",
+    "FP4Tensor",
     "FP8Tensor",
     "FusedFP8Experts",
     "FusedFP8Linear",
@@ -75,5 +77,5 @@ def __getattr__(name: str) -> Any:
 
 
 # Pickles name a class by its module, so they must name the public one: the private ones may move.
-for _public in (CompileError, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe):
+for _public in (CompileError, FP4Tensor, FP8Tensor, FusedFP8Experts, FusedFP8Linear, FusedFP8MLP, Recipe):
     _public.__module__ = __name__

@@ -26,6 +26,7 @@ from .._torch_ops import expert_ops, library
 from ..epilogues import bias, residual, row_scale
 from .chain_gradients import apply_chain, differentiate, dtype_between_ops
 from .gradients import NO_BUFFER, Buffer, Transposed, input_gradient, weight_gradient
+from .other_recipes import decoded
 from .sorted_rows import SortedRows, gradient_of_columns
 
 ROW_FACTOR = row_scale.as_prologue()
@@ -239,7 +240,7 @@ class Backward:
 
         dtype = dtype_between_ops(call.x) if by_autograd or call.x.dtype == FP8 else call.x.dtype
         chain = chain_of_steps([*before, *after]) if before or after else NO_OPS
-        stack = [each._replace(data=_padded(each.data, 0)) for each in weights[:-1]] + [weights[-1]]
+        stack = [each._replace(data=_padded(each.data, 0)) for each in map(decoded, weights[:-1])] + [weights[-1]]
         copies = for_weights and call.groups is None
         product, copy = input_gradient(
             dy, stack, dtype, call.recipe, chain=chain, groups=call.groups, copies=copies, bias_dtype=bias_dtype

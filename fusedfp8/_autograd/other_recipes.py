@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._calls.call import Weight
-from .._formats.blocks import BLOCK
+from .._formats.blocks import BLOCK, FP4
 from .._formats.recipe import DEFAULT, Recipe, has_plain_blocks, has_whole_rows, key_of, weight_scale_shape
 from .._ops.chain import NO_OPS, Chain, chain_of_steps, flatten
 from .._torch_ops import library
@@ -16,12 +16,17 @@ def recipe_of_gradients(recipe: Recipe) -> Recipe:
     return Recipe(power_of_two=recipe.power_of_two)
 
 
+def decoded(weight: Weight) -> Weight:
+    """An FP4 weight as FP8, which lasts for one GEMM. Any other as it is."""
+    return Weight(*library.decode_weight(weight.data, weight.scale)) if weight.data.dtype == FP4 else weight
+
+
 def in_plain_blocks(
     weights: Sequence[Weight], recipe: Recipe, chain: Chain = NO_OPS
 ) -> tuple[Sequence[Weight], Recipe, Chain]:
     """The same FP8 values. A 256-wide block's scale is repeated, and a channel's multiplies dy, as a last prologue."""
     if has_plain_blocks(recipe):
-        return weights, recipe, chain
+        return [decoded(each) for each in weights], recipe, chain
     plain, channels = [], []
     for data, scale, _ in weights:
         if scale is None:

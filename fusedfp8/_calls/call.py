@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.blocks import FP8
+from .._formats.blocks import FP8, width_of
 from .._formats.recipe import DEFAULT, Recipe
 from .._ops.chain import BIAS_ALONE, Chain, is_gated
 
@@ -16,7 +16,7 @@ MAX_WEIGHTS = 4
 
 class Weight(NamedTuple):
     data: torch.Tensor
-    scale: torch.Tensor | None = None  # if the data is FP8
+    scale: torch.Tensor | None = None  # if the data is FP8 or FP4
     bias: torch.Tensor | None = None  # only beside other weights: a lone weight's bias is its first epilogue
 
 
@@ -120,7 +120,7 @@ class LinearCall(NamedTuple):
 
     @property
     def k(self) -> int:
-        return sum([weight.data.shape[-1] for weight in self.weights[: None if self.stacks_weights else 1]])
+        return sum([width_of(weight.data) for weight in self.weights[: None if self.stacks_weights else 1]])
 
     @property
     def heights(self) -> list[int]:

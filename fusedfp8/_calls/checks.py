@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .._formats.blocks import BLOCK, FLOAT_DTYPES, FP8
+from .._formats.blocks import BLOCK, FLOAT_DTYPES, FP4, FP8, width_of
+from .._formats.fp4_tensor import check_shapes
 from .._formats.recipe import Recipe, block_in_words, has_plain_blocks, token_scale_shape, weight_scale_shape
 from .._ops.chain import MAX_OPERANDS, Step, is_gated
 from .._ops.contract import Kind
@@ -29,7 +30,7 @@ def check_float(name: str, tensor: torch.Tensor) -> None:
 
 def check_size(name: str, tensor: torch.Tensor) -> None:
     # A symbolic size is checked when the op runs; a test here would only add a guard.
-    rows, width = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    rows, width = math.prod(tensor.shape[:-1]), width_of(tensor)
     if (isinstance(rows, int) and rows > MAX_ROWS) or (isinstance(width, int) and width > MAX_WIDTH):
         raise ValueError(f"{name} may have at most {MAX_ROWS} rows and {MAX_WIDTH} columns, not {list(tensor.shape)}")
 
@@ -65,17 +66,18 @@ def check_linear(call: LinearCall) -> None:
     _check_input("x", x, call.x_scale, token_scale_shape(x.shape, recipe), blocks, x)
     _check_weight("weight", weight, call.weight_scale, x, recipe)
 
-    n, k = sum([each.data.shape[-2] for each in call.weights]), weight.shape[-1]
+    n, k = sum([each.data.shape[-2] for each in call.weights]), width_of(weight)
     if is_gated(prologue) and x.shape[-1] != 2 * k:
         raise ValueError(
             f"x's last dimension must be {2 * k}, twice weight's K, for a gated prologue, not {x.shape[-1]}"
         )
     if not is_gated(prologue) and x.shape[-1] != k:
         raise ValueError(
-            f"x's last dimension must be weight's K: x is {list(x.shape)} and weight is {list(weight.shape)}"
+            f"x's last dimension must be weight's K: x is {list(x.shape)} and weight is {_shape_of(weight)}"
         )
     if is_gated(epilogue) and n % 2:
         raise ValueError(f"weight must have an even number of rows, [gate; up], for a gated epilogue, not {n}")
+    _check_gate(epilogue, weight)
     if prologue and call.x_scale is not None:
         raise ValueError("prologue runs before the cast, so x must be a float tensor, not an FP8Tensor")
     if len(call.chain.tensors) + len(call.chain.numbers) > MAX_OPERANDS:
@@ -113,14 +115,16 @@ def check_moe(call: MoECall) -> None:
     for name, weight, scale in (("gate_up", gate_up, call.gate_up_scale), ("down", down, call.down_scale)):
         _check_stack(name, weight)
         _check_weight(name, weight, scale, x, call.recipe)
-    experts, hidden, intermediate = down.shape
+    experts, hidden, intermediate = down_shape = _shape_of(down)
+    gate_up_shape = _shape_of(gate_up)
     steps = call.activation.steps()
     height = 2 * intermediate if is_gated(steps) else intermediate
-    if gate_up.shape != (experts, height, hidden):
-        if gate_up.shape == (experts, 2 * intermediate, hidden):
+    if gate_up_shape != [experts, height, hidden]:
+        if gate_up_shape == [experts, 2 * intermediate, hidden]:
             raise ValueError("activation must hold a gated op, such as epilogues.swiglu(), for gate_up [E, 2I, H]")
         wanted = "[E, 2I, H]" if is_gated(steps) else "[E, I, H], as the activation has no gate,"
-        raise ValueError(f"gate_up must be {wanted} for down [E, H, I]: {list(gate_up.shape)}, {list(down.shape)}")
+        raise ValueError(f"gate_up must be {wanted} for down [E, H, I]: {gate_up_shape}, {down_shape}")
+    _check_gate(steps, gate_up)
     if x.shape[-1] != hidden:
         raise ValueError(f"x's last dimension must be the weights' H, {hidden}, not {x.shape[-1]}")
 
@@ -149,8 +153,8 @@ def check_moe(call: MoECall) -> None:
 def check_gradient_buffer(buffer: object, weight: torch.Tensor) -> None:
     if not isinstance(buffer, torch.Tensor) or buffer.dtype != torch.float32 or buffer.requires_grad:
         raise TypeError("weight_grad_into must be an FP32 tensor that needs no gradient")
-    if weight.dtype == FP8:
-        raise ValueError("weight_grad_into needs a float weight, as an FP8 one has no gradient")
+    if weight.dtype in (FP8, FP4):
+        raise ValueError("weight_grad_into needs a float weight, as an FP8 or FP4 one has no gradient")
     if buffer.shape != weight.shape or buffer.device != weight.device:
         wanted, found = (f"{list(each.shape)} on {each.device}" for each in (weight, buffer))
         raise ValueError(f"weight_grad_into must be like the weight, {wanted}, not {found}")
@@ -179,8 +183,8 @@ def _check_several_weights(call: LinearCall, epilogue: Sequence[Step]) -> None:
         name = f"weight[{index}]"
         if data.ndim != 2 or data.shape[0] == 0:
             raise ValueError(f"{name} must be [N, K] with at least one row, not {list(data.shape)}")
-        if data.shape[1] != first.shape[1]:
-            raise ValueError(f"{name} must have weight[0]'s K, {first.shape[1]}, not {data.shape[1]}")
+        if width_of(data) != width_of(first):
+            raise ValueError(f"{name} must have weight[0]'s K, {width_of(first)}, not {width_of(data)}")
         if data.dtype != first.dtype:
             raise TypeError(f"{name} must have weight[0]'s dtype, {first.dtype}, not {data.dtype}")
         _check_weight(name, data, scale, call.x, call.recipe)
@@ -244,8 +248,30 @@ def _kinds(call: LinearCall) -> list[Kind]:
 
 
 def _check_weight(name: str, weight: torch.Tensor, scale: torch.Tensor | None, x: torch.Tensor, recipe: Recipe) -> None:
+    if weight.dtype == FP4 and scale is not None:
+        return _check_fp4(name, weight, scale, x, recipe)
     blocks = f"{block_in_words(recipe, BLOCK)} blocks, as `quantize_weight` gives"
     _check_input(name, weight, scale, weight_scale_shape(weight.shape, recipe), blocks, x)
+
+
+def _check_fp4(name: str, data: torch.Tensor, scale: torch.Tensor, x: torch.Tensor, recipe: Recipe) -> None:
+    _check_device(name, data, x)
+    _check_device(f"{name}'s scale", scale, x)
+    check_size(name, data)
+    if scale.dtype != torch.uint8:
+        raise TypeError(f"{name} is FP4, so its scale must be E8M0 bytes in uint8, not {scale.dtype}")
+    check_shapes(name, data, f"{name}'s scale", scale)
+    if not has_plain_blocks(recipe):
+        raise ValueError(f"recipe must have 1x128 blocks, since {name} is an FP4Tensor, and not be {recipe}")
+
+
+def _check_gate(epilogue: Sequence[Step], weight: torch.Tensor) -> None:
+    if weight.dtype != FP4 and any([op.interleaved for op, _ in epilogue]):
+        raise ValueError("only an FP4Tensor can have interleaved gate and up rows")
+
+
+def _shape_of(weight: torch.Tensor) -> list[int]:
+    return [*weight.shape[:-1], width_of(weight)]
 
 
 def _check_device(name: str, tensor: torch.Tensor, x: torch.Tensor) -> None:

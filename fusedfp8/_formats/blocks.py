@@ -5,6 +5,8 @@ import torch
 BLOCK = 128
 ROW_ALIGNMENT = 16  # in bytes, for TMA
 FP8 = torch.float8_e4m3fn
+FP4 = torch.uint8  # two E2M1 values
+FP4_GROUP = 32  # values that share an E8M0 scale
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -14,6 +16,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return (a + multiple - 1) // multiple * multiple
+
+
+def width_of(values: torch.Tensor) -> int:
+    """How many values a row holds."""
+    return 2 * values.shape[-1] if values.dtype == FP4 else values.shape[-1]
 
 
 def needs_padded_rows(values: torch.Tensor) -> bool:

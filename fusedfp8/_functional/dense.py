@@ -12,17 +12,20 @@ from .._calls.call import INFERENCE, Backprop, Groups, LinearCall, Weight
 from .._calls.checks import check_gradient_buffer, target_name
 from .._calls.row_call import RowCall
 from .._formats.blocks import FP8
+from .._formats.fp4_tensor import FP4Tensor
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import DEFAULT, Recipe, check_recipe, key_of
 from .._formats.regions import current_region
 from .._ops.chain import BIAS_ALONE, NO_OPS, Chain, chain_of_steps, flatten
-from .._ops.contract import BoundOp
+from .._ops.contract import INTERLEAVED, BoundOp
+from .._ops.keys import find_op
 from .._torch_ops import library
 from ..epilogues import bias as add_bias
 from . import shortcut
 
 Ops = BoundOp | Sequence[BoundOp]
 Operand = torch.Tensor | FP8Tensor
+AnyWeight = Operand | FP4Tensor
 
 
 def quantize(x: torch.Tensor, recipe: Recipe | None = None) -> FP8Tensor:
@@ -43,7 +46,7 @@ def quantize_weight(w: torch.Tensor, recipe: Recipe | None = None) -> FP8Tensor:
 
 def linear(
     x: torch.Tensor | FP8Tensor,
-    weight: Operand | Sequence[Operand],
+    weight: AnyWeight | Sequence[AnyWeight],
     bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
     *,
     prologue: Ops = (),
@@ -59,9 +62,9 @@ def linear(
 
     Args:
         x: `[..., K]` in BF16, FP16 or FP32, which the kernel casts; or an `FP8Tensor` from `quantize`.
-        weight: `[N, K]` in a float dtype, which the kernel casts; or an `FP8Tensor` from `quantize_weight`.
-            A list of up to four, of one K and one dtype, shares the cast and the launch, and gives a tuple.
-            With a gated epilogue the list is `[gate, up]`, and gives one tensor.
+        weight: `[N, K]` in a float dtype, which the kernel casts; an `FP8Tensor` from `quantize_weight`; or an
+            `FP4Tensor`. A list of up to four, of one K and one dtype, shares the cast and the launch, and gives a
+            tuple. With a gated epilogue the list is `[gate, up]`, and gives one tensor.
         bias: `[N]`; for a list of weights, a list with a bias or None for each.
         prologue: ops on `x`, applied in FP32 before its cast.
         epilogue: ops on the product, applied in FP32 after the bias.
@@ -75,7 +78,8 @@ def linear(
         recompute: the backward pass multiplies again for what the epilogue's derivative needs, rather than keep it.
     """
     if not isinstance(weight, (list, tuple)):
-        arguments = *parts("weight", weight), cast(Any, bias), prologue, epilogue, out_dtype, accumulate_into, None
+        ops = prologue, ops_after(weight, "epilogue", epilogue)
+        arguments = *weight_parts("weight", weight), cast(Any, bias), *ops, out_dtype, accumulate_into, None
         return linear_of_parts(x, *arguments, recipe_for(recipe, weight, x), weight_grad_into, "x", out, recompute)
     targets = accumulate_into, weight_grad_into, out
     return _linear(x, weight, bias, prologue, epilogue, recipe, out_dtype, *targets, recompute=recompute)
@@ -83,7 +87,7 @@ def linear(
 
 def linear_in_model(
     x: Operand,
-    weight: Operand | Sequence[Operand],
+    weight: AnyWeight | Sequence[AnyWeight],
     bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
     *,
     prologue: Ops = (),
@@ -97,7 +101,7 @@ def linear_in_model(
 
 def _linear(
     x: Operand,
-    weight: Operand | Sequence[Operand],
+    weight: AnyWeight | Sequence[AnyWeight],
     bias: Any,
     prologue: Ops,
     epilogue: Ops,
@@ -110,7 +114,7 @@ def _linear(
     recompute: bool = False,
 ) -> Any:
     if not isinstance(weight, (list, tuple)):
-        weights = [Weight(*parts("weight", weight))]
+        weights, epilogue = [Weight(*weight_parts("weight", weight))], ops_after(weight, "epilogue", epilogue)
         call = make_call(x, weights, chain_of(bias, prologue, epilogue), out_dtype, recipe_for(recipe, weight, x))
         call = with_targets(call, out_dtype, out, into)
         return run(call._replace(may_cast_apart=True) if may_cast_apart else call, x, weight_grad_into, recompute)[0]
@@ -126,7 +130,7 @@ def _linear(
     return results[0] if any([entry.op.gated for entry in as_list("epilogue", epilogue)]) else tuple(results)
 
 
-def _listed_weights(weights: Sequence[Operand], biases: object, recipe: Recipe | None) -> list[Weight]:
+def _listed_weights(weights: Sequence[AnyWeight], biases: object, recipe: Recipe | None) -> list[Weight]:
     if not weights:
         raise ValueError("weight must list at least one weight")
     if biases is None:
@@ -137,9 +141,11 @@ def _listed_weights(weights: Sequence[Operand], biases: object, recipe: Recipe |
     for index, (weight, bias) in enumerate(zip(weights, biases)):
         if bias is not None:
             require_tensor(f"bias[{index}]", bias)
-        listed.append(Weight(*parts(f"weight[{index}]", weight), bias))
+        listed.append(Weight(*weight_parts(f"weight[{index}]", weight), bias))
+        if isinstance(weight, FP4Tensor) and weight.interleaved:
+            raise ValueError(f"weight[{index}] is interleaved, so it must be passed by itself, and not in a list")
         if (listed[-1].scale is None) != (listed[0].scale is None):
-            raise TypeError(f"weight[{index}] must be like weight[0]: all are FP8Tensors, or none is")
+            raise TypeError(f"weight[{index}] must be like weight[0]: all are FP8Tensors or FP4Tensors, or none is")
         if (
             recipe is None
             and isinstance(weight, FP8Tensor)
@@ -314,6 +320,25 @@ def parts(name: str, value: object) -> tuple[torch.Tensor, torch.Tensor | None]:
     if isinstance(value, FP8Tensor):
         return value.data, value.scale
     raise TypeError(f"{name} must be a tensor or an FP8Tensor, not {type(value).__name__}")
+
+
+def weight_parts(name: str, weight: object) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if isinstance(weight, FP4Tensor):
+        return weight.data, weight.scale
+    if not isinstance(weight, (torch.Tensor, FP8Tensor)):
+        raise TypeError(f"{name} must be a tensor, an FP8Tensor or an FP4Tensor, not {type(weight).__name__}")
+    return parts(name, weight)
+
+
+def ops_after(weight: object, name: str, epilogue: Ops) -> Ops:
+    """After an interleaved weight, a gated op gives way to its twin."""
+    if not (isinstance(weight, FP4Tensor) and weight.interleaved):
+        return epilogue
+    ops = []
+    for entry in as_list(name, epilogue):
+        is_gate = isinstance(entry, BoundOp) and entry.op.gated and entry.op.stage == "epilogue"
+        ops.append(BoundOp(find_op(entry.op.key + INTERLEAVED), entry.operands) if is_gate else entry)
+    return ops
 
 
 def as_list(name: str, ops: Ops) -> Sequence[BoundOp]:

@@ -11,14 +11,26 @@ from .._ops.chain import flatten
 from .._torch_ops import library
 from ..epilogues import bias as add_bias
 from ..epilogues import swiglu
-from .dense import Ops, as_list, default_out_dtype, linear_of_parts, needs_gradient, parts, recipe_for, require_tensor
+from .dense import (
+    AnyWeight,
+    Ops,
+    as_list,
+    default_out_dtype,
+    linear_of_parts,
+    needs_gradient,
+    ops_after,
+    parts,
+    recipe_for,
+    require_tensor,
+    weight_parts,
+)
 
 SWIGLU = swiglu()
 
 
 def grouped_linear(
     x: torch.Tensor | FP8Tensor,
-    weight: torch.Tensor | FP8Tensor,
+    weight: AnyWeight,
     offsets: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
@@ -37,13 +49,14 @@ def grouped_linear(
         bias: `[E, N]` or `[N]`. An op's `PerColumn` operand may have a row for each expert too.
     """
     require_tensor("offsets", offsets)
-    arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
+    epilogue = ops_after(weight, "epilogue", epilogue)
+    arguments = *weight_parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
     return linear_of_parts(x, *arguments, Groups(offsets), recipe_for(recipe, weight, x))
 
 
 def masked_linear(
     x: torch.Tensor | FP8Tensor,
-    weight: torch.Tensor | FP8Tensor,
+    weight: AnyWeight,
     counts: torch.Tensor,
     bias: torch.Tensor | None = None,
     *,
@@ -69,14 +82,15 @@ def masked_linear(
     if expected_m is not None and (not isinstance(expected_m, (int, torch.SymInt)) or expected_m < 1):
         raise ValueError(f"expected_m must be a positive int or None, not {expected_m!r}")
     groups = Groups(counts, True, expected_m or 0)
-    arguments = *parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
+    epilogue = ops_after(weight, "epilogue", epilogue)
+    arguments = *weight_parts("weight", weight), bias, prologue, epilogue, out_dtype, accumulate_into
     return linear_of_parts(x, *arguments, groups, recipe_for(recipe, weight, x), out=out)
 
 
 def moe(
     x: torch.Tensor | FP8Tensor,
-    gate_up: torch.Tensor | FP8Tensor,
-    down: torch.Tensor | FP8Tensor,
+    gate_up: AnyWeight,
+    down: AnyWeight,
     expert_ids: torch.Tensor,
     expert_weights: torch.Tensor,
     *,
@@ -90,7 +104,8 @@ def moe(
     Args:
         x: `[..., H]`, in BF16, FP16 or FP32; or an `FP8Tensor`. The output has its shape, and autocast's dtype, or
             else x's, or BF16 for an `FP8Tensor`.
-        gate_up: `[E, 2I, H]`, gate rows first; or `[E, I, H]` if the activation has no gate.
+        gate_up: `[E, 2I, H]`, gate rows first unless it is an interleaved `FP4Tensor`; or `[E, I, H]` if the activation
+            has no gate.
         down: `[E, H, I]`.
         expert_ids: `[..., top_k]`, int32 or int64. An id outside 0..E-1 adds zero.
         expert_weights: `[..., top_k]`, in any float dtype.
@@ -98,7 +113,8 @@ def moe(
         recipe: by default that of an `FP8Tensor` among the operands, the weights first; or else `Recipe()`.
         gate_up_bias, down_bias: with a row for each expert, or one for them all.
     """
-    weights, recipe = (*parts("gate_up", gate_up), *parts("down", down)), recipe_for(recipe, gate_up, down, x)
+    weights = *weight_parts("gate_up", gate_up), *weight_parts("down", down)
+    activation, recipe = ops_after(gate_up, "activation", activation), recipe_for(recipe, gate_up, down, x)
     return moe_of_parts(x, *weights, expert_ids, expert_weights, activation, recipe, gate_up_bias, down_bias)
 
 

@@ -35,6 +35,7 @@ PerBatch = Annotated[torch.Tensor, Kind.PerBatch]
 
 Meaning = Callable[..., Any]
 ROW_PASS = "row_pass"  # in the place of the stage, in the key of an op that needs one
+INTERLEAVED = "/interleaved"  # ends the key of a gated epilogue's twin: see `Op.interleaved`
 WITH_COLUMNS = Kind.PerColumn, Kind.PerElement, Kind.PerBatch
 
 
@@ -87,6 +88,7 @@ class Op:
     second: Cuda | None = None  # see `doubling_prologue`
     is_derived: bool = field(default=False, compare=False, repr=False)
     sums: tuple[Cuda, ...] = ()  # the terms of those along the row that its body reads: see `prologue`
+    interleaved: bool = False  # its gate and up are the even and the odd columns, and not the halves
 
     def __call__(self, *values: float | torch.Tensor, **named: float | torch.Tensor) -> "BoundOp":
         # `inspect.Signature.bind` would do, but torch.compile cannot trace it.
@@ -299,6 +301,9 @@ def _register(op: Op) -> Op:
             key += "~" + uuid.uuid4().hex[:8]  # alike today, but each reads state of its own
             FINGERPRINTS[key] = found
         OPS[key] = op = replace(op, key=key)
+        if op.gated and op.stage == "epilogue":
+            twin = key + INTERLEAVED
+            OPS[twin], FINGERPRINTS[twin] = replace(op, key=twin, interleaved=True), FINGERPRINTS[key]
     return op
 
 

@@ -54,7 +54,7 @@ class Derivative(NamedTuple):
 
 
 def derivative_of(steps: Sequence[Step]) -> Derivative | None:
-    """None if it cannot be lowered, or if an op sums along a row."""
+    """None if it cannot be lowered, or if an op sums along a row or is interleaved."""
     return _derivative_of(tuple(op.key for op, _ in steps))
 
 
@@ -67,7 +67,7 @@ def _derive(keys: tuple[str, ...]) -> Derivative | None:
     ops = [find_op(key) for key in keys]
     for op in ops:
         check_unchanged(op)
-    if any(op.term or op.sums for op in ops):
+    if any(op.term or op.sums or op.interleaved for op in ops):
         return None
     gate = next((position for position, op in enumerate(ops) if op.gated), -1)
     kinds = [(-1, Kind.PerElement), *((at, each.kind) for at, op in enumerate(ops) for each in op.parameters)]

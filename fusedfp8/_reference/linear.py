@@ -8,13 +8,14 @@ import torch
 from .._calls.call import ColumnsCall, Gradient, Groups, LinearCall, Weight
 from .._calls.outputs import Outputs, empty_outputs
 from .._calls.row_call import RowCall
-from .._formats.blocks import BLOCK, transposed_scales
+from .._formats.blocks import BLOCK, FP4, transposed_scales
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import Recipe, has_whole_rows
 from .._ops.chain import Chain, Step, is_gated
 from .._ops.contract import Kind, check_unchanged, shape_in_meaning
 from .._ops.scalars import as_tensor
 from .cast import quantize, quantize_columns, quantize_weight
+from .decode import decode
 
 
 def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -29,7 +30,8 @@ def apply_steps(steps: Sequence[Step], x: torch.Tensor) -> tuple[torch.Tensor, t
             for parameter, operand in zip(op.parameters, operands)
         ]
         check_unchanged(op)
-        result = op.meaning(*((x[:, :width], x[:, width:]) if op.gated else (x,)), *values)
+        halves = (x[:, ::2], x[:, 1::2]) if op.interleaved else (x[:, :width], x[:, width:])
+        result = op.meaning(*(halves if op.gated else (x,)), *values)
         x, factor = result if op.term else (result, None)
         if x.ndim < 2 or (x.shape[1] != width and not op.second):  # it reads only operands, or only sums
             x = x.expand(rows, width)
@@ -197,7 +199,7 @@ def _unrounded(call: LinearCall, kept: torch.Tensor | None) -> list[torch.Tensor
     products = []
     for data, scale, _ in call.weights:
         weight = quantize_weight(data, call.recipe) if scale is None else (data, scale)
-        product = block_product(x, x_scale, *weight, call.recipe)
+        product = block_product(x, x_scale, *(decode(*weight) if data.dtype == FP4 else weight), call.recipe)
         products.append(product if factor is None else product * factor)
     if kept is not None:
         kept.copy_(torch.cat(products, 1))

@@ -23,6 +23,7 @@ from .._calls.moe_call import Kept, MoECall
 from .._calls.outputs import Outputs
 from .._calls.row_call import RowCall
 from .._calls.signature import moe_signature, row_signature, signature_of
+from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe
 from .._launch import columns, expert_gradient
 from .._launch import quantize as kernel_cast
@@ -33,6 +34,7 @@ from .._launch.launcher import Launcher
 from .._launch.row_pass import RowPass
 from .._planning.chain import TILE_TOKENS
 from .._reference import cast as reference_cast
+from .._reference import decode as reference_decode
 from .._reference import experts as reference_experts
 from .._reference import linear as reference_linear
 
@@ -172,6 +174,11 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
     check_quantize_weight(weight)
     on_kernel = weight.numel() and is_hopper(weight.device)
     return kernel_cast.quantize_weight(weight, recipe) if on_kernel else reference_cast.quantize_weight(weight, recipe)
+
+
+def decode_weight(data: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP4 as FP8 in 128x128 blocks. Its tensors come from a call that passed."""
+    return reference_decode.decode(data, scale, BLOCK)
 
 
 def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,8 +14,8 @@ from .._calls.checks import check_linear, check_moe, check_quantize, check_quant
 from .._calls.moe_call import MoECall
 from .._calls.outputs import DeclaredOutputs, Outputs, empty_outputs
 from .._calls.row_call import RowCall
-from .._formats.blocks import FP8, empty_transposed_copy, with_padded_rows
-from .._formats.recipe import Recipe, empty_scales_for, recipe_of, weight_scale_shape
+from .._formats.blocks import FP8, empty_transposed_copy, width_of, with_padded_rows
+from .._formats.recipe import DEFAULT, Recipe, empty_scales_for, recipe_of, weight_scale_shape
 from . import dispatch, schemas
 
 _library = torch.library.Library("fusedfp8", "DEF")
@@ -75,8 +75,12 @@ def _fake_quantize(x: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
 
 def _fake_quantize_weight(weight: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     check_quantize_weight(weight)
-    scale = weight.new_empty(weight_scale_shape(weight.shape, recipe), dtype=torch.float32)
-    return with_padded_rows(weight.new_empty(weight.shape, dtype=FP8)), scale
+    return _empty_weight(weight, weight.shape, recipe)
+
+
+def _empty_weight(like: Tensor, shape: tuple[int, ...], recipe: Recipe) -> tuple[Tensor, Tensor]:
+    scale = like.new_empty(weight_scale_shape(shape, recipe), dtype=torch.float32)
+    return with_padded_rows(like.new_empty(shape, dtype=FP8)), scale
 
 
 def _define_through(schema: str, adapt: Callable[..., Any], run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -127,6 +131,11 @@ row_pass_op = _define_through(
 )
 quantize = _define_cast("quantize", dispatch.quantize, _fake_quantize)
 quantize_weight = _define_cast("quantize_weight", dispatch.quantize_weight, _fake_quantize_weight)
+decode_weight = define(
+    "decode_weight(Tensor data, Tensor scale) -> (Tensor, Tensor)",
+    dispatch.decode_weight,
+    lambda data, _: _empty_weight(data, (*data.shape[:-1], width_of(data)), DEFAULT),
+)
 cast_columns = _define_through(
     f"cast_columns(Tensor x, Tensor? x_scale, {schemas.CHAIN}, str recipe) -> (Tensor, Tensor)",
     lambda run, *arguments: run(schemas.columns_call(*arguments)),

@@ -31,7 +31,7 @@ def total(*shape, **options):
 # The start of each message, and the call that earns it.
 TYPE_ERRORS = {
     "x must be a tensor or an FP8Tensor, not list": lambda: call(x=[1.0]),
-    "weight must be a tensor or an FP8Tensor, not Linear": lambda: call(weight=nn.Linear(K, N)),
+    "weight must be a tensor, an FP8Tensor or an FP4Tensor, not Linear": lambda: call(weight=nn.Linear(K, N)),
     "x must be BF16, FP16 or FP32, not torch.float64": lambda: call(x=zeros(M, K).double()),
     "x must be BF16, FP16 or FP32; FP8 data goes in an FP8Tensor": lambda: call(x=zeros(M, K, dtype=FP8)),
     "weight must be BF16, FP16 or FP32, not torch.int8": lambda: call(weight=zeros(N, K, dtype=torch.int8)),
