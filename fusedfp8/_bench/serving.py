@@ -1,4 +1,4 @@
-"""vLLM with fusedfp8 against vLLM with its own FP8 kernels, on random weights.
+"""vLLM with fusedfp8 against vLLM with its own kernels, on random weights.
 
 Each engine has a process, and starts alone with empty caches. Both then stay loaded, and take turns at each case.
 """
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .serving_engine import Engine, Workload
 
 THEIRS, OURS = "vllm", "fusedfp8"
-QUANTIZATIONS = {THEIRS: "fp8", OURS: "fusedfp8"}
+QUANTIZATIONS = {THEIRS: None, OURS: "fusedfp8"}  # left to itself, vLLM goes by the checkpoint
 _QWEN3 = {
     "vocab_size": 151936,
     "head_dim": 128,
@@ -47,6 +47,21 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
+    },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "num_hidden_layers": 24,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "head_dim": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "dtype": "bfloat16",
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]},
     },
 }
 CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DG_JIT_CACHE_DIR", "FUSEDFP8_CACHE_DIR")

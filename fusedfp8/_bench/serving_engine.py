@@ -1,13 +1,14 @@
 """One vLLM on random weights, and the cases that are timed in it."""
 
+import functools
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._formats.blocks import BLOCK, FP8, ceil_div, round_up
+from .._formats.blocks import BLOCK, FP4_GROUP, FP8, ceil_div, round_up
 
 KV_BLOCK = 64  # tokens; a request takes whole blocks of vLLM's cache
 COMPARED_REQUESTS = 64
@@ -47,13 +48,15 @@ class Engine:
         routers = [f"model.layers.{index}.mlp.gate" for index in range(config["num_hidden_layers"])]
         fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
         described = transformers.AutoConfig.for_model(**config)
-        described.quantization_config = fp8 | {"modules_to_not_convert": ["lm_head", *routers]}
+        in_mxfp4 = "quantization_config" in config
+        if not in_mxfp4:
+            described.quantization_config = fp8 | {"modules_to_not_convert": ["lm_head", *routers]}
         described.save_pretrained(folder)
 
         self.workload, self.vocabulary, self.sampling = workload, described.vocab_size, vllm.SamplingParams
         token_bytes = 4 * described.num_hidden_layers * described.num_key_value_heads * described.head_dim
         defaults = {
-            "load_format": "dummy",
+            "load_format": _mxfp4_load_format() if in_mxfp4 else "dummy",
             "skip_tokenizer_init": True,
             "enable_prefix_caching": False,
             "max_num_seqs": max(workload.batches),
@@ -68,7 +71,7 @@ class Engine:
         self.llm = vllm.LLM(folder, **{**defaults, **options})
         self._every_case()
         self.start_seconds = time.perf_counter() - start
-        self.llm.apply_model(_randomize)
+        self.llm.apply_model(functools.partial(_randomize, but_experts=in_mxfp4))
         self._every_case()
 
     def decode(self, batch: int) -> float:
@@ -128,10 +131,42 @@ class Engine:
         return self.sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
 
 
+def _mxfp4_load_format() -> str:
+    """vLLM pads and reorders MXFP4 for its kernels, so both engines get the same experts only if they load them."""
+    from vllm.model_executor import model_loader
+
+    class RandomExperts(model_loader.DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            for name, parameter in model.named_parameters():
+                if ".experts." not in name:
+                    parameter.data.zero_()
+            _randomize(model, but_experts=True)
+            model.load_weights(_random_gpt_oss_experts(model_config.hf_config, next(model.parameters()).device))
+
+    model_loader.register_model_loader(name := "fusedfp8_random_experts")(RandomExperts)
+    return name
+
+
+def _random_gpt_oss_experts(config: Any, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    generator, hidden, width = torch.Generator(device).manual_seed(0), config.hidden_size, config.intermediate_size
+    random_bytes = functools.partial(torch.randint, dtype=torch.uint8, device=device, generator=generator)
+    for layer in range(config.num_hidden_layers):
+        for name, rows, columns in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
+            key, groups = (
+                f"model.layers.{layer}.mlp.experts.{name}",
+                (config.num_local_experts, rows, columns // FP4_GROUP),
+            )
+            yield key + "_blocks", random_bytes(0, 256, (*groups, FP4_GROUP // 2))
+            yield key + "_scales", random_bytes(117, 120, groups)  # as large as the FP8 models' weights
+            yield key + "_bias", torch.randn(groups[:2], device=device, generator=generator).bfloat16() / 64
+
+
 @torch.inference_mode()
-def _randomize(model: torch.nn.Module) -> None:
+def _randomize(model: torch.nn.Module, but_experts: bool) -> None:
     """vLLM's dummy weights give sums of nearly zero, which saves power and sends all tokens to the same experts."""
     for name, parameter in model.named_parameters():
+        if but_experts and ".experts." in name:
+            continue
         # Each has a seed of its own, so that both engines get the same values.
         generator = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
         if parameter.dtype == FP8:
@@ -149,4 +184,4 @@ def _randomize(model: torch.nn.Module) -> None:
 
 @torch.inference_mode()
 def _scale_embedding(model: Any, factor: float) -> None:
-    model.model.embed_tokens.weight.mul_(factor)
+    next(each for name, each in model.named_parameters() if "embed" in name).mul_(factor)

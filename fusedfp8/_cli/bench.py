@@ -25,6 +25,7 @@ from .._bench import (
     diffusion,
     expert_training,
     experts,
+    four_bit,
     generation,
     linear,
     llama,
@@ -81,6 +82,12 @@ SUITES = {
     "moe": expert_suite(experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
     "moe-skewed": expert_suite(experts.STANDARD_LAYERS, "with uneven routing", skewed=True),
     "moe-thin": expert_suite(experts.THIN_LAYERS, "top 9 of thin experts", top_k=experts.THIN_TOP_K),
+    "moe-fp4": Suite(
+        four_bit.against_humming,
+        every(four_bit.STANDARD_TOKENS, four_bit.STANDARD_LAYERS),
+        "MXFP4 experts against Humming, experts x top k x H x I",
+        four_bit.compile_jobs,
+    ),
     "moe-training": Suite(
         expert_training.against_bf16,
         expert_training.STANDARD_STEPS,
@@ -181,6 +188,7 @@ def run(options: argparse.Namespace) -> None:
         "torch": torch.__version__,
         "DeepGEMM": getattr(deep_gemm, "__version__", None),
         "torchao": metadata.version("torchao") if has_torchao else None,
+        "Humming": metadata.version("humming-kernels") if four_bit.has_humming() else None,
     }
     report = {
         "suite": options.suite,
@@ -199,6 +207,8 @@ def run(options: argparse.Namespace) -> None:
         print("DeepGEMM is not installed, so it was not raced: pip install sgl-deep-gemm")
     if not has_torchao and options.suite in AGAINST_TORCHAO:
         print("torchao is not installed, so it was not raced: pip install torchao")
+    if not four_bit.has_humming() and options.suite == "moe-fp4":
+        print("Humming is not installed, so it was not raced: pip install humming-kernels")
     if options.json:
         options.json.write_text(json.dumps(report, indent=1))
 

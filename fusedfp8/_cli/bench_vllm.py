@@ -1,4 +1,4 @@
-"""Race vLLM with fusedfp8 against vLLM with its own FP8 kernels, on a Hopper GPU."""
+"""Race vLLM with fusedfp8 against vLLM with its own kernels, on a Hopper GPU."""
 
 import argparse
 import json

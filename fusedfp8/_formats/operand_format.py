@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .blocks import FP8
+from .blocks import FP4, FP4_GROUP, FP8
 
 
 class Format(NamedTuple):
@@ -14,8 +14,18 @@ class Format(NamedTuple):
     @property
     def is_cast(self) -> bool:
         """Whether it comes with scales. Otherwise a kernel casts it."""
-        return self.dtype == FP8
+        return self.dtype in (FP8, FP4)
 
     @property
     def element_bytes(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether an element holds two values, which a kernel decodes. Each row then has scales of its own."""
+        return self.dtype == FP4
+
+    @property
+    def value_bytes(self) -> float:
+        """That a kernel reads for each value."""
+        return 1 / 2 + 1 / FP4_GROUP if self.is_packed else self.element_bytes

@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 
-from .._formats.blocks import FP8, ROW_ALIGNMENT, round_up
+from .._formats.blocks import FP4, FP8, ROW_ALIGNMENT, round_up
 
 MAX_STRIDE = 2**31 - 1
 WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,14 +27,14 @@ def matrix_strides(tensor: torch.Tensor) -> tuple[int, int] | None:
 def row_stride(tensor: torch.Tensor) -> int | None:
     """None unless the kernels can address `tensor` as rows.
 
-    TMA needs FP8 rows on 16-byte boundaries. Floats are read by 16 bytes if the width allows, and else one by one.
+    TMA needs bytes' rows on 16-byte boundaries. Floats are read by 16 bytes if the width allows, and else one by one.
     """
     strides, width = matrix_strides(tensor), tensor.shape[-1]
     if strides is None or (strides[1] != 1 and width > 1):
         return None
     stride = round_up(width, ROW_ALIGNMENT) if tensor.numel() == width else strides[0]
     aligned = tensor.data_ptr() % ROW_ALIGNMENT == 0 and stride * tensor.itemsize % ROW_ALIGNMENT == 0
-    return stride if stride >= width and (aligned or (tensor.dtype != FP8 and width % 8)) else None
+    return stride if stride >= width and (aligned or (tensor.itemsize > 1 and width % 8)) else None
 
 
 def empty_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -80,11 +80,22 @@ def locate_rows(tensor: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, in
 
 def locate_scales(scale: torch.Tensor, held: list[torch.Tensor]) -> tuple[int, int, int]:
     """Likewise. Scales may have any two strides, but only two."""
+    if scale.dtype == FP4:
+        return _locate_exponents(scale, held), scale.shape[-1], 1
     strides = matrix_strides(scale)
     if strides is None:
         held.append(scale.new_empty(scale.shape).copy_(scale))
         return held[-1].data_ptr(), scale.shape[-1], 1
     return scale.data_ptr(), *strides
+
+
+def _locate_exponents(scale: torch.Tensor, held: list[torch.Tensor]) -> int:
+    """An FP4 weight's scales are read in aligned chunks: see `fp4/scale_warps.cuh`."""
+    count = scale.numel()
+    if scale.is_contiguous() and not (scale.data_ptr() | count) % ROW_ALIGNMENT:
+        return scale.data_ptr()
+    held.append(scale.new_empty(round_up(count, ROW_ALIGNMENT)))
+    return held[-1][:count].view(scale.shape).copy_(scale).data_ptr()
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

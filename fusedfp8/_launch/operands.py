@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from .._calls.call import Weight
-from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
+from .._formats.blocks import BLOCK, FP4, FP8, ROW_ALIGNMENT, round_up, scale_block_stride
 from .._formats.recipe import has_whole_rows, scales_along
 from .._jit.tensor_map import MAP_BYTES, NO_MAP, matrix_map
 from .._ops.chain import Chain
 from .._ops.contract import Kind
 from .._planning.arguments import Input, Matrix, OpOperand, Product
 from .._planning.config import MATH_WARPS, Source, scale_box
+from .._planning.problem import Problem
 from .addressing import locate_rows, locate_scales, matrix_strides
 from .launch import Kernel, Launch
 
@@ -37,7 +38,8 @@ def locate(data: torch.Tensor, scale: torch.Tensor | None, held: list[torch.Tens
     """Any copy that the kernels need is added to `held`."""
     if scale is None:
         return locate_rows(data, held), None
-    scales = (scale.data_ptr(), scale.shape[-1], 1) if scale.is_contiguous() else locate_scales(scale, held)
+    is_plain = scale.is_contiguous() and scale.dtype != FP4
+    scales = (scale.data_ptr(), scale.shape[-1], 1) if is_plain else locate_scales(scale, held)
     return locate_rows(data, held), scales
 
 
@@ -125,11 +127,20 @@ def _weight_argument(kernel: Kernel, index: int, k: int, rows: Rows, scales: Sca
 
     in_halves = config.multicast == "weights" or problem.gated
     box = (config.tile_n // 2 if in_halves else config.tile_n, BLOCK)
+    if config.weight_source is Source.FP4:
+        return b"".join((_packed_map(problem, height, rows, box[0]), NO_MAP, Input(matrix)))
     dtype = problem.weight_format.dtype if config.weight_source is Source.IN_STAGE else FP8
     shape = (max(1, problem.experts) * height, k)
     values_map = matrix_map(values, dtype.itemsize, shape, value_stride, box, SWIZZLED if dtype == FP8 else PLAIN)
     scale_map = _scale_map(scales, k_scales, height, config.tile_n) if problem.weight_scales_by_tma else NO_MAP
     return b"".join((values_map, scale_map, Input(matrix)))
+
+
+def _packed_map(problem: Problem, height: int, rows: Rows, box_rows: int) -> bytes:
+    """Of FP4's bytes. See `map_column` in `gemm/loader.cuh`."""
+    (address, stride), together = rows, 2 if problem.interleaved else 1
+    shape = max(1, problem.experts) * height // together, (together - 1) * stride + problem.k // 2
+    return matrix_map(address, 1, shape, together * stride, (box_rows, BLOCK // 2), SWIZZLED)
 
 
 @functools.lru_cache(RECENT)

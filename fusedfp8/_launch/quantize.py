@@ -5,13 +5,13 @@ import math
 
 import torch
 
-from .._formats.blocks import BLOCK, FP8, ceil_div
+from .._formats.blocks import BLOCK, FP4_GROUP, FP8, ceil_div, width_of
 from .._formats.recipe import DEFAULT, Recipe, empty_scales_for, has_whole_rows, weight_scale_rows, weight_scale_shape
 from .._jit.driver import Grid
 from .._jit.render import Program
 from .._planning.arguments import Matrix
 from .._planning.config import STRIP_ROWS
-from .._planning.source import quantize_source, weight_copies_source
+from .._planning.source import decode_weight_source, quantize_source, weight_copies_source
 from .addressing import addressable, empty_rows, row_stride
 from .steps import launch_once
 
@@ -49,6 +49,17 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
     return values, scale
 
 
+def decode_weight(data: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    shape, exponents = (*data.shape[:-1], width_of(data)), exponents.contiguous()
+    values, scale = (
+        empty_rows(data, shape, FP8),
+        data.new_empty(weight_scale_shape(shape, DEFAULT), dtype=torch.float32),
+    )
+    matrix = Matrix(rows=shape[-2], sources=exponents.data_ptr())
+    _launch(decode_weight_source(shape[-1]), data, values, scale, matrix, scale.numel(), BLOCK * BLOCK // FP4_GROUP)
+    return values, scale
+
+
 def weight_copies(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
     """The values, their scales, their transposed copy, and the floats' `checksums`."""
     n, k = weight.shape
@@ -74,9 +85,15 @@ def _read_blocks(weight: torch.Tensor, recipe: Recipe | None, straight: Matrix, 
 
 
 def _launch(
-    source: Program, x: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, matrix: Matrix, ctas: int
+    source: Program,
+    x: torch.Tensor,
+    values: torch.Tensor,
+    scale: torch.Tensor,
+    matrix: Matrix,
+    ctas: int,
+    threads: int = 32 * WARPS,
 ) -> None:
     x = addressable(x)
     matrix.floats, matrix.values, matrix.scales = x.data_ptr(), values.data_ptr(), scale.data_ptr()
     matrix.float_stride, matrix.value_stride = row_stride(x), row_stride(values)
-    launch_once(source, x.get_device(), [matrix], ctas, 32 * WARPS)
+    launch_once(source, x.get_device(), [matrix], ctas, threads)

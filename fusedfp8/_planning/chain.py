@@ -58,7 +58,7 @@ def _can_be_a_step(problem: Problem) -> bool:
     """A step streams FP8 weights, and a tile's columns must be whole blocks of the next step's tokens."""
     is_dense = problem.grouping is Grouping.NONE and not (problem.weight_transposed or problem.accumulates)
     is_inference = not (problem.copies_transposed or problem.keeps_sums)
-    is_cast = problem.weight_format.is_cast and has_plain_blocks(problem.recipe)
+    is_cast = problem.weight_dtype == FP8 and has_plain_blocks(problem.recipe)
     return is_dense and is_inference and is_cast and not problem.gated_input and problem.n * problem.k > 0
 
 

@@ -15,6 +15,7 @@ from .._formats.recipe import has_plain_blocks, has_whole_rows
 from .problem import Grouping, Problem
 
 MATH_WARPS = 8
+SCALE_WARPS = 4  # beside FP4 weights
 STRIP_ROWS = 16
 TRANSPOSED_STRIP_ROWS = 64
 MAX_BOX = 256  # elements on a side of what TMA copies
@@ -26,6 +27,7 @@ MAX_STAGES = 16
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
 CASTER_BYTES = 224  # `ForCasters` in `shared_storage.cuh`
+DECODE_TABLE_BYTES, ROW_SCALE_BYTES = 168, 8  # `DecodeStorage` in `fp4/decode.cuh`
 EXCHANGE_BYTES = 17920  # `BlockExchange` in `both_ways.cuh`
 
 
@@ -35,6 +37,7 @@ class Source(enum.IntEnum):
     FP8 = enum.auto()
     SHARED_PASS = enum.auto()
     IN_STAGE = enum.auto()
+    FP4 = enum.auto()
 
 
 class Config(NamedTuple):
@@ -64,13 +67,15 @@ class Config(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return MATH_WARPS + 1 + self.cast_warps
+        return MATH_WARPS + 1 + self.cast_warps + SCALE_WARPS * (self.weight_source is Source.FP4)
 
     @property
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
         if self.lean_producers:
             return 240, 24
+        if self.weight_source is Source.FP4 and self.ctas_per_sm == 1:
+            return (200, 56) if self.token_source is Source.FP8 else (184, 72)
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -109,6 +114,8 @@ def _stage_bytes(problem: Problem, config: Config) -> int:
     if config.weight_source is Source.IN_STAGE:
         weight_bytes *= problem.weight_format.element_bytes
         barriers += 1
+    if config.weight_source is Source.FP4:
+        weight_bytes = config.tile_n * (BLOCK // 2 + ROW_SCALE_BYTES)
     if config.token_source is Source.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
     scale_bytes = 4 * round_up(scale_box(problem, config), 32) * (2 if problem.sums_rows else 1)
@@ -137,13 +144,15 @@ def layout_of(problem: Problem, config: Config) -> Layout:
     up_start = problem.out_width if problem.gated and not problem.joint_heights else 0
     rows_per_scale = math.gcd(problem.weight_format.scale_rows, config.tile_n, up_start)
     rows_per_scale = rows_per_scale if rows_per_scale >= 16 else 1
+    if config.weight_source is Source.FP4:  # its own scales lie elsewhere, so these take the least room
+        rows_per_scale = config.tile_n
     scales = config.tile_n // rows_per_scale
     scale_stages = 64 if scales <= 2 else 32 if scales <= 16 else 8
     padded_scales = round_up(scales, 32 if problem.weight_scales_by_tma else 4 if scales > 2 else 1)
 
     expert_table_bytes = 3 * 4 * round_up(problem.experts, 64) + 3 * 32 if problem.experts else 0
     fixed_bytes = 4 * scale_stages * padded_scales + expert_table_bytes + (256 if problem.weight_scales_by_tma else 128)
-    fixed_bytes += CASTER_BYTES * config.casters
+    fixed_bytes += CASTER_BYTES * config.casters + DECODE_TABLE_BYTES * (config.weight_source is Source.FP4)
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     stage_bytes, most_stages = _stage_bytes(problem, config), min(MAX_STAGES, scale_stages)
 
@@ -231,6 +240,8 @@ def tile_columns(problem: Problem, config: Config) -> int:
 
 @functools.lru_cache(256)
 def legal_configs(problem: Problem) -> tuple[Config, ...]:
+    if problem.weight_format.is_packed:
+        return tuple(config for config in _decoding_configs(problem) if _fits(problem, config))
     configs = [*_many_token_configs(problem), *_few_token_configs(problem)]
     if problem.casts_both_ways:
         configs = [config._replace(casters=True) for config in configs]
@@ -243,7 +254,8 @@ def legal_configs(problem: Problem) -> tuple[Config, ...]:
 
 def _plain_sources(problem: Problem) -> tuple[Source, Source]:
     tokens, weights = (
-        Source.FP8 if dtype == FP8 else Source.SHARED_PASS for dtype in (problem.x_dtype, problem.weight_format.dtype)
+        Source.FP8 if is_cast else Source.SHARED_PASS
+        for is_cast in (problem.x_dtype == FP8, problem.weight_format.is_cast)
     )
     return tokens, Source.SHARED_PASS if problem.weight_transposed else weights
 
@@ -288,6 +300,13 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
                 # Half an SM has too few registers for the shared pass.
                 if weights is Source.FP8 and tile_m <= 32 and tile_n == BLOCK and source is not Source.SHARED_PASS:
                     yield config(ctas_per_sm=2)
+
+
+def _decoding_configs(problem: Problem) -> Iterator[Config]:
+    """Only wgmma's A can come from registers, so FP4 weights are always swapped. See `fp4/mainloop.cuh`."""
+    for config in _few_token_configs(problem):
+        if config.cast_warps == 3 and (config.ctas_per_sm == 1 or config.tile_m <= 16):  # or registers are short
+            yield config._replace(weight_source=Source.FP4)
 
 
 def _has_registers(problem: Problem, config: Config) -> bool:

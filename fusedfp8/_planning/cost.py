@@ -41,6 +41,7 @@ CAST_PROLOGUE = 0.246
 CAST_SCALING = 0.611  # the power by which more cast warps help
 CAST_WEIGHT_BLOCK = 0.501  # in a stage, beside the other warpgroup's product
 CAST_WEIGHT_BLOCK_SWAPPED = 0.562
+DECODE = 0.17  # 128 rows of FP4
 ZERO_FILL_ROW = 2.68e-05
 READ_POWER_RATE = 598e3  # reads of L2 take power from the tensor cores
 
@@ -112,7 +113,7 @@ def predict(problem: Problem, m: int, tiling: Tiling) -> float:
     if config.token_source is Source.SHARED_PASS and not tiling.casters:
         work += CAST_STRIP * ceil_div(m, STRIP_ROWS) * problem.k_blocks / tiling.ctas
 
-    weight_bytes = experts * problem.n * problem.k * problem.weight_format.element_bytes
+    weight_bytes = experts * problem.n * problem.k * problem.weight_format.value_bytes
     start = _start(problem, tiling, rows, busy)
     if tiling.casters:
         start += tiling.casters.time
@@ -157,6 +158,10 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     if config.weight_source is Source.IN_STAGE:
         weight_bytes *= problem.weight_format.element_bytes
         multiply += CAST_WEIGHT_BLOCK_SWAPPED if config.swap_ab else CAST_WEIGHT_BLOCK
+
+    if config.weight_source is Source.FP4:
+        weight_bytes //= 2
+        multiply += DECODE * config.tile_n / BLOCK
 
     token_reads = token_bytes / (1 + (config.multicast == "tokens"))
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))

@@ -30,7 +30,7 @@ def make_plan(
         next_may_start = NextKernel.AT_END
     else:
         next_may_start = NextKernel.AT_START if config.ctas_per_sm == 1 else NextKernel.AFTER_LOADS
-    stage_bytes = config.tile_n * BLOCK * problem.weight_format.element_bytes
+    stage_bytes = int(config.tile_n * BLOCK * problem.weight_format.value_bytes)
     prefetch_bytes = PREFETCH_BYTES_WITHOUT_CAST if config.token_source is Source.FP8 else PREFETCH_BYTES
     prefetch_blocks = ceil_div(config.ctas_per_sm * prefetch_bytes, stage_bytes)
     group_height = group_rows // tiling.cluster_tokens

@@ -110,7 +110,7 @@ class Problem:
             return not self.experts
         if self.grouping is not Grouping.NONE or self.joint_heights or not has_plain_blocks(self.recipe):
             return False
-        floats = FP8 not in (self.x_dtype, self.weight_dtype, self.out_dtype)
+        floats = FP8 not in (self.x_dtype, self.out_dtype) and not self.weight_format.is_cast
         return floats and not self.accumulates and [op for op, _ in self.ops] in ([], [bias])
 
     @cached_property
@@ -181,6 +181,10 @@ class Problem:
     @cached_property
     def gated(self) -> bool:
         return any(op.gated and op.stage == "epilogue" for op, _ in self.ops)
+
+    @cached_property
+    def interleaved(self) -> bool:
+        return any(op.interleaved for op, _ in self.ops)
 
     @cached_property
     def has_prologue(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._calls.row_call import KeptRows
-from .._formats.blocks import BLOCK, FP8
+from .._formats.blocks import BLOCK, FP4, FP8
 from .._formats.operand_format import Format
 from .._formats.recipe import DEFAULT, Recipe, has_whole_rows
 from .._jit.render import Program, render
@@ -19,7 +19,7 @@ from .chain import ChainKernel
 from .config import Config, Layout, Source, caster_maps_of, layout_of, may_slice_k
 from .problem import Grouping, Problem
 
-CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3"}
+CUDA_TYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", FP8: "E4M3", FP4: "E2M1x2"}
 
 
 class Operand(NamedTuple):
@@ -235,6 +235,11 @@ def weight_copies_source(dtype: torch.dtype, n: int, k: int, recipe: Recipe | No
     operand = Operand(Format(dtype, BLOCK), Source.SHARED_PASS, n, prologue="void", transposed=True, rows=k)
     name = f"fusedfp8_{'weight_copies' if recipe else 'checksums'}_n{n}_k{k}"
     return render("weight_copies.cu.j2", name, operand=operand, recipe=recipe or DEFAULT, casts=recipe is not None)
+
+
+@functools.lru_cache(1024)
+def decode_weight_source(k: int) -> Program:
+    return render("decode_weight.cu.j2", f"fusedfp8_decode_weight_k{k}", k=k)
 
 
 @functools.lru_cache(1024)

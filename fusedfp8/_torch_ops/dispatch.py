@@ -178,7 +178,8 @@ def quantize_weight(weight: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor,
 
 def decode_weight(data: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """FP4 as FP8 in 128x128 blocks. Its tensors come from a call that passed."""
-    return reference_decode.decode(data, scale, BLOCK)
+    on_kernel = data.numel() and is_hopper(data.device)
+    return kernel_cast.decode_weight(data, scale) if on_kernel else reference_decode.decode(data, scale, BLOCK)
 
 
 def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:

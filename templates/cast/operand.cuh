@@ -8,6 +8,7 @@ enum class Source {
     FP8,          // it is FP8 already
     SHARED_PASS,  // the whole grid casts it once, into a workspace
     IN_STAGE,     // each CTA casts what it consumes, in shared memory
+    FP4,          // it is MXFP4, which the math warps decode in their registers
 };
 
 // A *strip* is what one warp casts at a time: a few rows of the result, one scale wide.
@@ -34,7 +35,9 @@ template <class Description> struct OperandTraits : Description {
                                                                        : STRIP_ROWS;
 
     // An operand that is cast in its stage lands there as floats, and is overwritten by its FP8.
-    static constexpr int STAGED_ROW_BYTES = BLOCK * (D::SOURCE == Source::IN_STAGE ? sizeof(typename D::Float) : 1);
+    static constexpr int STAGED_ROW_BYTES = D::SOURCE == Source::IN_STAGE ? BLOCK * sizeof(typename D::Float)
+                                            : D::SOURCE == Source::FP4    ? BLOCK / 2
+                                                                          : BLOCK;
     static constexpr int TILE_BYTES = D::TILE_ROWS * STAGED_ROW_BYTES;
 
     // K is padded with zeros to whole promotions.

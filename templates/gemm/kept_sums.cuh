@@ -22,6 +22,13 @@ template <class G, int COUNT> DEVICE Vector<BF16, COUNT> round_sums(const float*
 template <class G>
 DEVICE void keep_staged_sums(Context<G> context, const Tile<G>& tile, int token, int column, float factor,
                              const float* x, const float* up) {
+    if constexpr (G::Epilogue::INTERLEAVED) {
+        constexpr int WIDTH = G::height(0);
+        const float pairs[8] = {x[0], up[0], x[1], up[1], x[2], up[2], x[3], up[3]};
+        BF16* row = advance((BF16*)context.args.training.kept_sums, token, WIDTH);
+        if (token < tile.token_end) store_vector<is_aligned(WIDTH)>(row, {2 * column}, WIDTH, round_sums<G, 8>(pairs, factor));
+        return;
+    }
     keep_vector(context, tile, token, 0, column, round_sums<G, 4>(x, factor));
     if (G::Epilogue::GATED) keep_vector(context, tile, token, 1, column, round_sums<G, 4>(up, factor));
 }

@@ -7,12 +7,14 @@
 //   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
 //                            gather FP8 tokens for experts                               experts/gather.cuh
+//   scale warps   12 to 15   only for MXFP4 weights: turn their exponents into scales    fp4/scale_warps.cuh
 //
 // In a training step, the three roles may first cast together: casters.cuh. chain.cuh runs several GEMMs.
 //
 //   mbarrier           signalled by                            awaited by    meaning
 //   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
-//                      copies; cast warps, if they write it
+//                      copies; cast and scale warps, if they
+//                      write it
 //   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
 //   tokens_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
@@ -35,6 +37,8 @@
 #include "experts/few_tokens.cuh"
 #include "experts/gather.cuh"
 #include "experts/gradient_cast.cuh"
+#include "fp4/mainloop.cuh"
+#include "fp4/scale_warps.cuh"
 #include "gemm/casters.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/mainloop.cuh"
@@ -45,7 +49,7 @@
 template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
     if constexpr (G::HAS_CASTERS) Caster<G>{context}.cast_turns(consumers);
     using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
-    Mainloop<G, Consumers> mainloop = {context, consumers};
+    Conditional<G::DECODES_WEIGHTS, DecodingMainloop<G, Consumers>, Mainloop<G, Consumers>> mainloop = {context, consumers};
     Epilogue epilogue = {context, consumers};
     Scheduler<G> scheduler = {context};
 
@@ -100,6 +104,9 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
     if (G::SPLIT_K && warp == G::WARPS - 1) context.init_split_barriers();
     context.shared.init_barriers(warp);
+    if constexpr (G::DECODES_WEIGHTS) {
+        if (warp == G::FIRST_SCALE_WARP) context.shared.decode.init_tables();
+    }
     __syncthreads();
     if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {
@@ -108,6 +115,7 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
         prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
     }
+    if constexpr (G::EXPERTS == 0) prefetch_exponents(context, warp);
     if constexpr (G::LISTS_EXPERTS) {
         if (warp == G::LOADER_WARP) prepare_list(context);
     }
@@ -128,6 +136,7 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     if constexpr (G::COMBINES) {  // `experts/few_tokens.cuh` says why it need not wait for this
         find_experts(context, warp);
         if (warp == G::LOADER_WARP) Loader<G>{context}.load_first_weights();
+        prefetch_exponents(context, warp);
     }
     if (G::HAS_CASTERS && context.is_clustered()) cluster_wait();
     wait_for_previous_kernel();
@@ -140,6 +149,7 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     } else {
         if constexpr (G::MATH_REGISTERS > 0) shrink_registers<G::PRODUCER_REGISTERS>();
         if (warp == G::LOADER_WARP) run_loader(context);
+        else if (G::DECODES_WEIGHTS && warp >= G::FIRST_SCALE_WARP) run_scale_warp(context, warp);
         else run_cast_warp(context, warp);
     }
 

@@ -55,10 +55,18 @@ template <class G> struct Loader {
         NO_UNROLL for (int k_block = tile.first_k_block; k_block < end; ++k_block) {
             UNROLL for (int box = 0; box < WEIGHT_BOXES; ++box) {
                 const WeightRow at = tile.weight_row(box * WEIGHT_BOX_ROWS);
+                const Input& weight = args.weights[at.weight];
                 if (!Weights::MULTICAST || box == cluster_rank())
-                    tma_prefetch(args.weights[at.weight].map, k_block * BLOCK, at.row);
+                    tma_prefetch(weight.map, map_column(weight, at.row, k_block), map_row(at.row));
             }
         }
+    }
+
+    // FP4's map counts bytes. It sees interleaved rows in pairs, with each up row beside its gate row.
+    DEVICE static int map_row(int row) { return G::Epilogue::INTERLEAVED ? row / 2 : row; }
+    DEVICE static int map_column(const Input& weight, int row, int k_block) {
+        const int column = k_block * (G::DECODES_WEIGHTS ? BLOCK / 2 : BLOCK);
+        return G::Epilogue::INTERLEAVED ? column + row % 2 * weight.matrix.value_stride : column;
     }
 
     // The experts' weight gradient has its k-blocks one below another.
@@ -79,8 +87,10 @@ template <class G> struct Loader {
             const WeightRow at = tile.weight_row(first);
             const TensorMap& map = args.weights[at.weight].map;
             const int row = G::HAS_EXPERTS ? tile.expert * G::height(0) + at.row : at.row;
-            u8* to = shared.weights[state.stage] + first * BLOCK;
-            if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, k_block * BLOCK, row, full);
+            const int column = map_column(args.weights[at.weight], row, k_block);
+            u8* to = shared.weights[state.stage] + first * Weights::STAGED_ROW_BYTES;
+            if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, column, map_row(row), full);
+            else if constexpr (G::DECODES_WEIGHTS) tma_load<false>(to, map, column, map_row(row), full);
             else load_box<Weights>(to, map, k_block, row, full);
         }
     }
@@ -135,7 +145,7 @@ template <class G> struct Loader {
     // Four bytes at a time, from any layout: the weights' scales for `count` k-blocks, and the tokens' for the first
     // if their owner laid them out against TMA.
     DEVICE void copy_scales(const Tile<G>& tile, int k_block, int count, bool of_tokens) const {
-        if constexpr (!G::CASTS_WEIGHTS_IN_STAGE) {
+        if constexpr (!G::CASTS_WEIGHTS_IN_STAGE && !G::DECODES_WEIGHTS) {
             NO_UNROLL for (u32 i = lane_index(); i < count * G::WEIGHT_SCALES; i += 32) {
                 const int ahead = i / G::WEIGHT_SCALES;
                 const int scale = i % G::WEIGHT_SCALES;

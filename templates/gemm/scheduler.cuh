@@ -35,6 +35,7 @@ template <class G> struct Tile {
     DEVICE WeightRow weight_row(int index) const {
         const int half = pass + index / G::TILE_COLUMNS;
         const int row = column + index % G::TILE_COLUMNS;
+        if (G::Epilogue::INTERLEAVED) return {0, 2 * row + half};
         if (G::HALVES_IN_ONE_WEIGHT) return {0, row + half * G::width(0)};
         return {G::Epilogue::GATED ? half : product, row};
     }

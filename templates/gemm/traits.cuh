@@ -32,9 +32,11 @@ template <class Description> struct GemmTraits : Description {
     static constexpr int PRODUCT_MAPS = D::PRODUCTS + (D::STAGES_OPERAND ? 1 : 0);
     using Arguments = GemmArguments<D::CASTER_MAPS, D::WEIGHTS, PRODUCT_MAPS, D::OPERANDS ? D::OPERANDS : 1>;
 
-    // ---- Roles: the math warps, then the loader, then the cast warps
+    // ---- Roles: the math warps, then the loader, then the cast warps, then any scale warps
 
-    static constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, WARPS = MATH_WARPS + 1 + D::CAST_WARPS;
+    static constexpr bool DECODES_WEIGHTS = Weights::SOURCE == Source::FP4;
+    static constexpr int MATH_WARPS = 8, LOADER_WARP = MATH_WARPS, FIRST_SCALE_WARP = MATH_WARPS + 1 + D::CAST_WARPS;
+    static constexpr int SCALE_WARPS = DECODES_WEIGHTS ? WARPGROUP_WARPS : 0, WARPS = FIRST_SCALE_WARP + SCALE_WARPS;
     using Consumers = ConsumerGroup<0, MATH_WARPS, CONSUMER_BARRIER>;
 
     static constexpr bool HAS_EXPERTS = D::GROUPING == Grouping::M;

@@ -6,6 +6,7 @@ struct BF16 { u16 bits; };
 struct FP16 { u16 bits; };
 struct FP32 { u32 bits; };
 struct E4M3 { u8 bits; };
+struct E2M1x2 { u8 bits; };
 
 // COUNT neighbours of one row, as memory holds them.
 template <class T, int COUNT> struct alignas(smaller(16, COUNT * sizeof(T))) Vector {

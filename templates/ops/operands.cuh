@@ -10,7 +10,18 @@ struct Position {
     Row row;
     Column column;
     int half;
+
+    // Where both halves' values start, if they are interleaved.
+    DEVICE Position in_pairs() const { return {row, {2 * column.base, 2 * column.offset}, 0}; }
 };
+
+template <class Pairs> struct EveryOther {
+    Pairs pairs;
+    int half;
+    DEVICE float operator[](int i) const { return pairs[2 * i + half]; }
+};
+
+template <class Pairs> DEVICE EveryOther<Pairs> every_other(Pairs pairs, int half) { return {pairs, half}; }
 
 // Indexes like a Vector, for an operand that is the same along a row.
 struct Constant {

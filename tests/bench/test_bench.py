@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import fusedfp8
-from fusedfp8._bench import baselines, decoder, engine, expert_training, experts, linear, mlp, recipes, training
+from fusedfp8._bench import (
+    baselines,
+    decoder,
+    engine,
+    expert_training,
+    experts,
+    four_bit,
+    linear,
+    mlp,
+    recipes,
+    training,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -87,3 +98,12 @@ def test_the_engine_s_block_gives_the_bf16_result(m):
     expected = block(x + residual)
     out = engine.EngineBlock(block, gemm)(x, residual)
     assert row_error(out + residual, expected) < 0.1
+
+
+@pytest.mark.parametrize("width", [512, 2880])
+def test_humming_s_layer_gives_our_result(width):
+    pytest.importorskip("humming")
+    x, (ids, scores) = linear.random_bf16(32, width), experts.random_routing(32, 8, 4, skewed=True)
+    weights = [four_bit.random_fp4(8, n, width) for n in (2 * width, width)]
+    out = four_bit.humming_layer(x, [four_bit.humming_stack(each) for each in weights], ids, scores)()
+    assert row_error(out, fusedfp8.moe(x, *weights, ids, scores)) < 0.1

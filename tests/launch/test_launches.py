@@ -19,6 +19,7 @@ LAUNCHES = {
     "gated_training": 4,
     "weight_gradient_alone": 2,
     "moe": 5,
+    "fp4_moe": 5,
     "moe_training": 12,
 }
 K = 256

@@ -8,7 +8,7 @@ import pkgutil
 import pytest
 import torch
 
-from fusedfp8 import FP8Tensor, Recipe
+from fusedfp8 import FP4Tensor, FP8Tensor, Recipe
 from fusedfp8._ops.contract import Op
 from fusedfp8._reference import cast as reference
 
@@ -35,6 +35,14 @@ def weights(n, k, device, dtype=torch.bfloat16):
 
 def stack(experts, n, k, device):
     return torch.stack([weights(n, k, device) for _ in range(experts)])
+
+
+def fp4(*shape, device, exponents=(116, 124), interleaved=False):
+    """Every group has its own magnitude."""
+    *rows, k = shape
+    data = torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=device)
+    scale = torch.randint(*exponents, (*rows, k // 32), dtype=torch.uint8, device=device)
+    return FP4Tensor(data, scale, interleaved=interleaved)
 
 
 def gradients(m, n, device, dtype=torch.bfloat16):
@@ -75,8 +83,8 @@ def cast_weights(w, recipe=None):
 
 def product(x, w):
     """The FP64 product of the dequantized operands, and how far the tensor cores' sums may be from it."""
-    w = cast_weights(w)
-    x, w = cast_tokens(x, w.recipe).dequantize().double(), w.dequantize().double()
+    w = w if isinstance(w, FP4Tensor) else cast_weights(w)
+    x, w = cast_tokens(x, getattr(w, "recipe", None)).dequantize().double(), w.dequantize().double()
     return x @ w.T, 2.0**-9 * (x.abs() @ w.abs().T)
 
 

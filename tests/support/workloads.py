@@ -12,7 +12,7 @@ import torch
 import fusedfp8
 from fusedfp8 import Recipe, epilogues, linear, prologues, quantize_weight
 
-N, K, EXPERTS = 648, 712, 5
+N, K, FP4_K, EXPERTS = 648, 712, 736, 5
 
 
 class Workload(NamedTuple):
@@ -112,6 +112,19 @@ def moe_training(m, device):
     return Workload(x, run, "input")
 
 
+def fp4(m, device):
+    x, w = oracle.tokens(m, FP4_K, device), oracle.fp4(N, FP4_K, device=device)
+    return Workload(x, lambda: [linear(x, w)])
+
+
+def fp4_moe(m, device):
+    x, ids = oracle.tokens(m, FP4_K, device), torch.randint(-1, EXPERTS + 1, (m, 3), device=device)
+    ids[:, 0], scores, bias = 1, torch.rand(m, 3, device=device), torch.randn(EXPERTS, 576, device=device)
+    gate_up = oracle.fp4(EXPERTS, 576, FP4_K, device=device, interleaved=True)
+    down = oracle.fp4(EXPERTS, FP4_K, 288, device=device)
+    return Workload(x, lambda: [fusedfp8.moe(x, gate_up, down, ids, scores, gate_up_bias=bias)])
+
+
 WHOLE_ROWS, WIDE = Recipe("token", "channel"), Recipe(block_k=256)
 # Each takes a token count and a device.
 WORKLOADS = {
@@ -133,6 +146,8 @@ WORKLOADS = {
     "masked": masked,
     "moe": moe,
     "moe_training": moe_training,
+    "fp4": fp4,
+    "fp4_moe": fp4_moe,
 }
 
 
