@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._formats.blocks import FLOAT_DTYPES, FP8
+from .._formats.blocks import FLOAT_DTYPES, FP4, FP4_GROUP, FP8
 from .._formats.recipe import Recipe, weight_scale_rows
 from .._functional.dense import Ops, as_list, recipe_for
 from .._jit.parallel import compile_all
@@ -51,7 +51,8 @@ def precompile(
             stands for an `FP8Tensor`.
         out_dtype: if it is not the activations', as under autocast. A model's layers then take either as input.
         weight_dtype, bias, prologue, epilogue, accumulate, recipe: describe the `linear` calls on listed shapes.
-            Weights are FP8 by default, and a bias has the activations' dtype. Of an op's tensors only the dtypes count.
+            Weights are FP8 by default, and `torch.float4_e2m1fn_x2` stands for an `FP4Tensor`. A bias has the
+            activations' dtype. Of an op's tensors only the dtypes count.
         masked: the `(E, N, K)` shapes are for `masked_linear`.
         training: also the backward pass, to the input and to every parameter that needs a gradient. For listed
             shapes, those are the float ones.
@@ -61,9 +62,11 @@ def precompile(
             what torch.compile fuses. A language model from transformers needs none, nor does a model of one `[..., K]`.
         cast_ahead: also the kernels that a model's layers need within `cast_once` and after `gather_in_fp8`.
     """
-    for name, value in (("dtype", dtype), ("out_dtype", out_dtype), ("weight_dtype", weight_dtype)):
+    for name, value in (("dtype", dtype), ("out_dtype", out_dtype)):
         if value not in (None, FP8, *FLOAT_DTYPES):
             raise TypeError(f"{name} must be BF16, FP16, FP32 or {FP8}, not {value}")
+    if weight_dtype not in (FP8, torch.float4_e2m1fn_x2, *FLOAT_DTYPES):
+        raise TypeError(f"weight_dtype must be BF16, FP16, FP32, {FP8} or {torch.float4_e2m1fn_x2}, not {weight_dtype}")
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise ValueError(f"workers must be a positive int, not {workers!r}")
 
@@ -83,7 +86,10 @@ def precompile(
     else:
         dtype, recorder = dtype or torch.bfloat16, Recorder(training)
         ops = as_list("prologue", prologue), as_list("epilogue", epilogue)
+        weight_dtype = FP4 if weight_dtype == torch.float4_e2m1fn_x2 else weight_dtype
         for shape in _checked_shapes(layers):
+            if weight_dtype == FP4 and shape[-1] % FP4_GROUP:
+                raise ValueError(f"layers must have a K that is a multiple of {FP4_GROUP} for FP4, not {shape[-1]}")
             described = shape, dtype, weight_dtype, out_dtype, bias, *ops, accumulate, masked, recipe_for(recipe)
             run, x = call_on_meta(*described)
             recorder.record(torch.no_grad()(run) if accumulate and not training else run, x)
@@ -104,7 +110,8 @@ def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
     # The casts that make an FP8 operand: `freeze` and `quantize`.
     floats, recipe = torch.bfloat16 if dtype == FP8 else dtype, problem.recipe
     of_weight = floats if problem.weight_format.is_cast else problem.weight_format.dtype
-    yield quantize_source(of_weight, problem.k, weight_scale_rows(recipe), recipe)
+    if not problem.weight_format.is_packed:
+        yield quantize_source(of_weight, problem.k, weight_scale_rows(recipe), recipe)
     if dtype == FP8:
         yield quantize_source(floats, problem.k, 1, recipe)
 

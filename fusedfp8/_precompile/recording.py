@@ -13,7 +13,7 @@ from .._autograd.cast_weights import CastWeight
 from .._calls.call import Groups, LinearCall
 from .._calls.chain_call import one_by_one
 from .._calls.outputs import Outputs, empty_outputs
-from .._formats.blocks import FLOAT_DTYPES, FP8
+from .._formats.blocks import FLOAT_DTYPES, FP4, FP4_GROUP, FP8, width_of
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import Recipe, key_of, recipe_of, token_scale_shape, weight_scale_shape
 from .._frozen.layout import SCALE_SUFFIX
@@ -35,6 +35,7 @@ from .._planning.problem import Problem
 from .._planning.source import (
     chain_source,
     combine_source,
+    decode_weight_source,
     gemm_source,
     quantize_source,
     swiglu_gradient_source,
@@ -99,6 +100,8 @@ class Recorder(TorchDispatchMode):
             self.casts.append(combine_source(args[0].dtype, args[2].dtype, args[0].shape[1]))
         elif op is library.quantize:
             self.casts.append(quantize_source(args[0].dtype, args[0].shape[-1], 1, recipe_of(args[1])))
+        elif op is library.decode_weight:
+            self.casts.append(decode_weight_source(width_of(args[0])))
         elif op is library.row_pass_op:
             self.casts.append(row_pass.program_of(schemas.row_call(*args)))
         elif op is library.cast_columns:
@@ -229,8 +232,7 @@ def call_on_meta(
     bias_dtype = next(each for each in (dtype, out_dtype, torch.bfloat16) if each in FLOAT_DTYPES)
     with torch.device("meta"):
         arguments = (
-            torch.empty(shape, dtype=weight_dtype, requires_grad=weight_dtype != FP8),
-            torch.empty(weight_scale_shape(shape, recipe), dtype=torch.float32) if weight_dtype == FP8 else None,
+            *_empty_weight(shape, weight_dtype, recipe),
             torch.empty(n, dtype=bias_dtype, requires_grad=True) if bias else None,
             _with_meta_operands(prologue, x.shape[-1], rows),
             _with_meta_operands(epilogue, n, rows),
@@ -239,6 +241,17 @@ def call_on_meta(
             Groups(torch.empty(experts, dtype=torch.int32), masked) if experts else None,
         )
     return lambda x: linear_of_parts(x, *arguments, recipe), x
+
+
+def _empty_weight(
+    shape: tuple[int, ...], dtype: torch.dtype, recipe: Recipe
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Its data and its scales."""
+    if dtype == FP4:
+        *rows, k = shape
+        return torch.empty(*rows, k // 2, dtype=FP4), torch.empty(*rows, k // FP4_GROUP, dtype=torch.uint8)
+    scale = torch.empty(weight_scale_shape(shape, recipe), dtype=torch.float32) if dtype == FP8 else None
+    return torch.empty(shape, dtype=dtype, requires_grad=scale is None), scale
 
 
 def _with_meta_operands(ops: Sequence[BoundOp], width: int, rows: tuple[int, ...] = (1,)) -> list[BoundOp]:

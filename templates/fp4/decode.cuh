@@ -4,6 +4,7 @@
 // lies some binades below that, its *depth*, and has a table of its eight magnitudes in E4M3. They are exact down to a
 // depth of 14, and below that underflow as any E4M3 does. `_reference/decode.py` does the same.
 #pragma once
+#include "arguments.cuh"
 #include "cast/scale.cuh"
 
 constexpr int FP4_GROUP = 32, GROUPS_PER_BLOCK = BLOCK / FP4_GROUP;

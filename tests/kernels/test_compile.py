@@ -12,11 +12,14 @@ from forcing import largest_of_each_family
 from oracle import FP8
 
 from fusedfp8 import Recipe, epilogues, prologues
+from fusedfp8._formats.blocks import FP4
 from fusedfp8._jit.compiler import compile_source, nvrtc_version
 from fusedfp8._launch.expert_gradient import WEIGHT_GRADIENT_CONFIG
 from fusedfp8._ops.chain import flatten
+from fusedfp8._ops.contract import INTERLEAVED
 from fusedfp8._ops.derivatives import derivative_of
 from fusedfp8._ops.formula_ops import doubling_prologue
+from fusedfp8._ops.keys import find_op
 from fusedfp8._planning.cast_apart import cast_program
 from fusedfp8._planning.chain import TILE_TOKENS, chain_kernels
 from fusedfp8._planning.choice import menu
@@ -26,6 +29,7 @@ from fusedfp8._planning.source import (
     cast_columns_source,
     chain_source,
     combine_source,
+    decode_weight_source,
     gemm_source,
     place_source,
     quantize_source,
@@ -38,6 +42,8 @@ NORM_AND_GATE = TypedOp(prologues.rms_norm, (BF16, None)), TypedOp(epilogues.swi
 RESIDUAL = TypedOp(epilogues.residual, (BF16,))
 SWIGLU = flatten((), [epilogues.swiglu()]).steps()
 DERIVATIVE = (TypedOp(doubling_prologue(*derivative_of(SWIGLU).formulas), (BF16, BF16)),)
+BIAS = TypedOp(epilogues.bias, (BF16,))
+GPT_OSS_GATE = BIAS, TypedOp(find_op(epilogues.clamped_swiglu.key + INTERLEAVED), (None, None))
 PROBLEMS = {
     "frozen": Problem(4096, 7168),
     "float_weights": Problem(4096, 7168, weight_dtype=BF16),
@@ -56,6 +62,10 @@ PROBLEMS = {
     "moe_few_down": Problem(6144, 256, FP8, experts=256, combines=True),
     "moe_input_gradient": Problem(768, 2048, FP8, BF16, experts=128, gathered=True, weight_transposed=True),
     "moe_down": Problem(2048, 768, x_dtype=FP8, experts=128),
+    "fp4": Problem(4096, 7168, weight_dtype=FP4),
+    "fp4_gate_up": Problem(5760, 2880, FP8, FP4, FP8, GPT_OSS_GATE, experts=32, gathered=True),
+    "fp4_few_gate_up": Problem(5760, 2880, BF16, FP4, FP8, GPT_OSS_GATE, experts=32, shares_tokens=True),
+    "fp4_down": Problem(2880, 2880, FP8, FP4, ops=(BIAS,), experts=32),
     "masked": Problem(4096, 7168, experts=4, masked=True),
     "grouped_float_weights": Problem(4096, 7168, weight_dtype=BF16, experts=256),
     "training_qkv": Problem(6144, 4096, BF16, BF16, joint_heights=(4096, 1024, 1024), copies_transposed=True),
@@ -113,6 +123,10 @@ def test_a_chain_has_no_spill_and_no_serialized_wgmma(place):
 @pytest.mark.parametrize(("dtype", "k"), [(BF16, 7168), (torch.float32, 523)])
 def test_a_cast_has_no_spill(dtype, k, scale_rows):
     assert_compiles_cleanly(quantize_source(dtype, k, scale_rows))
+
+
+def test_a_weight_s_decoding_has_no_spill():
+    assert_compiles_cleanly(decode_weight_source(2880))
 
 
 def test_a_cast_apart_has_no_spill():

@@ -28,6 +28,7 @@ KERNELS = {
     "residual": (RESIDUAL, "many_128x128_x_shared_pass"),
     "both ways": (DERIVATIVE, "many_128x128_x_shared_pass_w_shared_pass_casters"),
     "gathered": (Problem(1024, 1024, torch.float8_e4m3fn, experts=4, gathered=True), "many_128x256"),
+    "fp4": (Problem(1024, 1024, torch.float8_e4m3fn, torch.uint8, experts=4, gathered=True), "few_16x256_w_fp4"),
     "whole rows": (Problem(1024, 1024, recipe=Recipe("token", "channel")), "many_128x128_x_shared_pass"),
 }
 SHARED, GLOBAL, RELEASE = (
@@ -48,6 +49,8 @@ RULES = {
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
     "gathered tokens, before wgmma reads them": ("gathered", "try_wait", r"wgmma\.mma", SHARED),
+    "packed weights, before TMA refills them": ("fp4", r"ld\.shared\.u16", RELEASE, SHARED),
+    "gathered tokens, before a decoding loop's wgmma": ("fp4", "test_wait", r"wgmma\.wait", SHARED),
     "the stages that casters borrowed, before the GEMM's TMA": ("both ways", r"st\.shared\.v4", r"wgmma\.mma", SHARED),
     "a caster's slots, before TMA refills them": (
         "both ways",
