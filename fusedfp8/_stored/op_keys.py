@@ -16,7 +16,7 @@ def _find_by_format_1_key(key: str) -> Op | None:
     matches = {
         FINGERPRINTS[op.key].digest: op
         for op in list(OPS.values())
-        if hashlib.sha256(declaration(op).encode()).hexdigest()[:16] == key
+        if not op.interleaved and hashlib.sha256(declaration(op).encode()).hexdigest()[:16] == key
     }
     if len(matches) == 1:
         return matches.popitem()[1]
@@ -32,7 +32,7 @@ def _find_by_format_2_key(key: str) -> Op | None:
     """It is today's, except that a derived op's digest covers the CUDA that was derived then."""
     prefix, _, digest = key.rpartition(".")
     for op in list(OPS.values()):
-        if op.is_derived and op.key.rpartition(".")[0] == prefix:
+        if op.is_derived and not op.interleaved and op.key.rpartition(".")[0] == prefix:
             body, term, factor, _ = derive(op.stage, op.meaning, op.gated, op.parameters, derived_ops.trace)
             if fingerprint(op.meaning, declaration(replace(op, body=body, term=term, factor=factor))).digest == digest:
                 return OPS.setdefault(key, op)

@@ -7,7 +7,7 @@ import fake_driver
 import pytest
 import torch
 from forcing import no_launchers
-from oracle import FP8
+from oracle import FP8, fp4
 from processes import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -279,3 +279,14 @@ def test_a_new_strict_process_serves_any_token_count(folder):
     kernels = precompile([(N, K)], bias=True).kernels
     assert run_python("-c", SERVE, FUSEDFP8_STRICT="1") == "only FP16 needs a compile\n"
     assert len(list(folder.glob("*.cubin"))) == kernels
+
+
+def test_fp4_shapes_are_covered_in_both_passes(stub_compiler):
+    precompile([(N, 96)], weight_dtype=torch.float4_e2m1fn_x2, training=True, progress=False)
+    x = torch.ones(1, 96, dtype=BF16, requires_grad=True)
+    with fake_driver.installed(), mock.patch.object(driver, "load", wraps=driver.load) as load:
+        linear(x, fp4(N, 96, device="cpu")).sum().backward()
+    programs = [call.args[0] for call in load.call_args_list]
+    assert len(programs) == 3 and all(map(is_cached, programs))
+    with pytest.raises(ValueError, match="a multiple of 32"):
+        precompile([(N, 100)], weight_dtype=torch.float4_e2m1fn_x2)
