@@ -22,6 +22,7 @@ WITH_FUSED_MODELS = [folder for folder in RELEASES if (folder / "fused_models.pt
 CHECKPOINT_RECIPES = {"deepseek_ue8m0_conv1d": "power_of_two", "fp8_dynamic": "token", "sharded_256": "256"}
 # Only a backward pass or torch.compile calls these, or no release has had them yet.
 NEVER_EXPORTED = {
+    "decode_weight",
     "cast_columns",
     "combine",
     "contiguous_copy",
