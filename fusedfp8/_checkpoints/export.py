@@ -10,22 +10,26 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe, has_whole_rows
+from .._frozen.fp4_layout import DEEPSEEK, GPT_OSS
 from .._frozen.layout import COMPRESSED_SUFFIX, FINER_BLOCKS, SCALE_SUFFIX, Layout
 from .._frozen.reload import Piece
 from .._modules.freezable import Freezable
 from .._transformers_layers.conv1d import FusedFP8Conv1D
 from .._transformers_layers.experts import MATRICES, ConvertedExperts
+from .._transformers_layers.fp4_experts import holds_fp4
 from .._transformers_layers.other_experts import LLAMA_4, EveryTokenExperts, OtherExperts
+from .mxfp4 import apart
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names, Target
-from .scheme import anchored, describe, float_layers
+from .scheme import anchored, describe, float_layers, fp4_form
 
 Tensors = dict[str, torch.Tensor]
 WHOLE = Piece((), ())
 # Blocks are made smaller only if more of the frozen weights than this would otherwise be written as floats.
 RAGGED_SHARE = 0.1
-# Why a frozen layer is stored as floats. `portable=False` cures all but the first two.
+# Why a frozen layer is stored as floats. `portable=False` cures all but the first three.
 NO_FP8_LAYOUT = "no FP8 layout exists for such experts, or for a weight that is cut or joined as it loads"
 REPLACED = "floats have taken its weight's place"
+BESIDE_MXFP4 = "gpt-oss's format has only floats beside its experts"
 NO_QUANTIZER = "stock transformers cannot load this architecture in FP8"
 MISREAD = "stock transformers misreads such a layer in FP8"
 RAGGED = "stock transformers misreads its ragged blocks"
@@ -50,6 +54,11 @@ class Export:
     def __init__(
         self, model: Any, state: Tensors, frozen: dict[str, Freezable], recipe: Recipe, portable: bool
     ) -> None:
+        self.in_fp4, self.fp4_form = (
+            {path: layer for path, layer in frozen.items() if holds_fp4(layer)},
+            fp4_form(frozen),
+        )
+        frozen = {path: layer for path, layer in frozen.items() if path not in self.in_fp4}
         self.model, self.state, self.frozen, self.recipe = model, state, frozen, recipe
         self.names = Names(model, get_model_conversion_mapping(model))
         self.suffix = COMPRESSED_SUFFIX if has_whole_rows(recipe) else SCALE_SUFFIX
@@ -60,7 +69,9 @@ class Export:
         self.in_floats: dict[str, str] = {}
         self._keep(filter(self._has_scales, frozen), REPLACED)
         self._keep([path for path, forms in self.in_fp8.items() if forms], NO_FP8_LAYOUT)
-        if portable and any(map(_cuts_a_weight, self.names.converters)):
+        if self.fp4_form is GPT_OSS:
+            self._keep([], BESIDE_MXFP4)
+        elif portable and any(map(_cuts_a_weight, self.names.converters)):
             # transformers' quantizers fail on such a model whatever is stored, so it must look like a float one.
             self._keep([], NO_QUANTIZER)
             self.config_key = "compression_config"
@@ -71,7 +82,7 @@ class Export:
                 _check_compressed_tensors_builds(model)
             else:
                 self._keep_whole_blocks()
-        self.config = describe(recipe, self._left(), self.block)
+        self.config = describe(recipe, self._left(), self.block, self.fp4_form)
 
     def _keep(self, paths: Iterable[str], reason_for_the_others: str) -> None:
         kept = {path: self.in_fp8[path] for path in paths}
@@ -81,7 +92,7 @@ class Export:
     def advice(self, not_portable: str) -> str:
         """On the layers that are stored as floats. `not_portable` is how the caller says `portable=False`."""
         advice = "fusedfp8 loads the frozen layers that are stored as floats in FP8, and other readers do not."
-        if set(self.in_floats.values()) <= {NO_FP8_LAYOUT, REPLACED}:
+        if set(self.in_floats.values()) <= {NO_FP8_LAYOUT, REPLACED, BESIDE_MXFP4}:
             return advice
         return f"{advice} If stock transformers need not read the checkpoint, {not_portable} stores them in FP8."
 
@@ -103,6 +114,13 @@ class Export:
                 rest[name] = layer._layout(leaf).dequantize(data, scale.to(data.device), dtype).cpu()
                 prefix = KEPT_SCALES if getattr(layer, "_pads", True) else KEPT_UNPADDED_SCALES
                 tensors[prefix + name.replace(".", "/")] = own_copy(scale)
+        for path, layer in self.in_fp4.items():
+            for leaf in layer._weight_names:
+                keys = [f"{path}.{leaf}{suffix}" for suffix in layer._fp4_layout(leaf).published.suffixes]
+                parts = {key: rest.pop(key) for key in keys}
+                if self.fp4_form is DEEPSEEK:
+                    parts = apart(self._matrix_keys(keys[0], layer), *parts.values())
+                tensors |= {key: own_copy(part) for key, part in parts.items()}
         for follower, leader in self.model.all_tied_weights_keys.items():
             if follower in rest and leader in rest and rest[follower].data_ptr() == rest[leader].data_ptr():
                 del rest[follower]
@@ -120,6 +138,9 @@ class Export:
             scales = Layout(self.recipe).refine(scales, values.shape, self.block)
         if transposed:
             values, scales = values.mT, scales.mT
+        if self.fp4_form is DEEPSEEK and key.endswith(".weight"):
+            scales = scales.to(torch.float8_e8m0fnu) if self.recipe.power_of_two else scales
+            return {key: own_copy(values), key.removesuffix("weight") + "scale": own_copy(scales)}
         return {key: own_copy(values), key + self.suffix: own_copy(scales)}
 
     def _has_scales(self, path: str) -> bool:
@@ -152,12 +173,15 @@ class Export:
         follows = self.names.with_own_prefix(self.names.renamed(key + SCALE_SUFFIX)) == name + SCALE_SUFFIX
         return Form({key: WHOLE}, follows and not isinstance(layer, FusedFP8Conv1D))
 
+    def _matrix_keys(self, name: str, layer: Any) -> Tensors:
+        """Numbers each expert's matrices, and gives the keys under which transformers would save those numbers."""
+        halves = 2 if name.endswith("gate_up_proj") else 1
+        return self._saved_as(name, torch.arange(layer.experts * halves, device="cpu").view(-1, halves, 1))
+
     def _stack_form(self, name: str, layer: Any) -> Form | None:
-        # Number each expert's matrices, and see where transformers would save each number.
         path, _, leaf = name.rpartition(".")
         halves = 2 if leaf == "gate_up_proj" else 1
-        saved = self._saved_as(name, torch.arange(layer.experts * halves, device="cpu").view(-1, halves, 1))
-        if not saved:
+        if not (saved := self._matrix_keys(name, layer)):
             return None
         first = next(iter(saved))
         target, is_padded = self.names.target(first), layer._layout(leaf).padding is not None
@@ -205,7 +229,7 @@ class Export:
         forms = [form for each in self.in_fp8.values() for form in each.values()]
         stored_fp8 = [key.rpartition(".")[0] for form in forms for key in form.pieces]
         left: list[str] = []
-        for path in float_layers(self.model, self.in_fp8):
+        for path in float_layers(self.model, {*self.in_fp8, *self.in_fp4}):
             names = [self._stored_name(path)]
             if is_exact or self.names.renamed(names[0]) != path:
                 names.append(path)

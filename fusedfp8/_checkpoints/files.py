@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +21,13 @@ from transformers.utils import (
 )
 
 from .._formats.blocks import FP8
-from .formats import Scheme, read_scheme
+from .._transformers_layers.experts import are_experts
+from .._transformers_layers.fp4_experts import freeze_on_meta
+from .formats import Scheme, read_scheme, with_experts
 from .scheme import forget, stated
 
 Source = str | os.PathLike[str]
+Reader = Callable[[str], torch.Tensor]
 DTYPES = {**str_to_torch_dtype, "F8_E8M0": torch.float8_e8m0fnu}
 MODELOPT_FILE = "hf_quant_config.json"
 COMPANIONS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py", "LICEN*", "NOTICE*"]
@@ -37,8 +40,13 @@ class Blueprint(NamedTuple):
     scheme: Scheme | None  # None for a float checkpoint
 
     def on_meta(self, dtype: torch.dtype) -> Any:
+        """Experts that the checkpoint has in MXFP4 are frozen so."""
         with torch.device("meta"):
-            return self.model_class._from_config(self.config, dtype=dtype)
+            model = self.model_class._from_config(self.config, dtype=dtype)
+        if self.scheme and self.scheme.has_fp4_experts:
+            for module in filter(are_experts, model.modules()):
+                freeze_on_meta(module, self.scheme.recipe)
+        return model
 
 
 def locate(source: Source) -> str:
@@ -67,7 +75,8 @@ def read_blueprint(source: Source, **hub_options: Any) -> Blueprint:
         config = config_class.from_dict(settings | {"model_type": config_class.model_type})
     quantization = stated(config) or read_json(source, MODELOPT_FILE, **hub_options)
     forget(config)
-    return Blueprint(model_class, config, None if quantization is None else read_scheme(quantization))
+    scheme = None if quantization is None else with_experts(read_scheme(quantization), settings)
+    return Blueprint(model_class, config, scheme)
 
 
 def fetch(source: Source, name: str, **hub_options: Any) -> Path | None:
@@ -127,13 +136,14 @@ class Checkpoint:
         self.files = [Path(file) for file in files]
         self.tensors: dict[str, torch.Tensor] = {}  # on the meta device
         self.homes: dict[str, Path] = {}  # the file that each is read from
-        self._sources: dict[str, Any] = {}
+        self._readers: dict[str, Reader] = {}
         found: set[tuple[str, str]] = set()
         for file in self.files:
-            for key, source in _open(file).items():
-                if key in self._sources and not _same_bytes(self.read(key), source[...]):
+            described, read = _open(file)
+            for key, tensor in described.items():
+                if key in self._readers and not _same_bytes(self.read(key), read(key)):
                     raise ValueError(f"{key} is in {file.name} and in another shard, with other values: one is stale")
-                self._sources[key], self.tensors[key] = source, _on_meta(source)
+                self._readers[key], self.tensors[key] = read, tensor
                 self.homes[key] = file
                 found.add((key, file.name))
         index = read_index(self.files[0].parent) if self.files else {}
@@ -143,26 +153,27 @@ class Checkpoint:
                     raise ValueError(f"{key} is not in {name}, where the index has it: the copy elsewhere may be stale")
 
     def read(self, key: str) -> torch.Tensor:
-        return self._sources[key][...]  # type: ignore[no-any-return]
+        return self._readers[key](key)
 
     @property
     def has_fp8(self) -> bool:
         return any(tensor.dtype == FP8 for tensor in self.tensors.values())
 
 
-def _open(file: Path) -> dict[str, Any]:
+def _open(file: Path) -> tuple[dict[str, torch.Tensor], Reader]:
+    """Its tensors on the meta device, and how to read one."""
     if file.suffix != ".safetensors":
-        return load_state_dict(str(file))  # type: ignore[no-any-return]
+        tensors = load_state_dict(str(file))
+        return {key: each.to("meta") for key, each in tensors.items()}, tensors.__getitem__
     try:
         opened = safe_open(file, "pt", backend="pread")
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged: {error}") from error
-    return {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118 (it is no mapping)
+    # To read a whole slice would take twice the tensor's memory.
+    return {key: _on_meta(opened.get_slice(key)) for key in opened.keys()}, opened.get_tensor  # noqa: SIM118
 
 
 def _on_meta(source: Any) -> torch.Tensor:
-    if isinstance(source, torch.Tensor):
-        return source.to("meta")
     return torch.empty(source.get_shape(), dtype=DTYPES.get(source.get_dtype(), torch.uint8), device="meta")
 
 

@@ -1,7 +1,7 @@
 """A reader for each publisher's `quantization_config`. All give a `Scheme`, and refuse what we would misread."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .._formats.blocks import BLOCK
 from .._formats.recipe import DEFAULT, Recipe, block_in_words
@@ -14,6 +14,7 @@ OWN_BLOCK = "fusedfp8_block_size"
 # Ours: layers that `fusedfp8 convert` took, but had to store as floats.
 CAST_ON_LOAD = "fusedfp8_cast_on_load"
 STATIC = "static scales"
+FP4 = ("fp4", "mxfp4")  # as an `expert_dtype`
 CHANNELS = Recipe("token", "channel")
 POWERS_OF_TWO = Recipe(power_of_two=True)
 
@@ -36,6 +37,7 @@ class Scheme(NamedTuple):
     activations: str | None = None  # what the publisher gives them, unless it is the recipe's scales
     has_cache_scales: bool = False  # for an FP8 KV cache
     cast_on_load: tuple[str, ...] = ()
+    has_fp4_experts: bool = False  # the routed ones are MXFP4, and `grid` is the other layers'
 
     def notes(self) -> list[str]:
         """How the layers differ from the publisher's."""
@@ -57,9 +59,13 @@ def _require(path: str, settings: object, rules: Rules) -> None:
             raise ValueError(f"{path}.{key} must be {wanted}; {settings.get(key)!r} is not supported")
 
 
+def _refuse_four_bits(path: str, name: str) -> NoReturn:
+    raise ValueError(f"{path} is not supported: it is {name}, and of 4-bit formats fusedfp8 reads only MXFP4 experts")
+
+
 def _fp8(config: dict[str, Any]) -> Scheme:
     """DeepSeek-V3's blocks, or with no block a scale for each tensor."""
-    formats = {"fmt": ("e4m3", "float8_e4m3fn", None), "expert_dtype": ("fp8", None)}
+    formats = {"fmt": ("e4m3", "float8_e4m3fn", None), "expert_dtype": ("fp8", *FP4, None), "moe_quant_algo": (None,)}
     _require(PATH, config, {"activation_scheme": ("dynamic", "static", None), **formats, **_SCALE_FORMAT})
     static = STATIC if config.get("activation_scheme") == "static" else None
     blocks = [BLOCK, BLOCK], [BLOCK, 2 * BLOCK]
@@ -90,7 +96,10 @@ def read_group(path: str, group: Any, config: Mapping[str, Any]) -> Scheme:
     """One of compressed-tensors' groups. `block_k` and `scale_fmt` are ours, for recipes that it has no word for."""
     _require(PATH, config, {"transform_config": (None, {}), "block_k": (BLOCK, 2 * BLOCK, None), **_SCALE_FORMAT})
     _require(path, group, {"output_activations": (None,)})
-    _require(f"{path}.weights", group.get("weights"), {**_E4M3, "strategy": tuple(_WEIGHTS)})
+    _require(f"{path}.weights", weights := group.get("weights"), {})
+    if weights.get("num_bits") == 4 and (weights.get("type") == "int" or weights.get("group_size") == 16):
+        _refuse_four_bits(f"{path}.weights", "INT4" if weights.get("type") == "int" else "NVFP4")
+    _require(f"{path}.weights", weights, {**_E4M3, "strategy": tuple(_WEIGHTS)})
     grid, rules = _WEIGHTS[group["weights"]["strategy"]]
     _require(f"{path}.weights", group["weights"], rules)
     power_of_two = grid == MX or config.get("scale_fmt") == "ue8m0"
@@ -124,13 +133,21 @@ def _mxfp8(config: dict[str, Any]) -> Scheme:
     return Scheme(POWERS_OF_TWO, MX, "a dynamic scale for each 1x32")
 
 
+def _mxfp4(config: dict[str, Any]) -> Scheme:
+    """gpt-oss's. All but its experts is floats."""
+    return Scheme(DEFAULT, Grid.of(DEFAULT), "floats", has_fp4_experts=True)
+
+
 READERS: Mapping[str, Callable[[dict[str, Any]], Scheme]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "fbgemm_fp8": _fbgemm,
     "mxfp8": _mxfp8,
+    "mxfp4": _mxfp4,
 }
+# SGLang and vLLM write names of their own into a model's config.
+ALIASES = {"modelopt_fp8": "modelopt", "gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
 
 
 def normalized(config: Any) -> dict[str, Any]:
@@ -138,8 +155,11 @@ def normalized(config: Any) -> dict[str, Any]:
     _require(PATH, config, {})
     if isinstance(config.get("quantization"), dict):
         config = {"quant_method": "modelopt"} | config | config["quantization"]
-    if config.get("quant_method") == "modelopt_fp8":  # SGLang's name for it
-        config = config | {"quant_method": "modelopt"}
+    method = str(config.get("quant_method"))
+    if method in ALIASES:
+        config = config | {"quant_method": ALIASES[method]}
+    if method not in READERS and config.get("bits") == 4:
+        _refuse_four_bits(f"{PATH}.quant_method {method!r}", "INT4")
     _require(PATH, config, {"quant_method": tuple(READERS)})
     return config  # type: ignore[no-any-return]
 
@@ -150,9 +170,13 @@ def read_scheme(config: Any) -> Scheme:
     if not isinstance(layers, list) or not all(isinstance(name, str) for name in layers):
         raise ValueError(f"{PATH}.{CAST_ON_LOAD} must be a list of names, not {layers!r}")
     has_cache_scales = bool(config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"))
-    return READERS[config["quant_method"]](config)._replace(
-        has_cache_scales=has_cache_scales, cast_on_load=tuple(layers)
-    )
+    scheme = READERS[config["quant_method"]](config)
+    return with_experts(scheme, config)._replace(has_cache_scales=has_cache_scales, cast_on_load=tuple(layers))
+
+
+def with_experts(scheme: Scheme, settings: Mapping[str, Any]) -> Scheme:
+    """DeepSeek-V4 has its `expert_dtype` beside its `quantization_config`, or in it."""
+    return scheme._replace(has_fp4_experts=True) if settings.get("expert_dtype") in FP4 else scheme
 
 
 def float_list(config: Mapping[str, Any]) -> list[str] | None:

@@ -12,11 +12,13 @@ from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe, has_whole_rows, weight_scale_rows
 from .._formats.stored_values import check_scaled
 from .._frozen.forms import is_sharded, local, shard_of, sharded_like
-from .._frozen.layout import SCALE_SUFFIX, Parts
+from .._frozen.layout import SCALE_SUFFIX, Layout, Parts
 from .._frozen.transparent import wrap
 from .._modules.freezable import Freezable
 from .._transformers_layers.experts import ConvertedExperts
+from .._transformers_layers.fp4_experts import FP4Experts
 from .._transformers_layers.other_experts import OtherExperts
+from .mxfp4 import check_fp4, read_fp4
 from .names import KEPT_UNPADDED_SCALES
 from .stored import Contents, freeze_floats
 
@@ -36,8 +38,10 @@ class Loader:
     def _prepare(self, path: str, layer: Any, is_parallel: bool) -> None:
         contents, names = self.contents, [f"{path}.{leaf}" for leaf in layer._weight_names]
         stored = {name: contents.weights[name] for name in names if name in contents.weights}
-        in_fp8 = any(each.is_fp8 for each in stored.values())
-        if in_fp8 and isinstance(layer, OtherExperts):
+        in_fp8, in_fp4 = any(each.is_scaled for each in stored.values()), isinstance(layer, FP4Experts)
+        if in_fp4 and is_parallel:
+            raise ValueError(f"{path} is stored in MXFP4, which distributed_config cannot shard: use device_map")
+        if in_fp8 and not in_fp4 and isinstance(layer, OtherExperts):
             raise ValueError(f"{path} is stored in FP8, but fusedfp8 reads experts of its kind only as floats")
         if isinstance(layer, ConvertedExperts):
             gate_up = names[0]
@@ -46,7 +50,10 @@ class Loader:
             was_as_cast = contents.kept_scales.get(gate_up, "").startswith(KEPT_UNPADDED_SCALES)
             layer._pads = not (is_as_cast or was_as_cast)
         for name, weight in stored.items():
-            contents.check_weight(name, layer, in_fp8)
+            if in_fp4:
+                check_fp4(contents, name, layer)
+            else:
+                contents.check_weight(name, layer, in_fp8)
             # transformers reads only a rank's own part of a float tensor, and stacks what our pieces cannot hold.
             if in_fp8 or not (is_parallel or (weight.is_apart and not getattr(layer, "_pads", True))):
                 keys = [key for entry in weight.entries for key in (entry.key, entry.scale_key) if key]
@@ -61,8 +68,14 @@ class Loader:
         layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
         assert empty is not None
         device = torch.device(get_device(self.device_map, name, valid_torch_device=True))
+        if isinstance(layer, FP4Experts):
+            if _is_offloaded(self.device_map, name):
+                raise ValueError(f"{name} is stored in MXFP4, which cannot be offloaded: device_map must give it a GPU")
+            return self._place(name, read_fp4(self.contents, name, layer, device), layer._fp4_layout(leaf))
         parts = self.contents.read(name, layer, device, empty.dtype)
-        return self._place(name, self._own_part(name, parts, empty) if is_sharded(empty) else parts)
+        return self._place(
+            name, self._own_part(name, parts, empty) if is_sharded(empty) else parts, layer._layout(leaf)
+        )
 
     def cast(self, name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
         """A float weight that transformers has read: this rank's part of it, if it is sharded."""
@@ -73,7 +86,7 @@ class Loader:
         check_scaled(name, weight)
         self._note_own_sizes(layer)
         kept_scale = None if is_sharded(empty) else self.contents.kept_scale(name)
-        return self._place(name, freeze_floats(weight, layer._layout(leaf), kept_scale))
+        return self._place(name, freeze_floats(weight, layer._layout(leaf), kept_scale), layer._layout(leaf))
 
     def _note_own_sizes(self, layer: Any) -> None:
         if isinstance(layer, ConvertedExperts) and is_sharded(layer.down_proj):
@@ -105,12 +118,11 @@ class Loader:
         data, scale = local(shard_of(parts[0], empty)), local(shard_of(parts[1], empty, of_scale))
         return data.contiguous(), scale.contiguous()
 
-    def _place(self, name: str, parts: Parts) -> dict[str, torch.Tensor]:
+    def _place(self, name: str, parts: Parts, layout: Layout) -> dict[str, torch.Tensor]:
         """Gives the tensors that transformers must write to disk, if the weight is offloaded there."""
         path, _, leaf = name.rpartition(".")
         layer, empty = self.layers[path], self.layers[path]._parameters[leaf]
         assert empty is not None
-        layout = layer._layout(leaf)
         is_on_disk = get_device(self.device_map, name) == "disk"
         if is_on_disk:  # accelerate wants an offloaded weight in its stored shape
             layout = layout._replace(padding=None)
@@ -135,6 +147,12 @@ class Loader:
                 layer.freeze()
             else:
                 layer._share_frozen_weights(owner)
+
+
+def _is_offloaded(device_map: dict[str, Any], name: str) -> bool:
+    """accelerate runs a model on the host only if it has no other device."""
+    on_host = {str(each) for each in device_map.values()} <= {"cpu", "disk"}
+    return str(get_device(device_map, name)) in (("disk",) if on_host else ("disk", "cpu"))
 
 
 class ClaimedWeights(WeightConverter):  # type: ignore[misc]

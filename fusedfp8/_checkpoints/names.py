@@ -17,6 +17,8 @@ from transformers.core_model_loading import (
 # other reader's patterns match. With them the FP8 values are recovered exactly.
 KEPT_SCALES = "fusedfp8_scales/"
 KEPT_UNPADDED_SCALES = "fusedfp8_unpadded_scales/"  # of experts that were quantized stacked
+# A model that was loaded with MXFP4 has its checkpoint's keys and dtypes under this attribute.
+STORED_KEYS = "_fusedfp8_stored_keys"
 
 
 class Target(NamedTuple):
@@ -51,6 +53,24 @@ class Names:
     def with_own_prefix(self, name: str) -> str:
         """A checkpoint may be of the model with a head, or without."""
         return rename_source_key(name, [], [], self.prefix, self.tensors)[0]  # type: ignore[no-any-return]
+
+    def as_stored(self, tensors: dict[str, torch.Tensor], stored: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+        """With the keys that they were loaded from, and those keys' float dtypes where that rounds nothing.
+
+        transformers cannot undo all of its renamings, and widens some tensors as it loads.
+        """
+
+        def identity(key: str) -> str:
+            return self.renamed(key.removeprefix(self.prefix + "."))
+
+        keys, result = {identity(key): key for key in stored}, {}
+        for key, tensor in tensors.items():
+            key = keys.get(identity(key), key)
+            if tensor.dtype == torch.float32 and stored.get(key) in (torch.bfloat16, torch.float16):
+                narrow = tensor.to(stored[key])
+                tensor = narrow if torch.equal(narrow.float(), tensor) else tensor
+            result[key] = tensor
+        return result
 
     def target(self, key: str) -> Target:
         name, pattern = rename_source_key(key, self.renamings, self.converters, self.prefix, self.tensors)

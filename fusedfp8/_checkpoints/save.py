@@ -24,15 +24,18 @@ from .._modules.linear import FusedFP8Linear
 from .._modules.naming import abbreviate, by_reason
 from .._transformers_layers.conv1d import FusedFP8Conv1D
 from .._transformers_layers.experts import ConvertedExperts
+from .._transformers_layers.fp4_experts import holds_fp4
+from .._transformers_layers.grouped import GroupedLinear
 from .._transformers_layers.other_experts import OtherExperts
 from .export import Export
 from .files import read_index
+from .names import STORED_KEYS
 from .scheme import forget
 
 STOCK_SAVE = PreTrainedModel.save_pretrained
 DRAFT = "unfinished_save_"
 # Only these stand for a layer that a reader builds from the config.
-READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, ConvertedExperts, OtherExperts)
+READABLE_LAYERS = (FusedFP8Linear, FusedFP8Conv1D, GroupedLinear, ConvertedExperts, OtherExperts)
 
 
 def save(
@@ -55,7 +58,10 @@ def save(
     vars(twin).pop("hf_device_map", None)
     export = Export(_as_readers_build_it(twin), _whole_state(model, state_dict, frozen), frozen, recipes[0], portable)
     setattr(twin.config, export.config_key, export.config)
-    options |= {"state_dict": export.tensors(), "save_original_format": False}
+    tensors = export.tensors()
+    if stored := getattr(model, STORED_KEYS, None):
+        tensors = export.names.as_stored(tensors, stored)
+    options |= {"state_dict": tensors, "save_original_format": False}
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)
 
@@ -83,7 +89,10 @@ def _what_stayed_float(export: Export) -> str:
             export.state[f"{path}.{leaf}"].numel() for path in paths for leaf in export.frozen[path]._weight_names
         )
 
-    lines = [f"{size(export.in_floats) / size(export.frozen):.1%} of the frozen weights are stored as floats:"]
+    in_fp4 = sum(each.experts * 3 * each.hidden * each.intermediate for each in export.in_fp4.values())
+    lines = [
+        f"{size(export.in_floats) / (size(export.frozen) + in_fp4):.1%} of the frozen weights are stored as floats:"
+    ]
     lines += [f"  {abbreviate(paths)}: {reason}" for reason, paths in by_reason(export.in_floats).items()]
     return "\n".join([*lines, export.advice("fusedfp8.save_pretrained(..., portable=False)")])
 
@@ -100,6 +109,8 @@ def _check_layers(model: Any) -> None:
                 f"{name} is a {type(module).__name__}, which no reader would build from the config: "
                 "save the model's state_dict instead"
             )
+        if holds_fp4(module) and not all(map(module._holds_fp4, module._weight_names)):
+            raise ValueError(f"{name} has only one of its weights in MXFP4: call unfreeze() on it first")
         if isinstance(module, Freezable) and module._unpaired:
             raise ValueError(f"{name} is half reloaded: load its {', '.join(module._unpaired)} first")
 
@@ -132,7 +143,10 @@ def _whole_state(model: Any, given: dict[str, torch.Tensor] | None, frozen: dict
     for path, layer in frozen.items():
         for leaf in layer._weight_names:
             key = f"{path}.{leaf}"
-            if key not in state or (state[key].dtype == FP8) != (key + SCALE_SUFFIX in state):
+            if holds_fp4(layer):
+                if lacking := {key + suffix for suffix in layer._fp4_layout(leaf).published.suffixes} - state.keys():
+                    raise ValueError(f"state_dict must have {min(lacking)}, as the model's own does")
+            elif key not in state or (state[key].dtype == FP8) != (key + SCALE_SUFFIX in state):
                 raise ValueError(f"state_dict must have {key} as floats, or as FP8 with {key + SCALE_SUFFIX}")
     return state
 

@@ -1,7 +1,7 @@
 """A `quantization_config`: where it lies in a model's config, and the one that we write."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -9,9 +9,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._formats.blocks import BLOCK
 from .._formats.recipe import Recipe, has_whole_rows
+from .._frozen.fp4_layout import DEEPSEEK, GPT_OSS, Published
 from .._modules.freezable import Freezable
 from .._modules.frozen_layers import frozen_layers, frozen_recipes
 from .._transformers_layers.experts import are_experts, holds_stacks
+from .._transformers_layers.fp4_experts import holds_fp4
 from .formats import OWN_BLOCK
 
 CONFIG_KEYS = ("quantization_config", "compression_config")  # early versions of llm-compressor wrote the second
@@ -23,15 +25,21 @@ FP8_DYNAMIC = {
 }
 
 
-def describe(recipe: Recipe | None, left: list[str], block: tuple[int, int] | None = None) -> dict[str, Any]:
-    """DeepSeek-V3's config for blocks, and compressed-tensors' for channels.
+def describe(
+    recipe: Recipe | None, left: list[str], block: tuple[int, int] | None = None, fp4: Published | None = None
+) -> dict[str, Any]:
+    """DeepSeek-V3's config for blocks, compressed-tensors' for channels, and their publisher's for MXFP4 experts.
 
     Args:
         recipe: None for a mixture, which nothing should load.
         left: the layers that are stored as floats.
         block: that each stored scale is for, if it is smaller than the recipe's.
     """
+    if fp4 is GPT_OSS:
+        return {"quant_method": "mxfp4", "modules_to_not_convert": left}
     extras: dict[str, Any] = {"scale_fmt": "ue8m0"} if recipe and recipe.power_of_two else {}
+    if fp4 is DEEPSEEK:
+        extras["expert_dtype"] = "fp4"
     if recipe and has_whole_rows(recipe):
         return {
             "quant_method": "compressed-tensors",
@@ -53,6 +61,10 @@ def describe(recipe: Recipe | None, left: list[str], block: tuple[int, int] | No
         "modules_to_not_convert": left,
         **extras,
     }
+
+
+def fp4_form(frozen: Mapping[str, Freezable]) -> Published | None:
+    return next((layer._fp4_layout("down_proj").published for layer in frozen.values() if holds_fp4(layer)), None)
 
 
 def float_layers(model: nn.Module, in_fp8: Collection[str]) -> list[str]:
@@ -95,7 +107,7 @@ def record(model: Any) -> None:
         left = [anchored(name, frozen) for name in left]
     _record_untying(model, frozen)
     forget(model.config)
-    model.config.quantization_config = describe(recipe, left)
+    model.config.quantization_config = describe(recipe, left, fp4=fp4_form(frozen))
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config._is_quantized = True

@@ -9,6 +9,7 @@ import torch
 from transformers.core_model_loading import dot_natural_key
 
 from .._formats.blocks import FP8
+from .._frozen.fp4_layout import GPT_OSS, VALUE_DTYPES
 from .._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts
 from .._reference.cast import quantize_weight
 from .._transformers_layers.experts import MATRICES, ONE_MATRIX
@@ -18,6 +19,8 @@ from .grid import MX, WHOLE
 from .names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
 
 SCALE_KEY = re.compile(rf"(.+?)(?:(?<=_proj)[._]weight)?(?:{SCALE_SUFFIX}|{COMPRESSED_SUFFIX})")
+# How the keys of values and of their scales end in DeepSeek-V4 and in gpt-oss.
+OTHER_PAIRS = (".weight", ".scale"), GPT_OSS.suffixes
 # Those of activations and of the KV cache. Ours are dynamic, and our cache holds floats.
 UNUSED_SCALES = r"([._](input|activation)_scale(_ub)?|\.(output|prob_output|kv|[qkv])_scale)$"
 APART = re.compile(rf"(?P<module>.+)\.{ONE_MATRIX.pattern}")
@@ -36,9 +39,10 @@ class Entry(NamedTuple):
 class StoredWeight:
     entries: list[Entry]
     transposed: bool = False  # stacked experts as `[E, in, out]`
+    is_fp4: bool = False
 
     @property
-    def is_fp8(self) -> bool:
+    def is_scaled(self) -> bool:
         return any(entry.scale_key for entry in self.entries)
 
     @property
@@ -66,7 +70,7 @@ class Contents:
         self.plain: dict[str, str] = {}  # the key of each tensor that needs no conversion
         self.unused = {key for key in checkpoint.tensors if scheme and self._is_unused(key)}
         scale_keys = self._pair_scales(weights)
-        entries, transposable = defaultdict(list), set()
+        entries, transposable, in_fp4 = defaultdict(list), set(), set()
         for key in sorted(checkpoint.tensors.keys() - scale_keys.values() - self.unused, key=dot_natural_key):
             if key.startswith((KEPT_SCALES, KEPT_UNPADDED_SCALES)):
                 self.kept_scales[names.with_own_prefix(key.partition("/")[2].replace("/", "."))] = key
@@ -76,21 +80,32 @@ class Contents:
                 self._check_stranger(key, name, weights)
                 continue
             self.present.update((name, *(() if entry else names.target(key).siblings)))
+            if entry and self._is_fp4(key, name):
+                entries[name].append(entry)
+                in_fp4.add(name)
+                continue
             self._check_dtype(key, scale_keys.get(key), name, entry is not None)
             if entry:
                 entries[name].append(entry)
                 if entry.expert is None and names.tensors[name].ndim == 3:
                     transposable.add(name)
-        self.weights = {name: StoredWeight(each) for name, each in entries.items()}
+        self.weights = {name: StoredWeight(each, is_fp4=name in in_fp4) for name, each in entries.items()}
         for name in transposable:
             self.weights[name].transposed = self._is_transposed(name, transposable)
 
     def _is_unused(self, key: str) -> bool:
         return bool(re.search(UNUSED_SCALES, key)) and not self._is_the_model_s_own(key)
 
+    def _is_fp4(self, key: str, name: str) -> bool:
+        may_be = self.scheme is not None and self.scheme.has_fp4_experts and self.names.tensors[name].ndim == 3
+        return may_be and (key.endswith(GPT_OSS.suffixes[0]) or self.checkpoint.tensors[key].dtype in VALUE_DTYPES)
+
     def _pair_scales(self, weights: set[str]) -> dict[str, str]:
         tensors, pairs = self.checkpoint.tensors, {}
         for key in tensors:
+            for of_values, of_scales in OTHER_PAIRS if tensors[key].itemsize == 1 else ():
+                if key.endswith(of_values) and (scale_key := key.removesuffix(of_values) + of_scales) in tensors:
+                    pairs[key] = scale_key
             if not (match := SCALE_KEY.fullmatch(key)) or key in self.unused or self._is_the_model_s_own(key):
                 continue
             owners = [match[1] + ".weight", match[1]]
@@ -107,6 +122,8 @@ class Contents:
     def _place(self, key: str, scale_key: str | None, weights: set[str]) -> tuple[str, Entry | None]:
         """The model's name for a stored tensor; and its entry, if it is of a weight and we can read it ourselves."""
         target = self.names.target(key)
+        if key.endswith(GPT_OSS.suffixes[0]) and target.name not in self.names.tensors:
+            target = self.names.target(key.removesuffix(GPT_OSS.suffixes[0]))
         if target.name not in self.names.tensors and (match := APART.fullmatch(key)):
             stack, half = MATRICES[match["matrix"]]
             if (name := self.names.target(f"{match['module']}.{stack}").name) in weights:
@@ -167,9 +184,9 @@ class Contents:
             if name in self.names.tensors and key in self.checkpoint.tensors:
                 self._check_shape(key, self.names.tensors[name].shape)
 
-    def check_weight(self, name: str, layer: Any, in_fp8: bool) -> None:
+    def check_entries(self, name: str) -> torch.Size:
+        """That they make up the weight. Gives the shape of the floats that each stands for."""
         leaf, stored, shape = name.rpartition(".")[2], self.weights[name], self.names.tensors[name].shape
-        layout: Layout = layer._layout(leaf)
         if stored.is_apart:
             halves = 2 if leaf == "gate_up_proj" else 1
             wanted = {(expert, half) for expert in range(shape[0]) for half in range(halves)}
@@ -177,10 +194,15 @@ class Contents:
                 matrix = next((each for each, place in MATRICES.items() if place == (leaf, half)), leaf)
                 problem = "lacks" if (expert, half) in wanted else "has one expert too many:"
                 raise ValueError(f"the checkpoint {problem} {name.removesuffix(leaf)}{expert}.{matrix}.weight")
-            shape = torch.Size((shape[1] // halves, shape[2]))
-        elif len(stored.entries) > 1:
+            return torch.Size((shape[1] // halves, shape[2]))
+        if len(stored.entries) > 1:
             raise ValueError(f"{stored.entries[0].key} and {stored.entries[1].key} are both {name}")
-        elif in_fp8:
+        return shape
+
+    def check_weight(self, name: str, layer: Any, in_fp8: bool) -> None:
+        stored, shape = self.weights[name], self.check_entries(name)
+        layout: Layout = layer._layout(name.rpartition(".")[2])
+        if in_fp8 and not stored.is_apart:
             shape = layout.frozen_shape(shape)
 
         for entry in stored.entries:

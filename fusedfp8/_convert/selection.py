@@ -141,13 +141,14 @@ def replacement(name: str, module: nn.Module) -> type[Freezable] | str | None:
         from .._checkpoints import prequantized
 
         return prequantized.replacement(module)
-    if isinstance(module, nn.Linear):
-        return FusedFP8Linear if type(module) is nn.Linear else f"{type(module).__name__} is a subclass of nn.Linear"
-    if "transformers" not in sys.modules:  # then the model holds none of its layers
-        return None
-    from .._transformers_layers import layers
+    if type(module) is nn.Linear:
+        return FusedFP8Linear
+    if "transformers" in sys.modules:  # else the model holds none of its layers
+        from .._transformers_layers import layers
 
-    return layers.replacement(name, module)
+        if verdict := layers.replacement(name, module):
+            return verdict
+    return f"{type(module).__name__} is a subclass of nn.Linear" if isinstance(module, nn.Linear) else None
 
 
 def _why_not_here(roots: dict[str, nn.Module], name: str, is_included: bool) -> str | None:

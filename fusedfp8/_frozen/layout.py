@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 import torch
 
-from .._formats.blocks import BLOCK, FP8, ceil_div, has_padded_rows, needs_padded_rows, round_up, with_padded_rows
+from .._formats.blocks import BLOCK, FP4, FP8, ceil_div, has_padded_rows, needs_padded_rows, round_up, with_padded_rows
 from .._formats.fp8_tensor import FP8Tensor
 from .._formats.recipe import DEFAULT, Recipe, has_whole_rows, weight_scale_shape
 from .._functional.dense import quantize_weight
 
 SCALE_SUFFIX = "_scale_inv"  # DeepSeek-V3's name. Values are multiplied by it.
 COMPRESSED_SUFFIX = "_scale"  # compressed-tensors' name
-Parts = tuple[torch.Tensor, torch.Tensor]  # FP8 values, and their scales
+Parts = tuple[torch.Tensor, torch.Tensor]  # values, and their scales
+VALUE_DTYPES = FP8, FP4  # of a frozen weight
+NO_FP4_CAST = "an MXFP4 weight takes no new floats, as its steps would erase an update: call unfreeze() on its module"
 # transformers misreads ragged blocks. So a save may repeat each scale for smaller blocks, which are whole.
 FINER_BLOCKS = ((64, 64), (32, 32))
 
@@ -40,6 +42,7 @@ class Layout(NamedTuple):
     transposed: bool = False  # the weight is `[in, out]`. Its frozen form has that shape, and lies as `[out, in]`.
     padding: Padding | None = None
     interleaved: bool = False  # its outputs are gate and up by turns. In its frozen form the gates come first.
+    bits: int = 8  # of a value. With 4 it is an `FP4Layout`.
 
     @property
     def is_plain(self) -> bool:

@@ -9,7 +9,7 @@ from .._formats.blocks import FLOAT_DTYPES, FP8
 from .._formats.fp8_tensor import SCALE_DTYPES
 from .._formats.stored_values import check_scaled, unguarded
 from .forms import is_sharded, local, quantize_for, shard_of, transparent_part
-from .layout import COMPRESSED_SUFFIX, SCALE_SUFFIX, Layout, Parts, overwrite
+from .layout import COMPRESSED_SUFFIX, NO_FP4_CAST, SCALE_SUFFIX, Layout, Parts, overwrite
 from .transparent import TransparentWeight
 
 Index = tuple[int | slice, ...]
@@ -111,17 +111,19 @@ class Reload:
             is_float = data.dtype in FLOAT_DTYPES and scale is None
             if data.shape != own[0].shape and not (is_float and data.shape == float_shape):
                 raise ValueError(f"{key}: the checkpoint's shape must be {list(own[0].shape)}, not {list(data.shape)}")
+            if is_float and layout.bits == 4:
+                raise ValueError(f"{key}: {NO_FP4_CAST}")
             if is_float:
                 _check_scaled(key, data)
                 data, scale = quantize_for(
                     place, data.rounded() if isinstance(data, TransparentWeight) else data, layout, own
                 )
-            elif data.dtype != FP8:
-                raise TypeError(f"{key}: data must be {FP8}, or floats with no scale, not {data.dtype}")
+            elif data.dtype != own[0].dtype:
+                raise TypeError(f"{key}: data must be {own[0].dtype}, or floats with no scale, not {data.dtype}")
         if scale is not None:
             if (scale := layout.coarsen(scale, own[0].shape)).shape != own[1].shape:
                 raise ValueError(f"{scale_key} must be {list(own[1].shape)}, not {list(scale.shape)}")
-            if scale.dtype not in SCALE_DTYPES:
+            if scale.dtype not in (*SCALE_DTYPES, own[1].dtype):
                 raise TypeError(f"{key}: scale must be FP32, BF16, FP16 or E8M0, not {scale.dtype}")
 
         if data is None and scale is None:
@@ -137,4 +139,4 @@ class Reload:
             return None
         self._stop_waiting(name)
         self.taken.update((key, scale_key))
-        return data, scale.float()
+        return data, scale.to(own[1].dtype)

@@ -13,7 +13,7 @@ from .._formats.recipe import Recipe
 from .._formats.stored_values import are_unscaled, check_scaled, unguarded
 from .._functional.dense import linear_of_parts
 from .._torch_ops import library, schemas
-from .layout import Layout, Parts, overwrite
+from .layout import NO_FP4_CAST, Layout, Parts, overwrite
 from .masters import Masters
 from .no_memory import ADVICE, WithoutMemory, wrapper
 from .shards import WeightShard
@@ -39,7 +39,7 @@ class TransparentWeight(WithoutMemory):
     """It has the float weight's dtype and shape, and holds only FP8 values and their scales.
 
     `F.linear` runs on those. Any other read sees the floats that they stand for. A write is cast back in place, and
-    `Masters` keeps its floats for the next.
+    `Masters` keeps its floats for the next. One that holds MXFP4 instead refuses any write that would change it.
     """
 
     fp8_data: Tensor
@@ -99,6 +99,8 @@ class TransparentWeight(WithoutMemory):
         if torch.equal(self.part_of(old), floats):
             return
         self._check_writable()
+        if self.fp8_layout.bits == 4:
+            raise RuntimeError(NO_FP4_CAST)
         check_scaled("the value", floats)
         may_replace &= self.numel() == old.numel()
         old = old.float() if old.dtype == torch.float64 else old
@@ -238,7 +240,15 @@ def restore(*arguments: Any) -> Tensor:
 
 def values_for_forward(weight: TransparentWeight) -> Tensor:
     """Values that need a gradient are refused in the backward pass, so a wish for one must reach them."""
-    return weight.fp8_data.detach().requires_grad_() if weight.wants_gradient else weight.fp8_data
+    if not weight.wants_gradient:
+        return weight.fp8_data
+    if weight.fp8_layout.bits == 8:
+        return weight.fp8_data.detach().requires_grad_()
+    if torch.is_grad_enabled():  # bytes cannot carry the wish
+        raise RuntimeError(
+            "an MXFP4 weight cannot train: call requires_grad_(False) on it, or unfreeze() on its module"
+        )
+    return weight.fp8_data
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

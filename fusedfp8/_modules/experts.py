@@ -9,7 +9,20 @@ from .._formats.recipe import Recipe
 from .._functional.dense import Ops, as_list, recipe_for
 from .._functional.experts import SWIGLU, moe_of_parts
 from .._ops.chain import flatten, is_gated
+from .._ops.contract import Scalar, epilogue
 from .freezable import Freezable, check_flags, check_sizes
+
+
+# Not `fminf`, which would hide a NaN.
+@epilogue(
+    cuda="""
+    const float low_gate = gate > limit ? limit : gate;
+    return low_gate * fast_sigmoid(low_gate) * (up > limit ? limit : up < -limit ? -limit : up);
+    """
+)
+def limited_swiglu(gate: torch.Tensor, up: torch.Tensor, limit: Scalar = 10.0) -> torch.Tensor:
+    """DeepSeek-V4's gate."""
+    return nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)  # type: ignore[arg-type]
 
 
 class FusedFP8Experts(Freezable):
@@ -85,13 +98,16 @@ class FusedFP8Experts(Freezable):
         if self._transparent and down_scale is None:
             factors = _uneven_factors(down, self.hidden)
             down, down_bias = down * factors[:, None], None if down_bias is None else down_bias * factors
-        stacks, activation = (gate_up, gate_up_scale, down, down_scale), self.activation or SWIGLU
+        stacks, activation = (gate_up, gate_up_scale, down, down_scale), self._activation_after(gate_up, gate_up_scale)
         out = moe_of_parts(x, *stacks, ids, weights, activation, self.recipe, gate_up_bias, down_bias)
         return out if factors is None else out / factors.to(out)
 
     def _stack(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         """As `moe` takes it."""
         return self._weight_parts(name)
+
+    def _activation_after(self, gate_up: torch.Tensor, scale: torch.Tensor | None) -> Ops:
+        return self.activation or SWIGLU
 
     def _bias(self, name: str) -> torch.Tensor:
         return self._parameter(name + "_bias")  # type: ignore[no-any-return]

@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from .._calls.checks import MAX_EXPERTS, MAX_WIDTH
-from .._formats.blocks import FP8
 from .._formats.recipe import DEFAULT, Recipe
 from .._frozen.forms import frozen_shard, guarded, is_sharded, local, raw_form, transparent_part, with_parts
-from .._frozen.layout import SCALE_SUFFIX, Layout, Parts
+from .._frozen.layout import SCALE_SUFFIX, VALUE_DTYPES, Layout, Parts
 from .._frozen.masters import cast_again
 from .._frozen.reload import Reload
 from .._frozen.transparent import DTYPES, TransparentWeight, values_for_forward, wrap
@@ -148,7 +147,9 @@ class Freezable(nn.Module):
         if name + SCALE_SUFFIX not in self._buffers:
             return False
         weight = self._parameters.get(name)
-        return not self._transparent or weight is None or weight.dtype == FP8 or transparent_part(weight) is not None
+        if not self._transparent or weight is None:
+            return True
+        return weight.dtype in VALUE_DTYPES or transparent_part(weight) is not None
 
     def _dtype_of_floats(self) -> torch.dtype:
         """A module that an older version pickled has no note of it, so its other parameters tell."""
@@ -184,9 +185,7 @@ class Freezable(nn.Module):
         for name in self._weight_names:
             weight, layout = self._parameters.get(name), self._layout(name)
             values = weight.fp8_data if isinstance(weight, TransparentWeight) else weight
-            if _is_plain_fp8(values) and (
-                layout.lacks_padded_rows(values) or (are_new and layout.has_padded_rows(values))
-            ):
+            if _are_raw(values) and (layout.lacks_padded_rows(values) or (are_new and layout.has_padded_rows(values))):
                 with torch.inference_mode(values.is_inference()):
                     values.data = layout.for_kernels(values.data)
 
@@ -198,7 +197,7 @@ class Freezable(nn.Module):
         scales = {name: self._scale(name) for name in self._weight_names}
         for name, scale in scales.items():
             weight = getattr(self, name)
-            if transparent and weight.dtype == FP8:
+            if transparent and weight.dtype in VALUE_DTYPES:
                 if is_sharded(weight):
                     raise TypeError(f"{name} is raw and sharded: before sharding it, {USE_TRANSPARENT}")
                 weights[name] = nn.Parameter(wrap(weight.detach(), scale, self._layout(name), dtype), False)
@@ -232,7 +231,7 @@ class Freezable(nn.Module):
         return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def _weight_parts(self, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """What a forward pass multiplies by: floats and None, or FP8 values and their scales."""
+        """What a forward pass multiplies by: floats and None, or stored values and their scales."""
         if self._unpaired:
             raise RuntimeError(
                 f"{type(self).__name__} was given values without their scales, or scales without their values: "
@@ -244,7 +243,7 @@ class Freezable(nn.Module):
             return values_for_forward(weight), self._scale(name).to(weight.device) if scale is None else scale
         if name + SCALE_SUFFIX not in self._buffers:
             return weight, None
-        if weight.dtype is FP8:
+        if weight.dtype in VALUE_DTYPES:
             return weight, self._scale(name)
         if self._transparent:
             return self._layout(name).padded(weight), None
@@ -297,7 +296,7 @@ class Freezable(nn.Module):
 
         It is no context manager, because an interrupted one would finish at any later time, when it is collected.
         """
-        if self._transparent and any(_is_plain_fp8(self._parameters.get(name)) for name in self._weight_names):
+        if self._transparent and any(_are_raw(self._parameters.get(name)) for name in self._weight_names):
             self._set_transparent(True)  # an interrupt has left it raw
         self._link_scales()
         weights = self._transparent_weights()
@@ -392,5 +391,5 @@ class Freezable(nn.Module):
         missing.extend(key for key in lacking if key not in reload.taken)
 
 
-def _is_plain_fp8(values: Any) -> TypeGuard[torch.Tensor]:
-    return type(values) in (torch.Tensor, nn.Parameter) and values.dtype == FP8
+def _are_raw(values: Any) -> TypeGuard[torch.Tensor]:
+    return type(values) in (torch.Tensor, nn.Parameter) and values.dtype in VALUE_DTYPES

@@ -4,13 +4,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .._modules.freezable import Freezable
-from . import other_experts
+from . import grouped, other_experts
 from .conv1d import FusedFP8Conv1D
 from .experts import ConvertedExperts, are_experts, holds_stacks, why_unsupported
 
 
 def replacement(name: str, module: nn.Module) -> type[Freezable] | str | None:
     """The class; or the reason why this layer has none; or None if it is no such layer."""
+    if isinstance(module, nn.Linear):
+        return grouped.replacement(module)
     if isinstance(module, Conv1D):
         return FusedFP8Conv1D if type(module) is Conv1D else f"{type(module).__name__} is a subclass of Conv1D"
     if are_experts(module) and not why_unsupported(module):

@@ -8,7 +8,7 @@ from transformers import activations
 
 from .._calls.checks import MAX_EXPERTS
 from .._frozen.layout import Layout, gates_first
-from .._modules.experts import FusedFP8Experts
+from .._modules.experts import FusedFP8Experts, limited_swiglu
 from .._ops.contract import BoundOp
 from ..epilogues import clamped_swiglu, gelu, relu, relu_squared, silu
 from .experts import GATED_FORMS
@@ -74,8 +74,11 @@ class OtherExperts(FusedFP8Experts):
     def _activation_of(module: Any) -> BoundOp | str:
         function = getattr(module, "act_fn", None)
         candidates = [GATED_FORMS.get(type(function))]
-        if all(isinstance(getattr(module, name, None), (int, float)) for name in ("alpha", "limit")):
-            candidates.append(clamped_swiglu(module.alpha, module.limit))
+        if isinstance(limit := getattr(module, "limit", None), (int, float)):
+            alpha = getattr(module, "alpha", None)
+            candidates.append(
+                clamped_swiglu(alpha, limit) if isinstance(alpha, (int, float)) else limited_swiglu(limit)
+            )
         if found := next((op for op in candidates if op and _is_the_gate(op, module)), None):
             return found
         if function is None or any(candidates):

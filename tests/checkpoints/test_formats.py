@@ -132,8 +132,8 @@ def test_a_bad_tensor_is_named(tmp_path, name, key, tensor, message):
     ("config", "message"),
     [
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo must be 'FP8'; 'NVFP4'"),
-        ({"quant_method": "mxfp4"}, "quant_method must be .*; 'mxfp4'"),
-        (grouped({"type": "int", "num_bits": 4, "strategy": "group"}, None), r"weights\.type must be 'float'; 'int'"),
+        ({"quant_method": "quark"}, "quant_method must be .*; 'quark'"),
+        (grouped({"type": "int", "num_bits": 4, "strategy": "group"}, None), r"weights is not supported: it is INT4"),
         (grouped({"num_bits": 4, "strategy": "group"}, None), r"weights\.num_bits must be 8; 4"),
         (grouped({"strategy": "channel"}, E4M3 | {"type": "int"}), r"input_activations\.type"),
         (MXFP8 | {"weight_block_size": [1, 16]}, "weight_block_size"),

@@ -2,6 +2,7 @@
 
 import copy
 
+import four_bit
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from tiny_models import ALL_EXPERTS, ONE_LAYER, TOKENS, assert_same_bits, build,
 
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, convert, load_pretrained
+from fusedfp8._modules.experts import limited_swiglu
 
 # No size is a whole block, and no stack is square.
 RAGGED = dict(ONE_LAYER, hidden_size=208, intermediate_size=144, num_experts_per_tok=4, initializer_range=0.08)
@@ -137,3 +139,18 @@ def test_lora_trains_over_frozen_experts(targets):
         return torch.cat([each.grad.flatten() for name, each in first_layer.named_parameters() if "lora_B" in name])
 
     assert 0 < distance(gradients(True), gradients(False)) < 0.25
+
+
+def test_deepseek_v4_s_gate_is_the_same_in_cuda(device):
+    assert fusedfp8.check_op(limited_swiglu, device=device) is None
+
+
+def test_deepseek_v4_s_experts_and_grouped_projection_train(device):
+    model = four_bit.build("deepseek_v4", swiglu_limit=10.0).to(device)
+    x, routing = torch.randn(40, 256, device=device).bfloat16(), torch.rand(40, 4, device=device).bfloat16().topk(2)
+    cases = {experts_of(model): [x, *routing[::-1]], model.model.layers[0].self_attn.o_a_proj: [x.view(5, 8, 2, 128)]}
+    expected = [step(*case) for case in cases.items()]
+    convert(model, min_features=0)
+    for (layer, inputs), wanted in zip(cases.items(), expected):
+        assert all(0 < distance(*pair) < 0.1 for pair in zip(step(layer, inputs), wanted, strict=True))
+        assert layer.freeze()(*(each[:0] for each in inputs)).shape == (0, *wanted[0].shape[1:])

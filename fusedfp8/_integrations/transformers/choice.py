@@ -5,6 +5,7 @@ from typing import Any
 from ..._checkpoints.stored import Contents, tied_weights
 from ..._convert.selection import Rules, can_untie, matches, select
 from ..._modules.freezable import Freezable
+from ..._transformers_layers.fp4_experts import FP4Experts
 
 Verdicts = dict[str, type[Freezable] | str]  # for each layer its class, or the reason to leave it
 STORED_AS_FLOATS = "it is stored as floats"
@@ -58,7 +59,7 @@ class Choice:
 
     def _as_stored(self, classes: dict[str, Any], may_have_none: bool) -> Verdicts:
         model, contents = self.model, self.contents
-        names = {name for name, weight in contents.weights.items() if weight.is_fp8} | contents.kept_scales.keys()
+        names = {name for name, weight in contents.weights.items() if weight.is_scaled} | contents.kept_scales.keys()
         if not names and not may_have_none:
             raise ValueError(
                 "the checkpoint has a quantization_config but no FP8 weight: its files may be from two saves"
@@ -76,4 +77,4 @@ class Choice:
                 raise ValueError(f"skip cannot leave {path}, which matches {pattern!r}: it is stored in FP8")
             if cls:
                 verdicts[path] = cls if is_fp8 or isinstance(cls, str) else STORED_AS_FLOATS
-        return verdicts
+        return verdicts | {_layer_of(name): FP4Experts for name, weight in contents.weights.items() if weight.is_fp4}

@@ -46,7 +46,7 @@ def _save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options:
 def _has_a_frozen_model_s_config(model: Any, state_dict: dict[str, torch.Tensor] | None) -> bool:
     """It was built from that config, in floats."""
     method = stated(model.config).get("quant_method") if isinstance(stated(model.config), dict) else None
-    if method not in ("fp8", "compressed-tensors") or getattr(model, "hf_quantizer", None) is not None:
+    if method not in ("fp8", "compressed-tensors", "mxfp4") or getattr(model, "hf_quantizer", None) is not None:
         return False
     tensors = model.parameters() if state_dict is None else state_dict.values()
     return hasattr(model.config, "_is_quantized") and all(each.itemsize > 1 for each in tensors)

@@ -13,10 +13,10 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._checkpoints.files import MODELOPT_FILE, Checkpoint, read_json
-from ..._checkpoints.formats import Scheme, read_scheme
+from ..._checkpoints.formats import Scheme, read_scheme, with_experts
 from ..._checkpoints.grid import PER_TENSOR
 from ..._checkpoints.load import Cast, ClaimedWeights, Loader
-from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES, Names
+from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES, STORED_KEYS, Names
 from ..._checkpoints.scheme import forget, record
 from ..._checkpoints.stored import UNUSED_SCALES, Contents, tied_weights
 from ..._convert.convert import sharers
@@ -28,6 +28,7 @@ from ..._modules.adopt import adopt
 from ..._modules.freezable import Freezable, check_flags
 from ..._modules.frozen_layers import frozen_layers
 from ..._modules.fuse import set_fusion
+from ..._transformers_layers.fp4_experts import FP4Experts
 from .choice import Choice
 from .patches import METHOD
 
@@ -107,6 +108,7 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
             self.scheme = read_scheme(older)
         if self.scheme is None and self.checkpoint.has_fp8 and (unknown := self._unknown_to_transformers(model.config)):
             self.scheme = read_scheme(unknown)
+        self.scheme = self.scheme and with_experts(self.scheme, vars(model.config))
         recipe = self.quantization_config.recipe
         if self.scheme and self.scheme.grid == PER_TENSOR and recipe and not recipe.power_of_two:
             self.scheme = self.scheme._replace(recipe=recipe)  # one scale fits any blocks
@@ -163,8 +165,10 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         return self.loader is not None and param_name in self.loader.weights
 
-    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> int:
-        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if self.loader is None or param_name not in self.loader.weights:
+            return param.element_size()
+        return 4.25 / 8 if isinstance(self.loader.layers[param_name.rpartition(".")[0]], FP4Experts) else 1
 
     def get_quantize_ops(self) -> Cast:
         assert self.loader
@@ -185,6 +189,9 @@ class FusedFP8Quantizer(HfQuantizer):  # type: ignore[misc]
         record(model)
         set_fusion(loader.layers.values(), self.quantization_config.fuse)
         notes = self.scheme.notes() if self.scheme else []
+        if any(isinstance(layer, FP4Experts) for layer in loader.layers.values()):
+            notes.append("The routed experts' weights stay in MXFP4, and become FP8 inside the kernels.")
+            setattr(model, STORED_KEYS, {key: each.dtype for key, each in loader.contents.checkpoint.tensors.items()})
         if self.scheme and self.scheme.has_cache_scales:
             notes.append("The KV cache holds floats, where the checkpoint has scales for an FP8 one.")
         self.report = dataclasses.replace(report_on(model, list(loader.layers), self.left), notes=tuple(notes))
