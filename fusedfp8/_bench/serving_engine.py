@@ -135,7 +135,7 @@ def _mxfp4_load_format() -> str:
     """vLLM pads and reorders MXFP4 for its kernels, so both engines get the same experts only if they load them."""
     from vllm.model_executor import model_loader
 
-    class RandomExperts(model_loader.DummyModelLoader):
+    class RandomExperts(model_loader.DummyModelLoader):  # type: ignore[misc]
         def load_weights(self, model: Any, model_config: Any) -> None:
             for name, parameter in model.named_parameters():
                 if ".experts." not in name:

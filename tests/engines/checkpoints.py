@@ -3,6 +3,7 @@
 import copy
 from typing import Any, NamedTuple
 
+import four_bit
 import publishing
 import tiny_models
 import torch
@@ -95,6 +96,35 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
     else:
         publishing.publish(folder, built, tensors, stated)
     return Checkpoint(str(folder), tensors, built.float())
+
+
+def write_gpt_oss(folder, seed=0):
+    """Two ranks get 64 and 32 of an expert's 96. The limit is the one that vLLM assumes, and the gates pass it."""
+    model = four_bit.build("gpt_oss", seed, vocab_size=256, swiglu_limit=7.0)
+    tensors = four_bit.gpt_oss_tensors(model)
+    for key, tensor in tensors.items():
+        if key.endswith("sinks"):  # the stand-ins for attention have none
+            tensor.fill_(-1e4)
+        elif key.endswith("gate_up_proj_bias"):
+            tensor[:, ::5] += 8
+    publishing.publish(folder, model, tensors, four_bit.GPT_OSS)
+    return Checkpoint(str(folder), tensors, four_bit.dequantized_by_transformers(folder))
+
+
+def write_fp4_apart(folder, scale_suffix, seed=0):
+    """DeepSeek-V4's experts, in a model that the engines can run on a CPU."""
+    _, tensors, reference = write(folder, "moe", "fp8", seed, moe_intermediate_size=96, mlp_only_layers=[])
+    for key, weight in publishing.apart(reference.state_dict()).items():
+        if ".experts." in key:
+            values, exponents = four_bit.random_matrices(*weight.shape)
+            del tensors[key + "_scale_inv"]
+            tensors |= {key: values.view(torch.int8), key + scale_suffix: exponents.view(torch.float8_e8m0fnu)}
+            weight.copy_(fusedfp8.FP4Tensor(values, exponents).dequantize())
+    left = ["lm_head", *(key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight"))]
+    stated = publishing.BLOCKS | {"expert_dtype": "fp4", "modules_to_not_convert": left}
+    stated["routed_experts_quant_method"] = "mxfp4"  # SGLang reads the other only for DeepSeek-V4 itself
+    publishing.publish(folder, reference, tensors, stated)
+    return Checkpoint(str(folder), tensors, reference)
 
 
 # What fusedfp8 writes by default: the model, its sizes, and `convert`'s options.

@@ -47,7 +47,9 @@ def set_up():
 
     # Importing every model would take longer than the tests.
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    unused = ",".join(file.stem for file in models.glob("*.py") if file.stem not in ("llama", "qwen3", "qwen3_moe"))
+    unused = ",".join(
+        file.stem for file in models.glob("*.py") if file.stem not in ("llama", "qwen3", "qwen3_moe", "gpt_oss")
+    )
     os.environ.update(ENVIRONMENT, SGLANG_DISABLED_MODEL_ARCHS=unused)
     gc.collect = lambda *_: 0  # its many calls would be most of a model's start
     transformers.utils.is_torchvision_available()  # it remembers the true answer

@@ -80,6 +80,7 @@ def main(rank, folder, *options):
     sglang_on_cpu.set_up()
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     from sglang.benchmark import model_batch
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.model_executor import model_runner
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import PortArgs, prepare_server_args
@@ -92,6 +93,8 @@ def main(rank, folder, *options):
     # Only on a CPU does SGLang pad a model's sizes. The plug-in should meet them as on a GPU.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *args, **kwargs: config
     model_batch.bootstrap._bind_threads_if_cpu = lambda device: None  # it wants a NUMA node for each rank
+    attend = TorchNativeAttnBackend.forward  # it has no sinks, so gpt-oss is given ones that take nothing
+    TorchNativeAttnBackend.forward = lambda *args, sinks=None, **kwargs: attend(*args, **kwargs)
     model_batch.get_tokenizer = lambda *args, **kwargs: None
     first = model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, int(rank), False)[0].torch_runner
     seen = [observe(first, jobs[0][1])]

@@ -1,4 +1,4 @@
-"""What the plug-in does to SGLang before, and apart from, any model's run: `sglang_requests.py FP8_CHECKPOINT`."""
+"""What the plug-in does to SGLang before, and apart from, a model's run: `sglang_requests.py FP8_MODEL GPT_OSS`."""
 
 import json
 import sys
@@ -115,6 +115,23 @@ def experts_that_load_all_at_once_are_refused():
         method.create_weights(layer, weight_loader=layer.weight_loader_fused)
 
 
+def sglang_s_own_runner_for_mxfp4_is_not_taken_for_the_user_s(folder):
+    from sglang.srt.arg_groups import overrides
+    from sglang.srt.runtime_context import override_platform
+    from sglang.srt.server_args import prepare_server_args
+
+    def runner(*options):
+        arguments = prepare_server_args(["--model-path", folder, "--device", "cpu", *options])
+        config = overrides.model_config_of(arguments).hf_config
+        with override_platform(is_sm90=True):
+            declared = overrides.collect_model_override_declarations("GptOssForCausalLM", arguments, config)
+        return [None, *(each["moe_runner_backend"] for _, each in declared if "moe_runner_backend" in each)][-1]
+
+    assert runner("--quantization", "fusedfp8") == "auto"
+    assert runner("--quantization", "fusedfp8", "--moe-runner-backend", "marlin") is None
+    assert runner() == "marlin"
+
+
 if __name__ == "__main__":
     sglang_on_cpu.set_up()
     only_those_who_ask_meet_fusedfp8(sys.argv[1])
@@ -124,3 +141,4 @@ if __name__ == "__main__":
     symmetric_memory_leaves_shards_that_only_some_ranks_would_pad()
     experts_that_load_all_at_once_are_refused()
     on_a_gpu_the_experts_apply_the_routed_scaling_factor()
+    sglang_s_own_runner_for_mxfp4_is_not_taken_for_the_user_s(sys.argv[2])

@@ -102,9 +102,24 @@ def test_what_fusedfp8_writes_loads_and_reloads(tmp_path):
         assert_agrees(seen["reloaded_runs"], new.reference)
 
 
+@pytest.mark.parametrize("expert_ranks", [1, 2])
+def test_two_ranks_serve_mxfp4_and_reload_it(tmp_path, expert_ranks):
+    """gpt-oss comes second, as SGLang would refuse to start it with attention in PyTorch."""
+    apart = [checkpoints.write_fp4_apart(tmp_path / f"apart-{seed}", "_scale_inv", seed) for seed in range(2)]
+    old, new = (checkpoints.write_gpt_oss(tmp_path / str(seed), seed) for seed in range(2))
+    (first, seen), _ = serve(
+        tmp_path, [apart, (old, new)], 2, ("--ep-size", expert_ranks, "--disable-hybrid-swa-memory")
+    )
+    assert_all_served([apart], [first])
+    assert {name.rpartition(".")[2] for name in layers_left(seen)} == {"qkv_proj", "o_proj"}  # they are floats
+    assert_agrees(seen["runs"], old.reference)
+    assert_agrees(seen["reloaded_runs"], new.reference)
+    assert seen["kept_addresses"]
+
+
 def test_what_is_asked_for_and_what_is_not(tmp_path):
     checkpoints.write(tmp_path)
-    run_python(HERE / "sglang_requests.py", tmp_path)
+    run_python(HERE / "sglang_requests.py", tmp_path, checkpoints.write_gpt_oss(tmp_path / "gpt-oss").folder)
 
 
 def test_a_router_in_fp8_is_refused_and_not_read_as_floats(tmp_path):

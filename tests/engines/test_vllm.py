@@ -9,6 +9,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 import checkpoints
+import four_bit
 import publishing
 import pytest
 import torch
@@ -17,6 +18,7 @@ import vllm_on_cpu
 from agreement import TOLERANCE
 from processes import run_python
 from safetensors.torch import load_file
+from tiny_models import distance
 from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, log_lines
 
 from fusedfp8._bench import serving
@@ -223,6 +225,66 @@ def test_gpt_oss_loads_from_floats(tmp_path, monkeypatch):
         assert any("its experts have biases" in line for line in log_lines(llm))
 
 
+@pytest.mark.parametrize(("ranks", "expert_parallel"), [(1, False), (2, False), (2, True)])
+def test_gpt_oss_is_served_as_published_and_reloads(tmp_path, noting_kernels, ranks, expert_parallel):
+    old, new = (checkpoints.write_gpt_oss(tmp_path / str(seed), seed) for seed in range(2))
+    options = dict(tensor_parallel_size=ranks, enable_expert_parallel=expert_parallel, compiled=ranks == 1)
+    with engine(old.folder, **options) as llm:
+        assert {name.rpartition(".")[2] for name in layers_left(llm)} == {"qkv_proj", "o_proj"}  # they are floats
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+        assert_precompile_covers(llm, old.folder, ranks, expert_parallel)
+
+
+@pytest.mark.parametrize("lacking", ["down_proj_blocks", "down_proj_scales", "gate_up_proj_bias"])
+def test_gpt_oss_without_one_of_its_tensors_is_refused(tmp_path, lacking):
+    tensors = checkpoints.write_gpt_oss(tmp_path).tensors
+    del tensors["model.layers.1.mlp.experts." + lacking]
+    publishing.write(tmp_path / "model.safetensors", tensors)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.* the checkpoint"), engine(str(tmp_path)):
+        pass
+
+
+def test_two_ranks_serve_mxfp4_experts_that_are_stored_apart(tmp_path, noting_kernels):
+    old, new = (checkpoints.write_fp4_apart(tmp_path / str(seed), "_scale", seed) for seed in range(2))
+    with engine(old.folder, tensor_parallel_size=2) as llm:
+        assert not layers_left(llm)
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+        assert_precompile_covers(llm, old.folder, 2)
+
+
+def test_deepseek_v4_s_experts_are_taken_with_their_limit(tmp_path):
+    """Its attention needs kernels that the wheel lacks on a CPU, so one of its expert layers is built by itself."""
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+
+    tensors = four_bit.publish(tmp_path, "deepseek_v4")
+    reference = four_bit.dequantized_by_transformers(tmp_path).model.layers[0].mlp.experts
+    options = dict(quantization="fusedfp8", skip_tokenizer_init=True, max_model_len=128, enforce_eager=True)
+    config = EngineArgs(str(tmp_path), **options).create_engine_config()
+    assert config.quant_config.get_name() == "deepseek_v4_fp8"
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/rendezvous", 0, "gloo")
+        try:
+            distributed.initialize_model_parallel()
+            sizes = dict(num_experts=4, top_k=2, hidden_size=256, intermediate_size=128, params_dtype=torch.bfloat16)
+            layer = FusedMoEFactory(
+                **sizes, quant_config=config.quant_config, prefix="experts", swiglu_limit=1.0
+            ).routed_experts
+        finally:
+            distributed.cleanup_dist_env_and_memory()
+    for key in (key for key in tensors if key.startswith("layers.0.ffn.experts.")):
+        expert, matrix, part = key.split(".")[-3:]
+        name = ("w2_weight" if matrix == "w2" else "w13_weight") + "_scale" * (part == "scale")
+        getattr(layer, name).weight_loader(getattr(layer, name), tensors[key], name, matrix, int(expert))
+    layer.quant_method.process_weights_after_loading(layer)
+    x, (weights, ids) = 2 * torch.randn(24, 256).bfloat16(), torch.rand(24, 4).topk(2)
+    with torch.no_grad():
+        assert distance(layer.quant_method.apply(layer, x, weights, ids), reference(x.float(), ids, weights)) < 0.08
+
+
 # vLLM cannot turn that mode off again, so no test after this one may run Qwen3 in this process.
 def test_vllm_s_batch_invariant_mode_turns_on_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
@@ -310,15 +372,20 @@ def test_the_http_server_answers_in_sensible_text(tmp_path):
     assert "FusedFP8LinearMethod" in log.read_text() and "fusedfp8 leaves" not in log.read_text()
 
 
-def test_the_benchmark_times_every_case_in_both_engines():
-    sizes = dict(
-        checkpoints.MODELS["moe"], architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=1, dtype="bfloat16"
-    )
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        dict(checkpoints.MODELS["moe"], architectures=["Qwen3MoeForCausalLM"], mlp_only_layers=[], dtype="bfloat16"),
+        serving.MODELS["gpt-oss-20b"] | checkpoints.SIZES | {"head_dim": 64, "num_local_experts": 4},
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_the_benchmark_times_every_case_in_both_engines(sizes):
     workload = Workload(batches=(1, 3), prefill=32, context=16, steps=2, prompts=2, rounds=2)
     # vLLM's own FP8 kernels need a GPU, so both sides are ours.
     options = dict(quantization="fusedfp8", enforce_eager=True, compilation_config=COMPILATION)
     options |= dict(kv_cache_memory_bytes=1 << 24)  # its blocks are larger on a CPU
-    result = serving.race(sizes | {"mlp_only_layers": []}, workload, **options)
+    result = serving.race(sizes | {"num_hidden_layers": 1}, workload, **options)
     assert list(result.speedups) == ["decode 1", "decode 3", "prefill 32"]
     for rounds in result.milliseconds.values():
         assert {name: len(times) for name, times in rounds.items()} == {"vllm": 2, "fusedfp8": 2}

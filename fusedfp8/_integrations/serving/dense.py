@@ -61,7 +61,7 @@ class Dense:
 
     def check_loaded(self, layer: nn.Module) -> None:
         self.pairs.check_complete()
-        loading.check_loaded(self.name, self.weight(layer))
+        loading.check_loaded(self.name, self.weight(layer).scale.isnan())
 
     def weight(self, layer: nn.Module) -> FP8Tensor:
         return loading.weight_of(layer, "weight", self.storage)

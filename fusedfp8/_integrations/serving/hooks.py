@@ -35,6 +35,7 @@ HOOKS = {
         SGLANG + "layers.moe.fused_moe_triton:FusedMoE.weight_loader": "f243db1a",
         SGLANG + "model_loader.loader:DefaultModelLoader._get_weights_iterator": "9ef96498",
         SGLANG + "model_loader.utils:get_model_architecture": "5ddc2f60",
+        SGLANG + "arg_groups.model_override_base:register_model_override_predicate": "23761c9a",
     },
 }
 

@@ -10,7 +10,6 @@ from ..._formats.blocks import FP8
 from ..._formats.fp8_tensor import FP8Tensor
 from ..._formats.recipe import Recipe, weight_scale_rows, weight_scale_shape
 from ..._functional.dense import linear_in_model, quantize
-from ..._functional.experts import moe
 from ..._jit.render import Program
 from ..._ops.contract import BoundOp
 from ..._planning.problem import Problem
@@ -70,11 +69,16 @@ def _dense_call(
 
 
 def expert_kernels(experts: Experts) -> list[Program]:
-    gate_up, down = (_meta_weight(shape, experts.storage.recipe) for shape in experts.shapes.values())
+    with torch.device("meta"):
+        experts.create_weights(layer := torch.nn.Module(), _load_nothing, _load_nothing)
     x, routing = meta(1, experts.hidden, dtype=experts.dtype), (torch.int32, torch.float32)
     ids, weights = (meta(1, 1, dtype=dtype) for dtype in routing)
-    kernels = kernels_of(lambda: moe(x, gate_up, down, ids, weights, activation=experts.gate), experts.dtype)
+    kernels = kernels_of(lambda: experts.apply(layer, x, ids, weights), experts.dtype)
     return kernels + _casts(experts, [experts.hidden, experts.intermediate])
+
+
+def _load_nothing(*arguments: object) -> bool:
+    return False
 
 
 def compile_dense_ahead(dense: Dense, biased: bool) -> None:

@@ -42,8 +42,12 @@ def add_inlet(layer: nn.Module, name: str, loader: Loader, size: int = 1) -> Non
 
     vLLM drops a reload of a layer unless it sees an element being loaded, and counts no more than the parameter has.
     """
-    parameter = nn.Parameter(torch.zeros(size, dtype=torch.float32), requires_grad=False)
-    vars(parameter).update(weight_loader=loader)
+    add_parameter(layer, name, torch.zeros(size, dtype=torch.float32), loader)
+
+
+def add_parameter(layer: nn.Module, name: str, tensor: torch.Tensor, loader: Loader, **attributes: object) -> None:
+    parameter = nn.Parameter(tensor, requires_grad=False)
+    vars(parameter).update(attributes, weight_loader=loader)
     layer.register_parameter(name, parameter)
 
 
@@ -71,9 +75,7 @@ def add_weight(
     scale = torch.full(weight_scale_shape(shape, storage.recipe), torch.nan, dtype=torch.float32)
     tensors = {name: torch.zeros(shape, dtype=FP8), name + storage.scale_suffix: scale}
     for (key, tensor), loader in zip(tensors.items(), loaders):
-        parameter = nn.Parameter(tensor, requires_grad=False)
-        vars(parameter).update(attributes, weight_loader=loader)
-        layer.register_parameter(key, parameter)
+        add_parameter(layer, key, tensor, loader, **attributes)
     if storage.grid in (PER_TENSOR, MX):  # their scales go by either name
         add_inlet(layer, name + other_suffix(storage), loaders[1])
     ignore_static_scales(layer, storage, name.removesuffix("weight"))
@@ -104,8 +106,8 @@ def check_values(layer_name: str, tensor: torch.Tensor, storage: Storage) -> Non
         )
 
 
-def check_loaded(layer_name: str, weight: FP8Tensor) -> None:
-    if weight.scale.isnan().any():
+def check_loaded(layer_name: str, scales_are_nan: torch.Tensor) -> None:
+    if scales_are_nan.any():
         raise ValueError(
             f"{layer_name} has scales that were not loaded: the checkpoint lacks a part of it, or the model loads it "
             "in a way that --quantization fusedfp8 does not support"

@@ -15,15 +15,19 @@ from torch import nn
 
 from ... import epilogues, prologues
 from ..._checkpoints.files import read_blueprint
+from ..._checkpoints.scheme import fp4_form
 from ..._formats.blocks import FP8
 from ..._formats.recipe import has_plain_blocks
+from ..._frozen.fp4_layout import GPT_OSS
 from ..._jit.render import Program
+from ..._modules.frozen_layers import frozen_layers
 from ..._planning.chain import chain_kernels
 from ..._planning.problem import Problem
 from ..._planning.source import chain_source
 from ..._transformers_layers.experts import are_experts
 from .dense import Dense
-from .experts import GATES, Experts
+from .experts import GATES
+from .fp4_experts import experts_class
 from .kernels import dense_kernels, dense_problem, expert_kernels, meta
 from .shards import Shard, Span
 from .storage import FLOATS, Storage, is_router
@@ -45,11 +49,12 @@ def model_kernels(source: str, dtype: torch.dtype, ranks: int, expert_parallel: 
     storage = FLOATS if scheme is None else FLOATS._replace(recipe=scheme.recipe, in_floats=False, scheme=scheme)
     model = blueprint.on_meta(dtype)
     layers = _Layers(blueprint.config.get_text_config(), storage, dtype, ranks)
-    described = list(dict.fromkeys(_dense_layers(model)))
+    in_floats = fp4_form(frozen_layers(model)) == GPT_OSS  # all but its experts
+    described = [] if in_floats else list(dict.fromkeys(_dense_layers(model)))
     kernels = [kernel for each in described for rank in range(ranks) for kernel in layers.dense(*each, rank)]
     kernels += (chain_source(each) for chain in layers.chains() for each in chain_kernels(chain))
-    for count, hidden, intermediate in {module.down_proj.shape for module in model.modules() if are_experts(module)}:
-        kernels += layers.experts(count, hidden, intermediate, expert_parallel)
+    for module in {each.down_proj.shape: each for each in model.modules() if are_experts(each)}.values():
+        kernels += layers.experts(module, expert_parallel)
     return kernels
 
 
@@ -110,11 +115,19 @@ class _Layers:
                 following = named(*BEFORE_ATTENTION) if adds_residual(down) else ()
                 yield from ((out, gated, down, each) for each in following if each.has_prologue)
 
-    def experts(self, count: int, hidden: int, intermediate: int, expert_parallel: bool) -> list[Program]:
-        if self.gate is None:
+    def experts(self, module: Any, expert_parallel: bool) -> list[Program]:
+        (count, hidden, intermediate), storage, gate = module.down_proj.shape, self.storage, self.gate
+        if form := fp4_form({"experts": module}):
+            hidden, intermediate, storage, gate = (
+                module.hidden,
+                module.intermediate,
+                storage._replace(fp4=form),
+                module.activation,
+            )
+        if gate is None:
             return []
         counts = {count // self.ranks, -(-count // self.ranks)} - {0} if expert_parallel else {count}
-        layer = functools.partial(Experts, "experts", self.storage, self.gate, dtype=self.dtype)
+        layer = functools.partial(experts_class(storage), "experts", storage, gate, dtype=self.dtype)
         layers = [layer((each, hidden, intermediate), 1 if expert_parallel else self.ranks) for each in counts]
         return [kernel for each in layers for kernel in expert_kernels(each)]
 

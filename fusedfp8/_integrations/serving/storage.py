@@ -14,6 +14,7 @@ from ..._checkpoints.scheme import FP8_DYNAMIC
 from ..._convert.selection import ROUTERS
 from ..._formats.blocks import BLOCK
 from ..._formats.recipe import DEFAULT, Recipe
+from ..._frozen.fp4_layout import DEEPSEEK, GPT_OSS, Published
 from ..._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX
 from ..._torch_ops.dispatch import HOPPER
 
@@ -28,7 +29,8 @@ class Storage(NamedTuple):
     recipe: Recipe
     scale_suffix: str  # what follows a weight's name in its scale's
     in_floats: bool = False
-    scheme: Scheme | None = None  # of an FP8 checkpoint
+    scheme: Scheme | None = None  # of a quantized checkpoint
+    fp4: Published | None = None  # of experts that are in MXFP4
 
     @property
     def grid(self) -> Grid:
@@ -57,13 +59,13 @@ def checked_config(stated: Any) -> dict[str, Any]:
         if config["quant_method"] not in ("fp8", "compressed-tensors"):
             read_scheme(config)
     except ValueError as error:
-        raise ValueError(f"--quantization fusedfp8 serves float and FP8 checkpoints: {error}") from error
+        raise ValueError(f"--quantization fusedfp8 serves float, FP8 and MXFP4 checkpoints: {error}") from error
     return config
 
 
 def config_for(stated: dict[str, Any], classes: Mapping[str, Any]) -> Any:
     """An engine's config. `classes` has one for each `quant_method`."""
-    stated = checked_config(stated)
+    own_name, stated = str(stated.get("quant_method")), checked_config(stated)
     given, method, left = dict(stated), stated["quant_method"], float_list(stated) or []
     if method == "fbgemm_fp8":  # SGLang has no method for it, and its tensors are FP8_DYNAMIC's
         method = "compressed-tensors"
@@ -72,7 +74,7 @@ def config_for(stated: dict[str, Any], classes: Mapping[str, Any]) -> Any:
         given |= {"ignore": left}
     elif method != "compressed-tensors":
         given |= {"ignored_layers": left, "activation_scheme": stated.get("activation_scheme") or "dynamic"}
-    config = classes[method].from_config(given | {"quant_method": method})
+    config = classes[own_name if own_name in classes else method].from_config(given | {"quant_method": method})
     config.stated = stated
     return config
 
@@ -80,7 +82,7 @@ def config_for(stated: dict[str, Any], classes: Mapping[str, Any]) -> Any:
 def stated_storage(config: Mapping[str, Any]) -> Storage:
     """For a checkpoint that has one scheme for all its FP8 layers."""
     try:
-        scheme = read_scheme({**config, "expert_dtype": None})  # the engines look into that
+        scheme = read_scheme({**config, "expert_dtype": None, "moe_quant_algo": None})  # those are about experts
     except ValueError as error:
         raise Unsupported(str(error)) from error
     is_inverse = config["quant_method"] in ("fp8", "mxfp8") and scheme.grid != PER_TENSOR
@@ -93,6 +95,17 @@ def fp8_storage(config: Mapping[str, Any]) -> Storage:
     if stored.recipe.block_k != BLOCK:
         raise Unsupported(f"its blocks are {[BLOCK, stored.recipe.block_k]}, not {[BLOCK, BLOCK]}")
     return stored
+
+
+def fp4_storage(config: Mapping[str, Any], scale_suffix: str) -> Storage:
+    """For routed experts. What they call the scales is the engine's affair."""
+    if algorithm := config.get("moe_quant_algo"):
+        raise Unsupported(f"it is stored in {algorithm}")
+    form = GPT_OSS if config["quant_method"] == "mxfp4" else DEEPSEEK
+    stored = fp8_storage(config)
+    if stored.grid != Grid.of(DEFAULT):
+        raise Unsupported("it is stored in MXFP4, beside layers that are not in 128x128 blocks")
+    return stored._replace(scale_suffix=scale_suffix, fp4=form)
 
 
 def compressed_storage(config: Mapping[str, Any], group: Mapping[str, Any] | None) -> Storage | None:

@@ -12,6 +12,7 @@ from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from sglang.srt.layers.quantization.utils import is_layer_skipped
@@ -22,6 +23,7 @@ from ..._calls.settings import set_batch_invariant
 from ..._checkpoints.files import MODELOPT_FILE, read_json
 from ..._checkpoints.scheme import stated
 from ..._formats.blocks import BLOCK
+from ..._frozen.layout import COMPRESSED_SUFFIX, SCALE_SUFFIX
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
 from . import loading
@@ -78,8 +80,13 @@ class FP8Checkpoint(TakesLayers, Fp8Config):
         if is_layer_skipped(name, self.ignored_layers, fused_mapping=self.packed_modules_mapping):
             return None
         if isinstance(layer, FusedMoE) and self.is_fp4_experts:
-            raise Unsupported("it is stored in FP4")
+            return storage.fp4_storage(self.stated, SCALE_SUFFIX)
         return storage.fp8_storage(self.stated)
+
+
+class GptOssCheckpoint(TakesLayers, Mxfp4Config):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        return storage.fp4_storage(self.stated, COMPRESSED_SUFFIX) if isinstance(layer, FusedMoE) else None
 
 
 class CompressedCheckpoint(TakesLayers, CompressedTensorsConfig):
@@ -102,6 +109,7 @@ CONFIGS = {
     "compressed-tensors": CompressedCheckpoint,
     "modelopt": ModelOptCheckpoint,
     "mxfp8": FP8Checkpoint,
+    "mxfp4": GptOssCheckpoint,
 }
 
 

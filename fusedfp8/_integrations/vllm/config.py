@@ -13,14 +13,17 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, Quanti
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, ModelOptMxFp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 from ..._calls.settings import set_batch_invariant
+from ..._checkpoints.formats import FP4, read_scheme
 from ..._checkpoints.names import KEPT_SCALES, KEPT_UNPADDED_SCALES
 from ..._formats.blocks import FP8
+from ..._frozen.layout import COMPRESSED_SUFFIX
 from ..serving import methods, startup, storage
 from ..serving.storage import Storage, Unsupported
 from .experts import FusedFP8MoEMethod
@@ -30,10 +33,13 @@ BYTES_AS_SCALES = "torch.uint8 into parameter with dtype torch.float32"
 
 
 def check_checkpoint(config: dict[str, Any], hf_config: Any = None) -> None:
-    storage.checked_config(config)
+    if storage.checked_config(config)["quant_method"] == "mxfp4" and getattr(hf_config, "model_type", "") != "gpt_oss":
+        raise ValueError("--quantization fusedfp8 serves the quant_method 'mxfp4' only for gpt-oss")
     for name in QUANTIZATION_METHODS:
         own = get_quantization_config(name).override_quantization_method(config, None, hf_config=hf_config)
-        if own not in (None, "modelopt"):
+        if own == "deepseek_v4_fp8":
+            read_scheme(config)  # we take only its experts, so they must be of a kind that we read
+        elif own not in (None, "modelopt", "gpt_oss_mxfp4"):
             raise ValueError(f"--quantization fusedfp8 cannot serve this checkpoint, which needs vLLM's {own}")
 
 
@@ -91,9 +97,27 @@ class FP8Checkpoint(TakesLayers, Fp8Config):
         mode = self.ignored_layers_match_mode
         if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping, match_mode=mode):
             return None
+        if isinstance(layer, RoutedExperts) and self.store_dtype in FP4:
+            return storage.fp4_storage(self.stated, COMPRESSED_SUFFIX)
         if isinstance(layer, RoutedExperts) and self.store_dtype not in (None, "fp8"):
             raise Unsupported(f"it is stored in {self.store_dtype}")
         return storage.fp8_storage(self.stated)
+
+
+class DeepSeekV4Checkpoint(TakesLayers, get_quantization_config("deepseek_v4_fp8")):  # type: ignore[misc]
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        if is_layer_skipped(name, self.ignored_layers, self.packed_modules_mapping):
+            return None
+        if isinstance(layer, LinearBase):
+            raise Unsupported("DeepSeek-V4 reads dense layers' weights in the engine's own layout")
+        if self.expert_dtype == "fp4":
+            return storage.fp4_storage(self.stated, COMPRESSED_SUFFIX)
+        return storage.fp8_storage(self.stated)
+
+
+class GptOssCheckpoint(TakesLayers, GptOssMxfp4Config):
+    def storage_of(self, layer: Any, name: str) -> Storage | None:
+        return storage.fp4_storage(self.stated, COMPRESSED_SUFFIX) if isinstance(layer, RoutedExperts) else None
 
 
 class CompressedCheckpoint(TakesLayers, CompressedTensorsConfig):
@@ -132,6 +156,8 @@ CONFIGS = {
     "compressed-tensors": CompressedCheckpoint,
     "modelopt": ModelOptCheckpoint,
     "mxfp8": MXFP8Checkpoint,
+    "mxfp4": GptOssCheckpoint,
+    "deepseek_v4_fp8": DeepSeekV4Checkpoint,
 }
 
 

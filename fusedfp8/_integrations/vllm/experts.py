@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from ..._frozen.fp4_layout import GPT_OSS
 from ..._ops.contract import BoundOp
-from ..serving.experts import Experts, gate_for
+from ..serving.experts import gate_for
+from ..serving.fp4_experts import experts_class
 from ..serving.kernels import compile_experts_ahead
 from ..serving.methods import ExpertsMethod
 from ..serving.storage import Storage, refuse_any
+
+GPT_OSS_GATE = 7.0, 1.702  # the limit and the alpha that "swigluoai" stands for
 
 
 class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
@@ -20,21 +24,28 @@ class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         moe = layer.moe_config
         sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size
-        self.experts = Experts(name, storage, self.gate_of(layer), sizes, moe.tp_size, layer.params_dtype)
+        self.storage, described = storage, (sizes, moe.tp_size, layer.params_dtype, moe.tp_rank)
+        self.experts = experts_class(storage)(name, storage, self.gate_of(layer), *described)
+        if storage.fp4 == GPT_OSS:
+            self.weight_dtype = "gpt_oss_mxfp4"  # by this, the model cuts a single expert in whole groups
 
     def gate_of(self, layer: Any) -> BoundOp:
-        moe = layer.moe_config
+        moe, is_gpt_oss = layer.moe_config, self.storage.fp4 == GPT_OSS
+        limit = layer.swiglu_limit if self.storage.fp4 and not is_gpt_oss else None
+        settings = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         obstacles = {
             "LoRA targets it; --lora-target-modules can leave it out": moe.is_lora_enabled,
             "its tokens arrive through all-to-all kernels": moe.moe_parallel_config.use_all2all_kernels,
             f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
-            "its experts have biases": moe.has_bias,
-            "its gate is clamped or scaled": (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta) != (None,) * 3,
+            "its experts have biases": moe.has_bias and not is_gpt_oss,
+            "its gate is clamped or scaled": settings != (limit, None, None),
             "the router's weights multiply its input": layer.apply_router_weight_on_input,
             "shared experts are stacked with its own": layer.expert_map_manager.num_fused_shared_experts,
         }
         refuse_any(obstacles)
-        return gate_for(moe.activation.value, moe.num_local_experts)
+        if is_gpt_oss and moe.activation.value == "swigluoai":
+            return gate_for("silu", moe.num_local_experts, *GPT_OSS_GATE)
+        return gate_for(moe.activation.value, moe.num_local_experts, limit or None)
 
     def create_weights(self, layer: Any, *, weight_loader: Any, **sizes: Any) -> None:
         def is_local(parameter: torch.Tensor, expert: int) -> bool:
