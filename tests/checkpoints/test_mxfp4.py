@@ -65,7 +65,7 @@ def test_a_save_is_the_published_checkpoint(tmp_path, kind):
 def test_precompile_needs_only_the_config(tmp_path, monkeypatch, stub_compiler, kind):
     monkeypatch.setenv("FUSEDFP8_CACHE_DIR", str(tmp_path / "cache"))
     four_bit.publish(tmp_path, kind)
-    model = load_pretrained(tmp_path, fuse=False)
+    model = load_pretrained(tmp_path, dtype=torch.bfloat16, fuse=False)
     (tmp_path / "model.safetensors").unlink()
     main(["precompile", str(tmp_path), "--no-fuse"])
     kernels, missing = precompile(model)

@@ -111,9 +111,9 @@ def test_other_writes_are_applied(load):
 
     experts = experts_of(model)
     experts.gate_up_proj = torch.nn.Parameter(experts.gate_up_proj.clone())
-    assert distance(logits(model), logits(other)) < 0.05
+    assert distance(logits(model), logits(other)) < 0.08  # floats are cast to FP8 on each call
     experts.gate_up_proj.data.zero_()
-    assert distance(logits(model), logits(other)) > 0.1
+    assert distance(logits(model), logits(other)) > 0.3
 
 
 @pytest.mark.parametrize(

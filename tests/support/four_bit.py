@@ -117,7 +117,10 @@ def publish(folder, kind, seed=0, **changes):
     if kind == "gpt_oss":
         publishing.publish(folder, model, tensors := gpt_oss_tensors(model), GPT_OSS)
     else:
-        publishing.publish(folder, model, tensors := deepseek_v4_tensors(model), DEEPSEEK_V4, expert_dtype="fp4")
+        # In early versions of transformers its FP32 norms give FP32, so it runs in no other dtype.
+        runs_in = model.model.norm.float()(torch.ones(model.config.hidden_size, dtype=torch.bfloat16)).dtype
+        settings = {"expert_dtype": "fp4", "dtype": str(runs_in).removeprefix("torch.")}
+        publishing.publish(folder, model.bfloat16(), tensors := deepseek_v4_tensors(model), DEEPSEEK_V4, **settings)
     return tensors
 
 
