@@ -27,7 +27,7 @@ MAX_STAGES = 16
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
 CASTER_BYTES = 224  # `ForCasters` in `shared_storage.cuh`
-DECODE_TABLE_BYTES, ROW_SCALE_BYTES = 168, 8  # `DecodeStorage` in `fp4/decode.cuh`
+DECODE_TABLE_BYTES, ROW_SCALE_BYTES = 2112, 8  # `DecodeStorage` in `fp4/decode.cuh`
 EXCHANGE_BYTES = 17920  # `BlockExchange` in `both_ways.cuh`
 
 
@@ -74,8 +74,8 @@ class Config(NamedTuple):
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
         if self.lean_producers:
             return 240, 24
-        if self.weight_source is Source.FP4 and self.ctas_per_sm == 1:
-            return (200, 56) if self.token_source is Source.FP8 else (184, 72)
+        if self.weight_source is Source.FP4:  # the scale warps get the rest
+            return (200, 48) if self.token_source is Source.FP8 else (184, 72)
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -115,7 +115,8 @@ def _stage_bytes(problem: Problem, config: Config) -> int:
         weight_bytes *= problem.weight_format.element_bytes
         barriers += 1
     if config.weight_source is Source.FP4:
-        weight_bytes = config.tile_n * (BLOCK // 2 + ROW_SCALE_BYTES)
+        weight_bytes = config.tile_n * (BLOCK // 2 + ROW_SCALE_BYTES) + 4 * config.tile_m
+        barriers += 1
     if config.token_source is Source.IN_STAGE:
         token_bytes *= problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
     scale_bytes = 4 * round_up(scale_box(problem, config), 32) * (2 if problem.sums_rows else 1)
@@ -212,6 +213,8 @@ def unit_rows(problem: Problem, scale_rows: int) -> int:
 
 
 def _cluster_sizes(config: Config) -> list[int]:
+    if config.weight_source is Source.FP4:  # other sizes would round the partial sums' room up, at the price of a stage
+        return [1, 2, 3, 4, 6, 8]
     # At half an SM each, the time of other sizes is erratic.
     return [size for size in range(1, MAX_CLUSTER + 1) if config.ctas_per_sm == 1 or size.bit_count() == 1]
 
@@ -305,8 +308,10 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
 def _decoding_configs(problem: Problem) -> Iterator[Config]:
     """Only wgmma's A can come from registers, so FP4 weights are always swapped. See `fp4/mainloop.cuh`."""
     for config in _few_token_configs(problem):
-        if config.cast_warps == 3 and (config.ctas_per_sm == 1 or config.tile_m <= 16):  # or registers are short
-            yield config._replace(weight_source=Source.FP4)
+        # The scale warps leave no room for more warps. A tile of 128 tokens is slower than one of 96.
+        if config.cast_warps == 3 and config.ctas_per_sm == 1 and config.tile_m < BLOCK:
+            for tile_m in (48, 64) if config.tile_m == 64 else (config.tile_m,):  # padding costs more here
+                yield config._replace(weight_source=Source.FP4, tile_m=tile_m)
 
 
 def _has_registers(problem: Problem, config: Config) -> bool:

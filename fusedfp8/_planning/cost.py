@@ -41,7 +41,9 @@ CAST_PROLOGUE = 0.246
 CAST_SCALING = 0.611  # the power by which more cast warps help
 CAST_WEIGHT_BLOCK = 0.501  # in a stage, beside the other warpgroup's product
 CAST_WEIGHT_BLOCK_SWAPPED = 0.562
-DECODE = 0.17  # 128 rows of FP4
+PREPARE_STAGE = 0.14  # of FP4. This and the next two are fitted on an H200, where the SMs bind
+DECODE = 0.125  # for each 128 rows
+MULTIPLY_DECODED = 0.455  # for each 128x128
 ZERO_FILL_ROW = 2.68e-05
 READ_POWER_RATE = 598e3  # reads of L2 take power from the tensor cores
 
@@ -161,7 +163,7 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
 
     if config.weight_source is Source.FP4:
         weight_bytes //= 2
-        multiply += DECODE * config.tile_n / BLOCK
+        multiply = PREPARE_STAGE + (DECODE + MULTIPLY_DECODED * config.tile_m / BLOCK) * config.tile_n / BLOCK
 
     token_reads = token_bytes / (1 + (config.multicast == "tokens"))
     weight_reads = weight_bytes / (1 + (config.multicast == "weights"))

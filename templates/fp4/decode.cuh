@@ -4,16 +4,17 @@
 // lies some binades below that, its *depth*, and has a table of its eight magnitudes in E4M3. They are exact down to a
 // depth of 14, and below that underflow as any E4M3 does. `_reference/decode.py` does the same.
 #pragma once
-#include "arguments.cuh"
-#include "cast/scale.cuh"
+#include "cast/blocks.cuh"
 
 constexpr int FP4_GROUP = 32, GROUPS_PER_BLOCK = BLOCK / FP4_GROUP;
 constexpr int HEADROOM = 6;  // binades that the largest group is raised by: 6 * 2**6 still fits E4M3
-constexpr int DEPTHS = 20;   // the last has only zeros
 constexpr u32 NAN_EXPONENT = 255, LEAST_LARGEST_EXPONENT = HEADROOM + 1;  // which keeps the scale a normal number
-constexpr u32 ONES = 0x01010101;
 
-DEVICE float scale_of_largest(u32 exponent) { return __uint_as_float((exponent - HEADROOM) << 23); }
+// NaN's exponent is infinity's in FP32, and the product with zero makes that NaN again.
+DEVICE float scale_of_largest(u32 exponent) {
+    const float power = __uint_as_float(exponent << 23);
+    return fmaf(power, 1.f / (1 << HEADROOM), power * 0);
+}
 
 // `__byte_perm` would ignore each selector's top bit, which asks for the chosen byte's sign in all eight bits.
 DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
@@ -22,49 +23,62 @@ DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
     return bytes;
 }
 
+// The high half in both, by an FP16 instruction. So it must be neither negative nor NaN.
+DEVICE u32 high_half(u32 word) {
+    u32 both;
+    asm("{.reg .b16 low, high; .reg .b32 twice; mov.b32 {low, high}, %1; mov.b32 twice, {high, high};"
+        "abs.f16x2 %0, twice;}" : "=r"(both) : "r"(word));
+    return both;
+}
+
 struct alignas(8) DecodeTable {
-    u32 low, high;  // the negative values
+    u32 low, high;
 
     DEVICE static DecodeTable at(int depth) {
-        const float values[8] = {-0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-        const float factor = __uint_as_float((127 + HEADROOM - depth) << 23);
+        const float values[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+        const float factor = __uint_as_float(max(127 + HEADROOM - depth, 0) << 23);
         return {encode_four(values, 0, factor), encode_four(values, 4, factor)};
     }
 
-    // Of the low four nibbles. A multiplication clears the signs, since the look-ups keep the integer pipe busy.
-    DEVICE u32 decode(u32 nibbles, u32 ones = ONES) const {
-        const u32 are_positive = permute(ones, ones, nibbles);
-        return permute(low, high, nibbles & 0x7777) - are_positive * 0x80;
+    // Eight nibbles. The look-ups keep the integer pipe busy, so the rest goes to the others where it can.
+    DEVICE uint2 decode(u32 nibbles) const {
+        constexpr u32 INVERSE_OF_255 = 0xfefefeff, TO_SIGNS = 0x80 * INVERSE_OF_255;  // makes 0x80 of each 0xff
+        const u32 magnitudes = nibbles & 0x77777777, even = nibbles * 16;
+        return {permute(low, high, magnitudes) + permute(even, nibbles, 0xd9c8) * TO_SIGNS,
+                permute(low, high, high_half(magnitudes)) + permute(even, nibbles, 0xfbea) * TO_SIGNS};
     }
 };
 
 // What a stage holds for each row of its weights.
 struct alignas(8) RowScale {
-    u32 tables;  // a byte for each group: where its table lies among all depths'
+    u32 depths;  // a byte for each group
     float scale;
 
-    // From a byte for each group. They are handled two at a time, as halves of a word.
+    // From a byte for each group. A comparison goes by its top byte, whatever lies below that.
     DEVICE static RowScale of(u32 exponents) {
-        constexpr u32 BOTH = 0x00010001;
-        const u32 even = permute(exponents, 0, 0x4240), odd = permute(exponents, 0, 0x4341);
-        const u32 larger = __vmaxu2(even, odd);
-        const u32 largest = __vmaxu2(__vmaxu2(larger, permute(larger, 0, 0x1032)), LEAST_LARGEST_EXPONENT * BOTH);
-        auto depths = [&](u32 two) { return __vminu2(largest - two, (DEPTHS - 1) * BOTH); };
-        const float scale = largest == NAN_EXPONENT * BOTH ? __uint_as_float(0x7fffffff) : scale_of_largest(largest >> 16);
-        return {(depths(even) + (depths(odd) << 8)) * (u32)sizeof(DecodeTable), scale};
+        const u32 of_pairs = __vmaxu2(exponents, exponents << 8);
+        const u32 largest = max(max(of_pairs, of_pairs << 16), LEAST_LARGEST_EXPONENT << 24) >> 24;
+        return {largest * 0x01010101 - exponents, scale_of_largest(largest)};
     }
 };
 
-template <int STAGES, int ROWS> struct DecodeStorage {
-    DecodeTable tables[DEPTHS];
-    RowScale rows[STAGES][ROWS];
+template <int STAGES, int ROWS, int TOKENS> struct DecodeStorage {
+    static constexpr int DEPTHS = 256;
+    struct alignas(16) TwoRows { RowScale half[2]; };  // of a fragment: i and i + 8
 
-    // By one warp.
-    DEVICE void init_tables() {
-        if (lane_index() < DEPTHS) tables[lane_index()] = DecodeTable::at(lane_index());
+    TwoRows rows[STAGES][ROWS / 2];
+    float2 token_scales[STAGES][TOKENS / 2];
+    DecodeTable tables[DEPTHS];
+    Barrier prepared[STAGES];
+
+    // By all threads.
+    DEVICE void init() {
+        const u32 stage = threadIdx.x - DEPTHS - 32;  // for the first cast warp
+        if (threadIdx.x < DEPTHS) tables[threadIdx.x] = DecodeTable::at(threadIdx.x);
+        else if (stage < STAGES) prepared[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);
     }
 
-    DEVICE DecodeTable table_of(RowScale row, int group) const {
-        return *(const DecodeTable*)((const u8*)tables + permute(row.tables, 0, 0x4440 + group));
+    DEVICE DecodeTable table_of(RowScale row, u32 group) const {
+        return tables[permute(row.depths, 0, 0x4440 + group)];
     }
 };

@@ -1,5 +1,5 @@
-// An MXFP4 weight as FP8 in 128x128 blocks, which an input gradient can transpose. A CTA decodes one block, and a thread
-// one group. The matrix's `floats` are the packed values, and its `sources` their exponents, which are contiguous.
+// An MXFP4 weight as FP8 in 128x128 blocks, which an input gradient can transpose. A CTA decodes one block, and a
+// thread one group. The matrix's `floats` are the packed values, and its `sources` their contiguous exponents.
 #pragma once
 #include "fp4/decode.cuh"
 
@@ -14,7 +14,8 @@ template <int K> DEVICE void decode_weight(const Matrix& matrix) {
     wait_for_previous_kernel();
 
     const u32 exponent = is_real ? advance((const u8*)matrix.sources, row, GROUPS)[group] : 0;
-    const uint4 packed = is_real ? ((const uint4*)advance((const u8*)matrix.floats, row, matrix.float_stride))[group] : uint4{};
+    const uint4* groups = (const uint4*)advance((const u8*)matrix.floats, row, matrix.float_stride);
+    const uint4 packed = is_real ? groups[group] : uint4{};
     const bool is_nan = exponent == NAN_EXPONENT;
     const u32 of_warp = __reduce_max_sync(ALL_LANES, is_nan ? 0 : exponent);
     if (lane_index() == 0) of_warps[threadIdx.x / 32] = max(of_warp, LEAST_LARGEST_EXPONENT);
@@ -23,8 +24,11 @@ template <int K> DEVICE void decode_weight(const Matrix& matrix) {
     if (threadIdx.x == 0) matrix.scales[cta_index()] = scale_of_largest(largest);
     if (!is_real) return;
 
-    const DecodeTable table = is_nan ? DecodeTable{~0u, ~0u} : DecodeTable::at(min(largest - exponent, DEPTHS - 1));
-    auto sixteen = [&](u32 a, u32 b) { return uint4{table.decode(a), table.decode(a >> 16), table.decode(b), table.decode(b >> 16)}; };
+    const DecodeTable table = is_nan ? DecodeTable{0x7f7f7f7f, 0x7f7f7f7f} : DecodeTable::at(largest - exponent);
+    auto sixteen = [&](u32 first, u32 second) {
+        const uint2 low = table.decode(first), high = table.decode(second);
+        return uint4{low.x, low.y, high.x, high.y};
+    };
     uint4* values = (uint4*)advance(matrix.values, row, matrix.value_stride) + 2 * group;
     values[0] = sixteen(packed.x, packed.y);
     values[1] = sixteen(packed.z, packed.w);

@@ -26,7 +26,8 @@ DEVICE void keep_staged_sums(Context<G> context, const Tile<G>& tile, int token,
         constexpr int WIDTH = G::height(0);
         const float pairs[8] = {x[0], up[0], x[1], up[1], x[2], up[2], x[3], up[3]};
         BF16* row = advance((BF16*)context.args.training.kept_sums, token, WIDTH);
-        if (token < tile.token_end) store_vector<is_aligned(WIDTH)>(row, {2 * column}, WIDTH, round_sums<G, 8>(pairs, factor));
+        if (token < tile.token_end)
+            store_vector<is_aligned(WIDTH)>(row, {2 * column}, WIDTH, round_sums<G, 8>(pairs, factor));
         return;
     }
     keep_vector(context, tile, token, 0, column, round_sums<G, 4>(x, factor));

@@ -7,17 +7,17 @@
 //   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
 //                            gather FP8 tokens for experts                               experts/gather.cuh
-//   scale warps   12 to 15   only for MXFP4 weights: turn their exponents into scales    fp4/scale_warps.cuh
+//   scale warps   12 to 15   only for MXFP4 weights: prepare each stage for decoding     fp4/scale_warps.cuh
 //
 // In a training step, the three roles may first cast together: casters.cuh. chain.cuh runs several GEMMs.
 //
 //   mbarrier           signalled by                            awaited by    meaning
 //   full[s]            the loader, its TMA bytes and scale     math warps    stage s may be read
-//                      copies; cast and scale warps, if they
-//                      write it
+//                      copies; cast warps, if they write it
 //   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
 //   tokens_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
+//   prepared[s]        scale warps, once the stage is full     math warps    stage s's MXFP4 may be decoded
 //   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
 //   partials_read      the cluster's math warps                math warps    the next tile's may be sent
 //   tokens_landed[t]   with casters, the loader and its bytes  math warps    turn t's floats may be read
@@ -49,7 +49,8 @@
 template <class G, class Consumers> DEVICE void run_math_warp(Context<G> context, Consumers consumers, int warp) {
     if constexpr (G::HAS_CASTERS) Caster<G>{context}.cast_turns(consumers);
     using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
-    Conditional<G::DECODES_WEIGHTS, DecodingMainloop<G, Consumers>, Mainloop<G, Consumers>> mainloop = {context, consumers};
+    using Loop = Conditional<G::DECODES_WEIGHTS, DecodingMainloop<G, Consumers>, Mainloop<G, Consumers>>;
+    Loop mainloop = {context, consumers};
     Epilogue epilogue = {context, consumers};
     Scheduler<G> scheduler = {context};
 
@@ -104,9 +105,7 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
     if (G::SPLIT_K && warp == G::WARPS - 1) context.init_split_barriers();
     context.shared.init_barriers(warp);
-    if constexpr (G::DECODES_WEIGHTS) {
-        if (warp == G::FIRST_SCALE_WARP) context.shared.decode.init_tables();
-    }
+    if constexpr (G::DECODES_WEIGHTS) context.shared.decode.init();
     __syncthreads();
     if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {
@@ -146,10 +145,11 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     if (warp < G::MATH_WARPS) {
         if constexpr (G::MATH_REGISTERS > 0) grow_registers<G::MATH_REGISTERS>();
         run_math_warp(context, typename G::Consumers{warp}, warp);
+    } else if (G::DECODES_WEIGHTS && warp >= G::FIRST_SCALE_WARP) {
+        run_scale_warp(context, warp);
     } else {
         if constexpr (G::MATH_REGISTERS > 0) shrink_registers<G::PRODUCER_REGISTERS>();
         if (warp == G::LOADER_WARP) run_loader(context);
-        else if (G::DECODES_WEIGHTS && warp >= G::FIRST_SCALE_WARP) run_scale_warp(context, warp);
         else run_cast_warp(context, warp);
     }
 

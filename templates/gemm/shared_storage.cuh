@@ -51,7 +51,7 @@ template <class G> struct Storage {
     Conditional<G::HAS_CASTERS, ForCasters, Nothing> casters;
     using WithoutTable = Conditional<G::LISTS_EXPERTS, ChosenExperts<G::EXPERTS>, Nothing>;
     Conditional<G::HAS_EXPERT_TABLE, ExpertTable<G::EXPERTS, G::MASKED>, WithoutTable> experts;
-    Conditional<G::DECODES_WEIGHTS, DecodeStorage<G::STAGES, G::WEIGHT_STAGE_ROWS>, Nothing> decode;
+    Conditional<G::DECODES_WEIGHTS, DecodeStorage<G::STAGES, G::WEIGHT_STAGE_ROWS, G::TILE_M>, Nothing> decode;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
     DEVICE void init_barriers(int warp) {
@@ -61,7 +61,7 @@ template <class G> struct Storage {
         constexpr int GATHER_ARRIVALS = G::GATHERS_TOKENS ? G::CAST_WARPS * 32 : 0;
         if (warp == 0) token_ticket = 0;
         NO_UNROLL for (int stage = warp; stage < G::STAGES; stage += G::WARPS) {
-            full[stage].init(1 + CAST_ARRIVALS + GATHER_ARRIVALS + G::SCALE_WARPS * ARRIVALS_PER_WARP);
+            full[stage].init(1 + CAST_ARRIVALS + GATHER_ARRIVALS);
             empty[stage].init(G::PAIRED ? 2 * MATH_ARRIVALS : MATH_ARRIVALS);
             if (G::CASTS_TOKENS_IN_STAGE || G::CHAINED) tokens_landed[stage].init(1);
             if (G::CASTS_WEIGHTS_IN_STAGE) weights_cast[stage].init(WARPGROUP_WARPS * ARRIVALS_PER_WARP);

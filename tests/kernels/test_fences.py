@@ -49,8 +49,8 @@ RULES = {
     "cast tokens, before wgmma reads them": ("tokens in stage", r"cvt\.rn\.satfinite", RELEASE, SHARED),
     "cast weights, before wgmma reads them": ("weights in stage", r"st\.shared\.v2", RELEASE, SHARED),
     "gathered tokens, before wgmma reads them": ("gathered", "try_wait", r"wgmma\.mma", SHARED),
-    "packed weights, before TMA refills them": ("fp4", r"ld\.shared\.u16", RELEASE, SHARED),
-    "gathered tokens, before a decoding loop's wgmma": ("fp4", "test_wait", r"wgmma\.wait", SHARED),
+    "packed weights, before TMA refills them": ("fp4", r"wgmma\.commit", RELEASE, SHARED),
+    "reordered tokens, before wgmma reads them": ("fp4", "test_wait", r"wgmma\.wait", SHARED),
     "the stages that casters borrowed, before the GEMM's TMA": ("both ways", r"st\.shared\.v4", r"wgmma\.mma", SHARED),
     "a caster's slots, before TMA refills them": (
         "both ways",
