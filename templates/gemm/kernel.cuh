@@ -8,6 +8,7 @@
 //   loader        8          fills the pipeline's stages, by TMA                         loader.cuh
 //   cast warps    9 and on   cast the tokens, and weights that have whole-row scales     pass_cast.cuh, stage_cast.cuh
 //                            gather FP8 tokens for experts                               experts/gather.cuh
+//   scale warps   12 to 15   only for MXFP4 weights: prepare each stage for decoding     fp4/scale_warps.cuh
 //
 // In a training step, the three roles may first cast together: casters.cuh. chain.cuh runs several GEMMs.
 //
@@ -17,6 +18,7 @@
 //   empty[s]           math warps, of both CTAs in a pair      loader        stage s may be overwritten
 //   tokens_landed[s]   the loader and its TMA bytes            cast warps    stage s's tokens may be cast
 //   weights_cast[s]    the math warpgroup whose turn it was    math warps    stage s's weights are FP8
+//   prepared[s]        scale warps, once the stage is full     math warps    stage s's MXFP4 may be decoded
 //   partials_sent      the bytes that the cluster sends        math warps    this CTA's parcels may be added up
 //   partials_read      the cluster's math warps                math warps    the next tile's may be sent
 //   amax_mailboxes     the other CTA of a pair, by its bytes   a math warp   the amaxes of its half blocks are known
@@ -37,6 +39,8 @@
 #include "experts/few_tokens.cuh"
 #include "experts/gather.cuh"
 #include "experts/gradient_cast.cuh"
+#include "fp4/mainloop.cuh"
+#include "fp4/scale_warps.cuh"
 #include "gemm/casters.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/pass_cast.cuh"
@@ -47,7 +51,8 @@
 template <class G, class Consumers, class Prepare>
 DEVICE void run_tiles(Context<G> context, Consumers consumers, Prepare prepare) {
     using Epilogue = Conditional<G::SPLIT_K, StagedEpilogue<G, Consumers>, RegisterEpilogue<G, Consumers>>;
-    Mainloop<G, Consumers> mainloop = {context, consumers};
+    using Loop = Conditional<G::DECODES_WEIGHTS, DecodingMainloop<G, Consumers>, Mainloop<G, Consumers>>;
+    Loop mainloop = {context, consumers};
     Epilogue epilogue = {context, consumers};
     for (Scheduler<G> scheduler = {context}; scheduler.has_tile(); scheduler.advance()) {
         prepare(scheduler);
@@ -109,6 +114,7 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     if (warp == G::LOADER_WARP) Loader<G>::prefetch_maps(context);
     if (G::SPLIT_K && warp == G::WARPS - 1) context.init_split_barriers();
     context.shared.init_barriers(warp);
+    if constexpr (G::DECODES_WEIGHTS) context.shared.decode.init();
     __syncthreads();
     if (context.is_clustered()) cluster_arrive();
     if (warp == G::LOADER_WARP) {
@@ -117,6 +123,7 @@ template <class G> DEVICE void start_up(Context<G> context, int warp) {
     } else if constexpr (Tokens::SOURCE != Source::FP8 && KNOWS_FIRST_STRIPS) {
         prefetch_tokens(context, warp < G::LOADER_WARP ? warp : warp - 1);
     }
+    if constexpr (G::EXPERTS == 0) prefetch_exponents(context, warp);
     if constexpr (G::LISTS_EXPERTS) {
         if (warp == G::LOADER_WARP) prepare_list(context);
     }
@@ -137,6 +144,7 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     if constexpr (G::COMBINES) {  // `experts/few_tokens.cuh` says why it need not wait for this
         find_experts(context, warp);
         if (warp == G::LOADER_WARP) Loader<G>{context}.load_first_weights();
+        prefetch_exponents(context, warp);
     }
     if (G::HAS_CASTERS && context.is_clustered()) cluster_wait();
     wait_for_previous_kernel();
@@ -146,6 +154,8 @@ template <class G> DEVICE void run_gemm(Context<G> context) {
     if (warp < G::MATH_WARPS) {
         if constexpr (G::MATH_REGISTERS > 0) grow_registers<G::MATH_REGISTERS>();
         run_math_warp(context, typename G::Consumers{warp}, warp);
+    } else if (G::DECODES_WEIGHTS && warp >= G::FIRST_SCALE_WARP) {
+        run_scale_warp(context, warp);
     } else {
         if constexpr (G::MATH_REGISTERS > 0) shrink_registers<G::PRODUCER_REGISTERS>();
         if (warp == G::LOADER_WARP) run_loader(context);

@@ -36,6 +36,7 @@ template <class G> struct Tile {
         const u32 run = (u32)index / G::WEIGHT_RUN;
         const int half = pass + run % 2;
         const int row = column + run / 2 * G::WEIGHT_RUN + (u32)index % G::WEIGHT_RUN;
+        if (G::Epilogue::INTERLEAVED) return {0, 2 * row + half};
         if (G::HALVES_IN_ONE_WEIGHT) return {0, row + half * G::width(0)};
         return {G::Epilogue::GATED ? half : product, row};
     }

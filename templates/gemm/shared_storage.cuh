@@ -1,6 +1,7 @@
 // A CTA's shared memory. `layout_of` in `_planning/config.py` sizes it.
 #pragma once
 #include "experts/chosen.cuh"
+#include "fp4/decode.cuh"
 #include "gemm/traits.cuh"
 
 // What a CTA is to cast in one turn: see `casters.cuh`.
@@ -56,6 +57,7 @@ template <class G> struct Storage {
     Conditional<G::HAS_CASTERS, ForCasters, Nothing> casters;
     using WithoutTable = Conditional<G::LISTS_EXPERTS, ChosenExperts<G::EXPERTS>, Nothing>;
     Conditional<G::HAS_EXPERT_TABLE, ExpertTable<G::EXPERTS, G::MASKED>, WithoutTable> experts;
+    Conditional<G::DECODES_WEIGHTS, DecodeStorage<G::STAGES, G::WEIGHT_STAGE_ROWS, G::TILE_M>, Nothing> decode;
 
     // A warp sets barriers up one by one, however many of its lanes ask. So the warps share the work.
     DEVICE void init_barriers(int warp) {
