@@ -21,6 +21,7 @@ from .. import __version__
 from .._bench import (
     baselines,
     block,
+    chart,
     compiled_training,
     diffusion,
     expert_training,
@@ -31,7 +32,6 @@ from .._bench import (
     llama,
     mlp,
     recipes,
-    scaling,
     sweep,
     training,
 )
@@ -80,7 +80,6 @@ SUITES = {
     ),
     "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
     "moe": expert_suite(experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
-    "moe-skewed": expert_suite(experts.STANDARD_LAYERS, "with uneven routing", skewed=True),
     "moe-thin": expert_suite(experts.THIN_LAYERS, "top 9 of thin experts", top_k=experts.THIN_TOP_K),
     "moe-fp4": Suite(
         four_bit.against_humming,
@@ -95,7 +94,6 @@ SUITES = {
         expert_training.compile_jobs,
     ),
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
-    "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
     "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),
     "mlp-training": Suite(
         compiled_training.mlp_against_plain,
@@ -105,10 +103,7 @@ SUITES = {
     ),
     "training-block": training_suite("a compiled Llama block on one sequence, against torchao, likewise"),
     "training-batch": training_suite("on sequences of 2048", compiled_training.SHORT_SEQUENCE),
-    "model": Suite(
-        llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
-    ),
-    "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused block of it, against torchao"),
+    "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused Llama block, against torchao"),
     "generate-compiled": Suite(
         generation.compiled_model,
         every((1, 16), [generation.QWEN3_8B]),
@@ -123,7 +118,6 @@ SUITES = {
     "wan": Suite(diffusion.wan_block, diffusion.WAN_CASES, "likewise, samples x hidden x intermediate"),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
-    "scaling": Suite(scaling.ten_times_the_tokens, [(4096, 4096, 7168), (4096, 7168, 2048)], "10 M tokens against M"),
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
@@ -132,11 +126,9 @@ AGAINST_DEEP_GEMM = (
     "linear",
     "mlp",
     "moe",
-    "moe-skewed",
     "moe-thin",
     "moe-training",
     "grouped",
-    "masked",
     "training",
 )
 AGAINST_TORCHAO = "prefill", "generate-compiled", "training-block", "training-batch", "flux", "wan"
@@ -164,12 +156,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel-between", action="store_true", help="put an ordinary kernel after each call")
     parser.add_argument("--back-to-back", action="store_true", help="in the linear suite, put no kernel between calls")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there; - prints only JSON")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios there, as a .png or an .svg")
+
+
+def check_files(options: argparse.Namespace) -> None:
+    """Before any timing, which takes minutes."""
+    for flag, file in (("--json", options.json), ("--chart", options.chart)):
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise ValueError(f"{flag} must name a file in an existing folder, not {file}")
+    if options.chart and options.chart.suffix not in (".png", ".svg"):
+        raise ValueError(f"--chart must end in .png or .svg, not {options.chart}")
+    if options.chart and not find_spec("matplotlib"):
+        raise ValueError("--chart needs matplotlib: pip install matplotlib")
 
 
 def run(options: argparse.Namespace) -> None:
-    to_stdout = str(options.json) == "-"
-    if options.json and not to_stdout and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise ValueError(f"--json must name a file in an existing folder, not {options.json}")
+    check_files(options)
     cases = cases_of(options)
     if not has_hopper():
         raise ValueError("it needs a Hopper GPU; `fusedfp8 demo` runs without one")
@@ -190,16 +192,19 @@ def run(options: argparse.Namespace) -> None:
         "torchao": metadata.version("torchao") if has_torchao else None,
         "Humming": metadata.version("humming-kernels") if four_bit.has_humming() else None,
     }
+    means = {m: geometric_means([row for row in rows if row.tokens == m]) for m, *_ in cases}
     report = {
         "suite": options.suite,
         "card": torch.cuda.get_device_name(),
         "versions": versions,
         "method": dataclasses.asdict(method),
         "rows": [row._asdict() for row in rows],
-        "geometric_means": {m: geometric_means([row for row in rows if row.tokens == m]) for m, *_ in cases},
+        "geometric_means": means,
         "geometric_mean": geometric_means(rows),
     }
-    if to_stdout:
+    if options.chart:
+        chart.draw(means, f"fusedfp8 bench {options.suite}, {report['card']}", options.chart)
+    if str(options.json) == "-":
         print(json.dumps(report, indent=1))
         return
     Console().print(table(rows, f"{report['card']}: microseconds, then ratios"))

@@ -124,6 +124,7 @@ def test_precompile_fills_the_cache_for_the_layers_it_describes(command, folder,
         ("precompile --mlp 128x128 --dtype fp8", "--dtype cannot be fp8"),
         ("bench --shapes 1x2x3", "--shapes must have 2 sizes each"),
         ("bench --json no/such/folder.json", "--json must name a file in an existing folder"),
+        ("bench --chart blocks.txt", "--chart must end in .png or .svg"),
         ("bench", "needs a Hopper GPU"),
     ],
 )
@@ -135,8 +136,9 @@ def test_a_bad_command_line_fails_with_its_reason(command, capsys, no_gpu, line,
 
 
 @pytest.mark.gpu
-def test_bench_prints_only_json_on_request(command):
-    report = json.loads(command("bench --shapes 512x512 --tokens 16 --json -"))
+def test_bench_prints_only_json_on_request(command, tmp_path):
+    report = json.loads(command(f"bench --shapes 512x512 --tokens 16 --json - --chart {tmp_path}/ratios.svg"))
+    assert "vs BF16" in (tmp_path / "ratios.svg").read_text("utf-8")
     (row,) = report["rows"]
     assert (report["card"], row["tokens"], row["shape"]) == (torch.cuda.get_device_name(), 16, [512, 512])
     assert row["microseconds"].keys() >= {"frozen", "unfrozen", "BF16"}
