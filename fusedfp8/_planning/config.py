@@ -51,7 +51,7 @@ class Config(NamedTuple):
     split_k: bool = False  # a cluster can divide a tile's K, since its sums leave through shared memory
     multicast: str = ""  # the operand that a pair of CTAs shares: "tokens", "weights" or none
     cast_warps: int = 3
-    lean_producers: bool = False  # they cast nothing, and leave their registers to the math warps
+    lean_producers: bool = False  # they cast nothing, and leave their registers to the other warps
     ctas_per_sm: int = 1  # two leave room for the next kernel to start beside this one
     casters: bool = False  # some clusters cast, both ways, before they take tiles: see `gemm/casters.cuh`
 
@@ -74,10 +74,10 @@ class Config(NamedTuple):
     @property
     def registers(self) -> tuple[int, int]:
         """For each math thread and each producer thread; zeros if they keep the equal shares they start with."""
+        if self.weight_source is Source.FP4:  # the scale warps get the rest
+            return (200, 40 if self.lean_producers else 48) if self.token_source is Source.FP8 else (184, 72)
         if self.lean_producers:
             return 240, 24
-        if self.weight_source is Source.FP4:  # the scale warps get the rest
-            return (200, 48) if self.token_source is Source.FP8 else (184, 72)
         return (216, 72) if self.cast_warps == 3 and self.ctas_per_sm == 1 else (0, 0)
 
     @property
@@ -330,11 +330,12 @@ def _few_token_configs(problem: Problem) -> Iterator[Config]:
 
 def _decoding_configs(problem: Problem) -> Iterator[Config]:
     """Only wgmma's A can come from registers, so FP4 weights are always swapped. See `fp4/mainloop.cuh`."""
+    lean = problem.x_dtype == FP8 and not problem.gathered
     for config in _few_token_configs(problem):
         # The scale warps leave no room for more warps. A tile of 128 tokens is slower than one of 96.
         if config.cast_warps == 3 and config.ctas_per_sm == 1 and config.tile_m < BLOCK:
             for tile_m in (48, 64) if config.tile_m == 64 else (config.tile_m,):  # padding costs more here
-                yield config._replace(weight_source=Source.FP4, tile_m=tile_m)
+                yield config._replace(weight_source=Source.FP4, tile_m=tile_m, lean_producers=lean)
 
 
 def _has_registers(problem: Problem, config: Config) -> bool:
