@@ -111,7 +111,7 @@ class Unfused:
 
 def random_step(tokens: int, experts: int, hidden: int, intermediate: int) -> tuple[Tensor, list[Tensor]]:
     """The ids, and a step's inputs."""
-    ids, scores = random_routing(tokens, experts, TOP_K)
+    ids, scores = random_routing(tokens, experts, TOP_K, skewed=False)
     stacks = (random_bf16(experts, *shape) / 64 for shape in ((2 * intermediate, hidden), (hidden, intermediate)))
     return ids, [random_bf16(tokens, hidden), *stacks, scores, random_bf16(tokens, hidden)]
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from .._formats.blocks import BLOCK, ceil_div, round_up
 from .._formats.fp8_tensor import FP8Tensor
 from .._functional.dense import quantize_weight
-from .._functional.experts import grouped_linear, moe
+from .._functional.experts import grouped_linear, masked_linear, moe
 from .._launch.routing import combine
 from . import baselines
 from .baselines import CastTokens, launch_small_kernel
@@ -25,9 +25,10 @@ STANDARD_LAYERS = (
 )
 # What tensor parallelism leaves of large experts. The ninth choice is the shared one.
 THIN_LAYERS, THIN_TOP_K = tuple((tokens, 256, 6144, 256) for tokens in (1, 8, 1024, 4096)), 9
-# DeepGEMM's own table: rows for each expert, experts, N, K.
+# DeepGEMM's own tables: rows for each expert, experts, N, K.
 _TABLE_WEIGHTS = ((4096, 7168), (7168, 2048))
 SORTED_TABLE = tuple((*group, *shape) for group in ((8192, 4), (4096, 8)) for shape in _TABLE_WEIGHTS)
+MASKED_TABLE = tuple((*group, *shape) for group in ((1024, 1), (512, 2), (256, 4)) for shape in _TABLE_WEIGHTS)
 TOP_K = 8
 DECODE_TOKENS = 128  # up to here the masked kernel is raced too
 
@@ -82,7 +83,7 @@ def layer_in_bf16(
     return functools.partial(run, *weights)
 
 
-def random_routing(tokens: int, experts: int, top_k: int, skewed: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+def random_routing(tokens: int, experts: int, top_k: int, skewed: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Skewed, an expert's popularity falls as 1 / rank."""
     popularity = torch.arange(1, experts + 1, device="cuda") ** -float(skewed)
     ids = popularity.expand(tokens, -1).multinomial(min(top_k, experts))
@@ -90,7 +91,7 @@ def random_routing(tokens: int, experts: int, top_k: int, skewed: bool = False) 
 
 
 def _warm_layers(
-    tokens: int, experts: int, hidden: int, intermediate: int, top_k: int
+    tokens: int, experts: int, hidden: int, intermediate: int, skewed: bool, top_k: int
 ) -> list[dict[str, functools.partial[torch.Tensor]]]:
     """Every contender, on each set of operands."""
     expert_bytes, shapes = 3 * hidden * intermediate, ((2 * intermediate, hidden), (hidden, intermediate))
@@ -101,7 +102,7 @@ def _warm_layers(
     races = baselines.deep_gemm() is not None and hidden % BLOCK == intermediate % BLOCK == 0
 
     def pipelines(index: int) -> dict[str, functools.partial[torch.Tensor]]:
-        x, (ids, scores) = random_bf16(tokens, hidden), random_routing(tokens, experts, top_k)
+        x, (ids, scores) = random_bf16(tokens, hidden), random_routing(tokens, experts, top_k, skewed)
         floats, frozen = stacks[index % len(stacks)], frozen_stacks[index % len(stacks)]
         runs = {
             "fused": functools.partial(moe, x, frozen[0], frozen[1], ids, scores),
@@ -127,14 +128,14 @@ def _compile_layer(*case: Any) -> None:
     _warm_layers(*case)
 
 
-def compile_jobs(cases: Iterable[tuple[int, ...]], top_k: int = TOP_K) -> list[Job]:
-    return [functools.partial(_compile_layer, *case, top_k) for case in cases]
+def compile_jobs(cases: Iterable[tuple[int, ...]], skewed: bool = False, top_k: int = TOP_K) -> list[Job]:
+    return [functools.partial(_compile_layer, *case, skewed, top_k) for case in cases]
 
 
 def layer_against_unfused(
-    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, top_k: int = TOP_K
+    tokens: int, experts: int, hidden: int, intermediate: int, method: Method, skewed: bool = False, top_k: int = TOP_K
 ) -> Row:
-    copies = _warm_layers(tokens, experts, hidden, intermediate, top_k)
+    copies = _warm_layers(tokens, experts, hidden, intermediate, skewed, top_k)
 
     def contender(name: str) -> Contender:
         return lambda i: copies[i][name]()
@@ -143,20 +144,30 @@ def layer_against_unfused(
     return Row(tokens, (experts, hidden, intermediate), times, _against("fused", times))
 
 
-def gemm_against_unfused(rows: int, experts: int, n: int, k: int, method: Method) -> Row:
+def gemm_against_unfused(rows: int, experts: int, n: int, k: int, method: Method, masked: bool = False) -> Row:
     """Every expert has `rows` rows."""
     copies = range(copies_for(experts * (rows + n) * k))
-    x = [random_bf16(experts * rows, k) for _ in copies]
-    weights = [quantize_weight(random_bf16(experts, n, k)) for _ in copies]
+    leading = (experts, rows) if masked else (experts * rows,)
+    x, weights = (
+        [random_bf16(*leading, k) for _ in copies],
+        [quantize_weight(random_bf16(experts, n, k)) for _ in copies],
+    )
     counts = torch.full((experts,), rows, dtype=torch.int32, device="cuda")
     offsets, row_experts = counts.cumsum(0).int(), torch.repeat_interleave(counts)
-    runs: dict[str, Contender] = {"fused": lambda i: grouped_linear(x[i], weights[i], offsets)}
+    runs: dict[str, Contender] = {
+        "fused": lambda i: (
+            masked_linear(x[i], weights[i], counts) if masked else grouped_linear(x[i], weights[i], offsets)
+        )
+    }
     if baselines.deep_gemm_accepts(n, k) and rows % BLOCK == 0:
-        out = random_bf16(experts * rows, n)
-        scratch, *already_cast = (CastTokens(experts * rows, k).fill(each) for each in (x[0], *x))
+        out = random_bf16(*leading, n)
+        scratch, *already_cast = (CastTokens(leading[-1], k, experts * masked).fill(each) for each in (x[0], *x))
 
         def gemm(cast: CastTokens, weight: FP8Tensor) -> None:
-            baselines.run_deep_gemm_sorted(cast, weight, out, row_experts)
+            if masked:
+                baselines.run_deep_gemm_masked(cast, weight, out, counts, rows)
+            else:
+                baselines.run_deep_gemm_sorted(cast, weight, out, row_experts)
 
         runs["cast + DeepGEMM"] = lambda i: gemm(scratch.fill(x[i]), weights[i])
         runs["DeepGEMM alone"] = lambda i: gemm(already_cast[i], weights[i])

@@ -12,8 +12,10 @@ from torch.nn import functional
 from .._convert.convert import convert
 from .timing import Contender, Method, Row, race
 
-HEAD_WIDTH, QUERIES_PER_KEY = 128, 4
+HEAD_WIDTH, QUERIES_PER_KEY, LAYERS, VOCABULARY = 128, 4, 32, 128256
 LLAMA_8B = (4096, 14336)
+DECODE_CONTEXT = 1024  # cached tokens in each sequence
+MOST_DECODED = 256  # a larger token count is one sequence's prefill
 # What it recommends. Given as options, it applies to one compile alone, not to the process.
 TORCHAO_TUNING: dict[str, Any] = {"coordinate_descent_tuning": True, "coordinate_descent_check_all_directions": True}
 
@@ -37,10 +39,13 @@ class Block(nn.Module):
     def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rotate(heads, cos, sin)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: tuple[Tensor, Tensor] | None = None) -> Tensor:
         normed = self.norms[0](x)
         q, k, v = (layer(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         q, k = self.rotated(q, cos, sin), self.rotated(k, cos, sin)
+        if cache:
+            cache[0][:, :, -k.shape[2] :], cache[1][:, :, -k.shape[2] :] = k, v
+            k, v = cache
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
         x = x + self.o(mixed.transpose(1, 2).flatten(2))
         normed = self.norms[1](x)
@@ -57,6 +62,12 @@ def angles(tokens: int) -> tuple[Tensor, Tensor]:
     frequencies = 500000 ** -torch.linspace(0, 1, HEAD_WIDTH // 2, device="cuda")
     radians = torch.arange(tokens, device="cuda")[:, None] * frequencies
     return radians.cos().bfloat16(), radians.sin().bfloat16()
+
+
+def _compiled_forward() -> Callable[..., Tensor]:
+    """One compile serves every layer."""
+    torch.compiler.reset()
+    return torch.compile(Block.forward, fullgraph=True, dynamic=False)
 
 
 def _row(tokens: int, shape: tuple[int, int], times: dict[str, float], ratios: dict[str, float]) -> Row:
@@ -89,3 +100,42 @@ def prefill_block(tokens: int, hidden: int, intermediate: int, method: Method) -
     times = race({name: step(block) for name, block in compiled.items()}, 1, method)
     ratios = {"vs torchao": times["torchao"] / times["FP8"]} if "torchao" in times else {}
     return _row(tokens, (hidden, intermediate), times, ratios)
+
+
+@torch.no_grad()
+def whole_model(tokens: int, hidden: int, intermediate: int, method: Method) -> Row:
+    """From token ids to the next token's logits. The embedding and the head stay in BF16."""
+    batch, length, context = (tokens, 1, DECODE_CONTEXT) if tokens <= MOST_DECODED else (1, tokens, tokens)
+    ends = (
+        nn.Embedding(VOCABULARY, hidden, device="meta"),
+        nn.RMSNorm(hidden),
+        nn.Linear(hidden, VOCABULARY, False, "meta"),
+    )
+    embedding, norm, head = (each.bfloat16().to_empty(device="cuda") for each in ends)
+    for each in (embedding, norm, head):
+        nn.init.normal_(each.weight)
+    plain = nn.ModuleList(on_gpu(lambda: Block(hidden, intermediate)) for _ in range(LAYERS))
+    models = {"BF16": plain, "FP8": copy.deepcopy(plain)}
+    convert(models["FP8"], freeze=True)
+
+    shape = (batch, hidden // QUERIES_PER_KEY // HEAD_WIDTH, context, HEAD_WIDTH)
+    caches = [tuple(torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2)) for _ in plain]
+    ids = torch.randint(VOCABULARY, (batch, length), device="cuda")
+    forward, rotation = _compiled_forward(), angles(length)
+
+    def step(blocks: nn.ModuleList) -> Contender:
+        def run(_: int) -> object:
+            x = embedding(ids)
+            for block, cache in zip(blocks, caches):
+                x = forward(block, x, *rotation, cache)
+            return head(norm(x[:, -1]))
+
+        return run
+
+    def weight_bytes(blocks: nn.Module) -> int:
+        return sum(t.nbytes for part in (blocks, embedding, norm, head) for t in part.state_dict().values())
+
+    times = race({name: step(blocks) for name, blocks in models.items()}, 1, method)
+    return _row(
+        tokens, (hidden, intermediate), times, {"weight memory": weight_bytes(models["FP8"]) / weight_bytes(plain)}
+    )

@@ -32,6 +32,7 @@ from .._bench import (
     llama,
     mlp,
     recipes,
+    scaling,
     sweep,
     training,
 )
@@ -80,6 +81,7 @@ SUITES = {
     ),
     "mlp": Suite(mlp.against_unfused, every((16, 4096), mlp.STANDARD_MLPS), "a whole MLP, hidden x intermediate"),
     "moe": expert_suite(experts.STANDARD_LAYERS, "a top-8 expert layer, ExHxI"),
+    "moe-skewed": expert_suite(experts.STANDARD_LAYERS, "with uneven routing", skewed=True),
     "moe-thin": expert_suite(experts.THIN_LAYERS, "top 9 of thin experts", top_k=experts.THIN_TOP_K),
     "moe-fp4": Suite(
         four_bit.against_humming,
@@ -94,6 +96,7 @@ SUITES = {
         expert_training.compile_jobs,
     ),
     "grouped": Suite(experts.gemm_against_unfused, experts.SORTED_TABLE, "an ExNxK stack, with M rows an expert"),
+    "masked": Suite(functools.partial(experts.gemm_against_unfused, masked=True), experts.MASKED_TABLE, "likewise"),
     "training": Suite(training.against_unfused, training.STANDARD_STEPS, "one NxK layer, forward and backward"),
     "mlp-training": Suite(
         compiled_training.mlp_against_plain,
@@ -103,7 +106,10 @@ SUITES = {
     ),
     "training-block": training_suite("a compiled Llama block on one sequence, against torchao, likewise"),
     "training-batch": training_suite("on sequences of 2048", compiled_training.SHORT_SEQUENCE),
-    "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused Llama block, against torchao"),
+    "model": Suite(
+        llama.whole_model, every((1, 16, 4096), [llama.LLAMA_8B]), "a compiled Llama, hidden x intermediate"
+    ),
+    "prefill": Suite(llama.prefill_block, [(4096, *llama.LLAMA_8B)], "one fused block of it, against torchao"),
     "generate-compiled": Suite(
         generation.compiled_model,
         every((1, 16), [generation.QWEN3_8B]),
@@ -118,6 +124,7 @@ SUITES = {
     "wan": Suite(diffusion.wan_block, diffusion.WAN_CASES, "likewise, samples x hidden x intermediate"),
     "recipes": Suite(recipes.side_by_side, every((16, 4096), linear.STANDARD_WEIGHTS), "one NxK layer in each recipe"),
     "epilogue": Suite(linear.epilogue_cost, [(4096, 4096, 7168)], "what a bias and an activation cost"),
+    "scaling": Suite(scaling.ten_times_the_tokens, [(4096, 4096, 7168), (4096, 7168, 2048)], "10 M tokens against M"),
     "host": Suite(linear.host_cost, [(16, 2048, 2048)], "the host time of an eager call"),
     "sweep": Suite(sweep.pick_against_best, every(sweep.SWEEP_TOKENS, sweep.SWEEP_WEIGHTS), "the cost model's picks"),
 }
@@ -126,9 +133,11 @@ AGAINST_DEEP_GEMM = (
     "linear",
     "mlp",
     "moe",
+    "moe-skewed",
     "moe-thin",
     "moe-training",
     "grouped",
+    "masked",
     "training",
 )
 AGAINST_TORCHAO = "prefill", "generate-compiled", "training-block", "training-batch", "flux", "wan"
