@@ -5,6 +5,7 @@ from .clamped_swiglu import clamped_swiglu
 from .column_scale import column_scale
 from .geglu import geglu
 from .gelu import gelu
+from .limited_swiglu import limited_swiglu
 from .relu import relu
 from .relu_squared import relu_squared
 from .residual import residual
@@ -19,6 +20,7 @@ __all__ = [
     "column_scale",
     "geglu",
     "gelu",
+    "limited_swiglu",
     "relu",
     "relu_squared",
     "residual",

@@ -14,7 +14,7 @@ from .._jit.cache import cache_dir, is_strict
 from .._jit.compiler import nvrtc_version
 from .._launch.planner import card_of
 from .._planning.card import MENU_CARD, Card
-from .._planning.cast_apart import after_the_cast, apart_is_faster, can_cast_apart, is_plain_and_frozen
+from .._planning.cast_apart import after_the_cast, apart_is_faster, may_cast_apart
 from .._planning.choice import choose
 from .._planning.config import layout_of
 from .._planning.cost import predict, predict_cast_apart
@@ -72,7 +72,7 @@ def _choices(problem: Problem, tokens: list[int], card: Card) -> Table:
     columns = ("M", Column("kernel", overflow="fold"), "CTAs", "waves", "stages", "est. µs")
     table = Table(*columns, title=f"N={problem.n}, K={problem.k}, on {card.sms} SMs", box=None)
     for m in tokens:
-        is_apart = is_plain_and_frozen(problem) and can_cast_apart(problem) and apart_is_faster(problem, card, False)(m)
+        is_apart = may_cast_apart(problem) and apart_is_faster(problem, card, False)(m)
         gemm = after_the_cast(problem) if is_apart else problem
         tiling = choose(gemm, m, card)
         time = predict(gemm, m, tiling) + (predict_cast_apart(problem, m) if is_apart else 0)

@@ -9,7 +9,7 @@ from .._planning.arguments import Matrix
 from .._planning.problem import Problem, typed_ops
 from .._planning.source import cast_columns_source
 from .addressing import locate_rows, locate_scales
-from .operands import operand_kinds, operand_list
+from .operands import op_operands, operand_kinds, pack_operands
 from .steps import launch_once
 
 THREADS = 256
@@ -27,7 +27,7 @@ def cast_columns(call: ColumnsCall) -> tuple[torch.Tensor, torch.Tensor]:
     scales, *scale_strides = (0, 0, 0) if call.x_scale is None else locate_scales(call.x_scale, held)
     tokens = Matrix(address, address, scales, stride, stride, *scale_strides, m)
     copy = Matrix(0, values.data_ptr(), scale.data_ptr(), 0, values.shape[1], 0, scale_block_stride(width), m)
-    operands = operand_list(operand_kinds(call.prologue), call.prologue, m, held)
+    operands = pack_operands(op_operands(operand_kinds(call.prologue), call.prologue, m, held))
     blocks = ceil_div(m, BLOCK) * ceil_div(width, BLOCK)
     launch_once(program_of(call), x.get_device(), [tokens, copy, operands], blocks, THREADS)
     return values, scale

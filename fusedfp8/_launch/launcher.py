@@ -12,7 +12,7 @@ from .._calls.row_call import RowCall
 from .._formats.blocks import BLOCK, FP8, ROW_ALIGNMENT, empty_rows, scale_block_stride
 from .._jit import driver
 from .._planning.arguments import ExpertRows, Integers, StackedWeight
-from .._planning.cast_apart import is_plain_and_frozen
+from .._planning.cast_apart import may_cast_apart
 from .._planning.problem import Problem
 from . import counters, steps
 from .addressing import locate_rows, locate_scales, reserve
@@ -33,9 +33,9 @@ class Launcher(Planner):
 
     def __init__(self, call: LinearCall) -> None:
         problem = Problem.of(call).as_compiled
-        may_round_differently = call.may_cast_apart and not settings.current.batch_invariant
-        may_cast_apart = (is_plain_and_frozen(problem) or may_round_differently) and not any(call.training)
-        super().__init__(problem, call.x.get_device(), call.training.copies_transposed, may_cast_apart)
+        in_fused_model = call.may_cast_apart and not settings.current.batch_invariant
+        has_two_ways = may_cast_apart(problem, in_fused_model) and not any(call.training)
+        super().__init__(problem, call.x.get_device(), call.training.copies_transposed, has_two_ways)
         self.declared = DeclaredOutputs.of(call)
         self.operand_kinds = operand_kinds(call.chain)
         if self.after_cast:

@@ -212,8 +212,6 @@ def joint_biases(weights: Sequence[Weight], held: list[torch.Tensor]) -> list[Op
     return [OpOperand() if bias is None else op_operand(Kind.PerColumn, bias, held) for _, _, bias in weights]
 
 
-def operand_list(
-    kinds: list[Kind | None], chain: Chain, tokens: int, held: list[torch.Tensor]
-) -> "ctypes.Array[OpOperand]":
-    """As a kernel's parameter of their own."""
-    return (OpOperand * max(1, len(kinds)))(*op_operands(kinds, chain, tokens, held))
+def pack_operands(operands: Sequence[OpOperand]) -> bytes:
+    """As a kernel's parameter of their own, which has one entry at least."""
+    return b"".join(map(bytes, operands or [OpOperand()]))

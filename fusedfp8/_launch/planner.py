@@ -8,7 +8,7 @@ from .._formats.blocks import round_up
 from .._formats.recipe import has_whole_rows
 from .._jit import driver
 from .._planning.card import Card
-from .._planning.cast_apart import after_the_cast, apart_is_faster, can_cast_apart
+from .._planning.cast_apart import after_the_cast, apart_is_faster
 from .._planning.choice import chooser
 from .._planning.config import MAX_CLUSTER, STRIP_ROWS, Config, splits_of
 from .._planning.plan import make_plan
@@ -49,7 +49,7 @@ class Planner:
         self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
 
         self.after_cast: Planner | None = None
-        if may_cast_apart and can_cast_apart(problem) and not self.card.is_limited:  # which a row pass does not keep to
+        if may_cast_apart and not self.card.is_limited:  # which a row pass does not keep to
             self.after_cast = Planner(after_the_cast(problem), device)
             self.apart_is_faster = apart_is_faster(problem, self.card, batch_invariant)
 

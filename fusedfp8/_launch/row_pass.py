@@ -15,7 +15,7 @@ from .._planning.cast_apart import cast_program, cast_threads, ctas_in_a_row
 from .._planning.problem import Problem, typed_ops
 from . import steps
 from .addressing import locate_rows, reserve
-from .operands import Located, Rows, Scales, op_operands, operand_kinds, pack_matrix
+from .operands import Located, Rows, Scales, op_operands, operand_kinds, pack_matrix, pack_operands
 
 
 def program_of(call: RowCall) -> Program:
@@ -59,7 +59,6 @@ class RowPass:
         self, m: int, floats: Rows, values: Rows, scales: Scales, operands: Sequence[OpOperand], kept: Sequence[int]
     ) -> steps.Step:
         matrix = pack_matrix(floats[0], values[0], scales[0], floats[1], values[1], *scales[1:], m, 0)
-        # The kernel's lists have one entry at least.
-        lists = b"".join(map(bytes, operands or [OpOperand()])), struct.pack(f"{len(kept) + 1}P", *kept, 0)
+        lists = pack_operands(operands), struct.pack(f"{len(kept) + 1}P", *kept, 0)  # neither may be empty
         grid = driver.Grid((m, self.ctas_in_a_row), self.threads)
         return driver.load(self.program, self.device, 0), grid, (matrix, *lists)

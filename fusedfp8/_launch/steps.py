@@ -63,7 +63,7 @@ def after_matrices(
 
 
 def small_step(device: int, program: Program, grid: driver.Grid, *parameters: Any) -> Step:
-    """For a kernel that is no GEMM. Its parameters are ctypes objects."""
+    """For a kernel that is no GEMM. Its parameters are ctypes objects or bytes."""
     return driver.load(program, device, grid.shared_bytes), grid, [*map(bytes, parameters)]
 
 

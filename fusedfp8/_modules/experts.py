@@ -9,20 +9,7 @@ from .._formats.recipe import Recipe
 from .._functional.dense import Ops, as_list, recipe_for
 from .._functional.experts import SWIGLU, moe_of_parts
 from .._ops.chain import flatten, is_gated
-from .._ops.contract import Scalar, epilogue
 from .freezable import Freezable, check_flags, check_sizes
-
-
-# Not `fminf`, which would hide a NaN.
-@epilogue(
-    cuda="""
-    const float low_gate = gate > limit ? limit : gate;
-    return low_gate * fast_sigmoid(low_gate) * (up > limit ? limit : up < -limit ? -limit : up);
-    """
-)
-def limited_swiglu(gate: torch.Tensor, up: torch.Tensor, limit: Scalar = 10.0) -> torch.Tensor:
-    """DeepSeek-V4's gate."""
-    return nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)  # type: ignore[arg-type]
 
 
 class FusedFP8Experts(Freezable):

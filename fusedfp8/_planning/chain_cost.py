@@ -5,10 +5,9 @@ import itertools
 
 from .._formats.blocks import ceil_div
 from .card import Card
-from .cast_apart import after_the_cast, can_cast_apart
+from .cast_apart import may_cast_apart, predict_apart, predict_together
 from .chain import STAGE_BYTES, ChainTiling, chain_kernels, step_tilings
-from .choice import cheapest
-from .cost import predict_cast_apart, predict_pass, slowest
+from .cost import slowest
 from .problem import Problem
 
 CLUSTER_SIZES = 2, 3, 4, 6, 8  # never 1: see `run_chain`
@@ -45,11 +44,8 @@ def predict_chain(tiling: ChainTiling, m: int) -> float:
 
 
 def predict_separate(problem: Problem, m: int, card: Card) -> float:
-    tiling, time = cheapest(problem, m, card, False)
-    time += predict_pass(problem, m, tiling)
-    if can_cast_apart(problem):
-        return min(time, predict_cast_apart(problem, m) + cheapest(after_the_cast(problem), m, card, False)[1])
-    return time
+    together = predict_together(problem, m, card)
+    return min(together, predict_apart(problem, m, card)) if may_cast_apart(problem, in_fused_model=True) else together
 
 
 @functools.lru_cache(4096)

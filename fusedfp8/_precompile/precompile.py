@@ -11,10 +11,9 @@ from .._formats.recipe import Recipe, weight_scale_rows
 from .._functional.dense import Ops, as_list, recipe_for
 from .._jit.parallel import compile_all
 from .._jit.render import Program
-from .._planning.cast_apart import after_the_cast, can_cast_apart, cast_program, is_plain_and_frozen
-from .._planning.choice import menu
+from .._planning.cast_apart import programs_of
 from .._planning.problem import Grouping, Problem
-from .._planning.source import gemm_source, quantize_source
+from .._planning.source import quantize_source
 from .fused_recording import Examples, record_fusions
 from .recording import Recorder, call_on_meta, record_model
 
@@ -105,12 +104,9 @@ def recorded_kernels(recorder: Recorder, dtype: torch.dtype) -> list[Program]:
 
 
 def _sources(problem: Problem, dtype: torch.dtype) -> Iterator[Program]:
-    yield from (gemm_source(problem, config) for config in menu(problem))
+    yield from programs_of(problem)
     if problem.weight_transposed or problem.grouping is Grouping.K:  # a gradient
         return
-    if is_plain_and_frozen(problem) and can_cast_apart(problem):
-        yield cast_program(problem)
-        yield from (gemm_source(after_the_cast(problem), config) for config in menu(after_the_cast(problem)))
     # The casts that make an FP8 operand: `freeze` and `quantize`.
     floats, recipe = torch.bfloat16 if dtype == FP8 else dtype, problem.recipe
     of_weight = floats if problem.weight_format.is_cast else problem.weight_format.dtype

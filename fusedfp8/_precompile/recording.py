@@ -29,7 +29,7 @@ from .._modules.linear import FusedFP8Linear
 from .._modules.mlp import FusedFP8MLP
 from .._ops.chain import flatten, is_gated
 from .._ops.contract import BoundOp, Kind
-from .._planning.cast_apart import after_the_cast, can_cast_apart, cast_program
+from .._planning.cast_apart import after_the_cast, cast_program, may_cast_apart
 from .._planning.chain import chain_kernels
 from .._planning.problem import Problem
 from .._planning.source import (
@@ -127,7 +127,7 @@ class Recorder(TorchDispatchMode):
         return outputs
 
     def add_cast_apart(self, problem: Problem) -> None:
-        if can_cast_apart(problem):
+        if may_cast_apart(problem, in_fused_model=True):
             self.problems.append(after_the_cast(problem))
             self.casts.append(cast_program(problem))
 

@@ -8,9 +8,9 @@ from transformers import activations
 
 from .._calls.checks import MAX_EXPERTS
 from .._frozen.layout import Layout, gates_first
-from .._modules.experts import FusedFP8Experts, limited_swiglu
+from .._modules.experts import FusedFP8Experts
 from .._ops.contract import BoundOp
-from ..epilogues import clamped_swiglu, gelu, relu, relu_squared, silu
+from ..epilogues import clamped_swiglu, gelu, limited_swiglu, relu, relu_squared, silu
 from .experts import GATED_FORMS
 
 UNGATED_FORMS = {

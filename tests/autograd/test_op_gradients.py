@@ -36,8 +36,8 @@ def test_every_built_in_op_passes_gradients_to_all_its_inputs(device, op):
     x, w = torch.randn(M, K * (1 + (before and op.gated)), device=device), torch.randn(N, K, device=device) / K**0.5
     bias = torch.rand(N, device=device) + 4 * (op.name == "relu")  # at the kink, FP8's error would flip the slope
     entry = bound(op, K if before else N // (1 + op.gated), device)
-    if op.name == "clamped_swiglu":  # likewise: columns lie well inside the limit, or well past it
-        entry.operands[1].data += 6
+    if op.name in ("clamped_swiglu", "limited_swiglu"):  # likewise: columns lie well inside the limit, or well past it
+        entry.operands[-1].data += 6
         bias[::3] += 14
     if op.name == "layer_norm_affine":  # a shift that all columns share would make some rows' sums cancel
         entry.operands[1].data -= 1.5

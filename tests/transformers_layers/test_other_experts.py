@@ -12,7 +12,6 @@ from tiny_models import ALL_EXPERTS, ONE_LAYER, TOKENS, assert_same_bits, build,
 
 import fusedfp8
 from fusedfp8 import FusedFP8Experts, convert, load_pretrained
-from fusedfp8._modules.experts import limited_swiglu
 
 # No size is a whole block, and no stack is square.
 RAGGED = dict(ONE_LAYER, hidden_size=208, intermediate_size=144, num_experts_per_tok=4, initializer_range=0.08)
@@ -139,10 +138,6 @@ def test_lora_trains_over_frozen_experts(targets):
         return torch.cat([each.grad.flatten() for name, each in first_layer.named_parameters() if "lora_B" in name])
 
     assert 0 < distance(gradients(True), gradients(False)) < 0.25
-
-
-def test_deepseek_v4_s_gate_is_the_same_in_cuda(device):
-    assert fusedfp8.check_op(limited_swiglu, device=device) is None
 
 
 def test_deepseek_v4_s_experts_and_grouped_projection_train(device):

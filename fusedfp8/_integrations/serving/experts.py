@@ -15,7 +15,6 @@ from ..._formats.fp4_tensor import FP4Tensor
 from ..._formats.fp8_tensor import FP8Tensor
 from ..._formats.recipe import has_whole_rows, weight_scale_shape
 from ..._functional.experts import moe
-from ..._modules.experts import limited_swiglu
 from ..._ops.contract import BoundOp
 from . import loading
 from .storage import Storage, Unsupported
@@ -39,7 +38,7 @@ def gate_for(activation: str, experts: int, limit: float | None = None, alpha: f
         raise Unsupported(f"this rank has {experts} of its experts, not 1 to {MAX_EXPERTS}")
     if limit is None:
         return GATES[activation]
-    return limited_swiglu(limit) if alpha is None else epilogues.clamped_swiglu(alpha, limit)
+    return epilogues.limited_swiglu(limit) if alpha is None else epilogues.clamped_swiglu(alpha, limit)
 
 
 def width_on_a_rank(intermediate: int, ranks: int, storage: Storage) -> int:

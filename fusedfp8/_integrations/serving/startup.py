@@ -13,10 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from ..._jit.cache import cubin_for_launch
 from ..._jit.render import Program
 from ..._launch import planner
-from ..._planning.cast_apart import can_cast_apart, cast_program
-from ..._planning.choice import menu
+from ..._planning.cast_apart import programs_of
 from ..._planning.problem import Problem
-from ..._planning.source import gemm_source
 
 
 class Queue:
@@ -38,14 +36,9 @@ class Queue:
             self.listed.add(key)
 
     def wait_for(self, problem: Problem) -> None:
-        self.add_once(problem, lambda: _programs_of(problem))
+        self.add_once(problem, lambda: programs_of(problem, in_fused_model=True))
         for job in list(self.jobs.values()):
             job.result()
-
-
-def _programs_of(problem: Problem) -> list[Program]:
-    gemms = [gemm_source(problem, config) for config in menu(problem)]
-    return [*gemms, cast_program(problem)] if can_cast_apart(problem) else gemms
 
 
 def _compile(program: Program) -> None:
