@@ -58,10 +58,11 @@ def step(experts: Experts, count: int, ids: Tensor, dy: Tensor, *inputs: Tensor)
 
 
 def main() -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    device, gpus = torch.device("cpu"), torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus))
+    # NCCL needs a GPU for each rank.
+    distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     fusedfp8.set_batch_invariant(True)  # so that the bits can be compared
 

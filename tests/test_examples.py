@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch
-from processes import ROOT, run_python, run_ranks
+from processes import RANKS_ON_EACH_DEVICE, ROOT, run_python, run_ranks
 
 from fusedfp8._jit.compiler import compile_source
 from fusedfp8._planning.choice import menu
@@ -35,9 +35,9 @@ def held_out_losses(output):
     return [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
 
 
-def test_expert_parallelism_gives_one_rank_s_bits(device):
-    ranks, hidden = (2, {"CUDA_VISIBLE_DEVICES": ""}) if device == "cpu" else (1, {})
-    output = run_ranks(ranks, ROOT / "examples" / "expert_parallel.py", **hidden)
+@RANKS_ON_EACH_DEVICE
+def test_expert_parallelism_gives_one_rank_s_bits(device, ranks):
+    output = run_ranks(ranks, ROOT / "examples" / "expert_parallel.py", on=device)
     assert re.findall(r"by at most ([\d.e-]+|nan)", output) == ["0.0"] * ranks
 
 
@@ -46,7 +46,7 @@ def test_expert_parallelism_gives_one_rank_s_bits(device):
 )
 def test_the_training_example_learns_under_torchrun(tmp_path, model):
     sizes = [*model, "--width=128", "--layers=1", "--batch=2", "--length=64", "--held-out-batches=2"]
-    output = run_ranks(2, TRAIN, *sizes, "--plot", tmp_path / "losses.png", CUDA_VISIBLE_DEVICES="")
+    output = run_ranks(2, TRAIN, *sizes, "--plot", tmp_path / "losses.png", on="cpu")
     in_bf16, in_fp8 = held_out_losses(output)
     assert in_fp8 < float(re.search(r"first loss ([\d.]+)", output)[1]) - 0.2 and 0 < abs(in_fp8 / in_bf16 - 1) < 0.01
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 from oracle import assert_same_bits
+from rank_mesh import mesh_of_all_ranks
 from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -121,7 +121,7 @@ def check_ddp_with_cast_once():
 
 
 if __name__ == "__main__":
-    MESH = init_device_mesh(DEVICE, (RANKS,))
+    MESH = mesh_of_all_ranks(DEVICE)
     fusedfp8.set_batch_invariant(True)
     BOTH = ["0.weight", "2.weight"]
     check_bits(new_model(), BOTH, mp_policy=MIXED)

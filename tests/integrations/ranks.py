@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
+from rank_mesh import mesh_of_all_ranks
 from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -105,7 +105,7 @@ def check_sharded_rows_and_refusals():
 
 
 if __name__ == "__main__":
-    MESH = init_device_mesh(DEVICE, (RANKS,))
+    MESH = mesh_of_all_ranks(DEVICE)
     fusedfp8.set_batch_invariant(True)
     check_data_parallel(nn.parallel.DistributedDataParallel)
     check_data_parallel(shard)

@@ -5,7 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+RANKS_ON_EACH_DEVICE = pytest.mark.parametrize(
+    ("device", "ranks"), [("cpu", 2), *(pytest.param("cuda", count, marks=pytest.mark.gpu) for count in (1, 2))]
+)
 
 
 def run_python(*arguments, seconds=300, **environment):
@@ -19,6 +24,8 @@ def run_python(*arguments, seconds=300, **environment):
     return done.stdout
 
 
-def run_ranks(count, *arguments, **environment):
+def run_ranks(count, *arguments, on="cuda", **environment):
+    if on == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
     return run_python(*launcher, *arguments, **environment)
