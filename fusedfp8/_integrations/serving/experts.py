@@ -106,7 +106,7 @@ class Experts:
             loading.check_loaded(self.name, self._weight(layer, name).scale.isnan())
 
     def apply(self, layer: nn.Module, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """`ids` are this rank's, and negative for another's experts."""
+        """`ids` count this rank's experts. Another's are below them or above."""
         stacks = self._weight(layer, GATE_UP), self._weight(layer, DOWN)
         return moe(x, *stacks, ids, weights, activation=self.gate, recipe=self.storage.recipe)
 

@@ -26,6 +26,7 @@ class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
         sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size
         self.storage, described = storage, (sizes, moe.tp_size, layer.params_dtype, moe.tp_rank)
         self.experts = experts_class(storage)(name, storage, self.gate_of(layer), *described)
+        self.first_expert = _first_of_a_run(layer.expert_map_manager)
         if storage.fp4 == GPT_OSS:
             self.weight_dtype = "gpt_oss_mxfp4"  # by this, the model cuts a single expert in whole groups
 
@@ -60,6 +61,14 @@ class FusedFP8MoEMethod(ExpertsMethod, FusedMoEMethodBase):
     def apply(
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
     ) -> torch.Tensor:
-        if layer.expert_map is not None:
+        if self.first_expert is None:
             topk_ids = layer.expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+        elif self.first_expert:
+            topk_ids = topk_ids - self.first_expert
         return self.experts.apply(layer, x, topk_ids, topk_weights)
+
+
+def _first_of_a_run(manager: Any) -> int | None:
+    """This rank's first expert, if its others follow that one, as they do by default. `moe` skips ids outside them."""
+    own = [each for each in range(manager.global_num_experts) if manager.is_local_expert(each)]
+    return own[0] if all(manager.map_global_to_local(each) == each - own[0] for each in own) else None
