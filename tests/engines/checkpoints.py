@@ -28,6 +28,7 @@ KINDS = {
     ),
     "compressed-channel": (publishing.CHANNELS, publishing.CHANNELS, "_scale"),
 }
+PROJECTIONS = "_proj.weight", "_proj_with_mqa.weight"
 SIZES = dict(tiny_models.SIZES, vocab_size=256, head_dim=128, max_position_embeddings=128)
 EXPERTS = dict(SIZES, model_type="qwen3_moe", num_experts=4, num_experts_per_tok=4, mlp_only_layers=[0])
 MODELS = {
@@ -36,6 +37,32 @@ MODELS = {
     # Every expert is chosen: a random router is full of near ties, which any rounding may flip.
     "moe": dict(EXPERTS, moe_intermediate_size=256, norm_topk_prob=True),
     "shared": dict(EXPERTS, model_type="qwen2_moe", moe_intermediate_size=128, shared_expert_intermediate_size=256),
+    # The engines' own code has this one's shared expert, and vLLM takes the one above from transformers.
+    "glm": dict(
+        SIZES,
+        model_type="glm4_moe",
+        n_routed_experts=4,
+        num_experts_per_tok=4,
+        first_k_dense_replace=1,
+        intermediate_size=512,
+        moe_intermediate_size=256,
+        partial_rotary_factor=0.5,
+    ),
+    "deepseek": dict(
+        {key: value for key, value in SIZES.items() if key not in ("head_dim", "num_key_value_heads")},
+        model_type="deepseek_v3",
+        num_key_value_heads=SIZES["num_attention_heads"],
+        q_lora_rank=128,
+        n_routed_experts=4,
+        num_experts_per_tok=4,
+        n_group=1,
+        topk_group=1,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+        first_k_dense_replace=1,
+        intermediate_size=512,
+        moe_intermediate_size=256,
+    ),
     # On one rank and on two, every shard cuts a block.
     "ragged": dict(
         EXPERTS,
@@ -76,11 +103,11 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
             continue
         if weight.ndim == 1:
             weight.add_(0.2 * torch.randn(weight.shape))
-        if key.endswith("_proj.weight") and form:
+        if key.endswith(PROJECTIONS) and form:
             stored, meant = publishing.stored_as(form, key, uneven(weight))
             tensors |= stored
             weight.copy_(meant)
-        elif key.endswith("_proj.weight"):
+        elif key.endswith(PROJECTIONS):
             floats = uneven(weight)
             values, scale, meant = publishing.cast(floats, scheme)
             tensors |= {key: values, key + suffix: scale} if suffix else {key: floats}

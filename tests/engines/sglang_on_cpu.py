@@ -15,6 +15,7 @@ ARGUMENTS = [
     *("--max-total-tokens", "1024", "--skip-tokenizer-init"),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
 ]
+MODELS = "llama", "qwen3", "qwen3_moe", "gpt_oss", "glm4_moe"
 # SGLang imports these as it starts. The first two exist only for torch's CUDA builds, and the third needs the second.
 ABSENT = ("sgl_kernel", "torchvision", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
@@ -47,9 +48,7 @@ def set_up():
 
     # Importing every model would take longer than the tests.
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    unused = ",".join(
-        file.stem for file in models.glob("*.py") if file.stem not in ("llama", "qwen3", "qwen3_moe", "gpt_oss")
-    )
+    unused = ",".join(file.stem for file in models.glob("*.py") if file.stem not in MODELS)
     os.environ.update(ENVIRONMENT, SGLANG_DISABLED_MODEL_ARCHS=unused)
     gc.collect = lambda *_: 0  # its many calls would be most of a model's start
     transformers.utils.is_torchvision_available()  # it remembers the true answer

@@ -58,7 +58,11 @@ def error_for_a_late_clamp(model):
 
 
 def observe(runner, successor):
+    from chain_counting import counting_chains
+
     from fusedfp8._calls import settings
+
+    (chains := counting_chains()).clear()
 
     def addresses():
         return [each.data_ptr() for each in runner.model.parameters()]
@@ -66,6 +70,7 @@ def observe(runner, successor):
     modules = runner.model.named_modules()
     methods = {name: type(each.quant_method).__name__ for name, each in modules if hasattr(each, "quant_method")}
     seen = {"methods": methods, "batch_invariant": settings.current.batch_invariant, "runs": generate(runner)}
+    seen["chains"] = sorted(set(chains))
     seen["direct_update"] = runner.weight_updater.update_weights_from_tensor([], load_format="direct")
     seen["late_clamp"] = error_for_a_late_clamp(runner.model)
     if successor:

@@ -59,6 +59,40 @@ def an_input_that_is_cast_already_gives_the_same():
     assert torch.equal(layer((cast.data, cast.scale))[0], layer(x)[0])
 
 
+def deepseek_s_mlp_is_fused_unless_it_must_not_be():
+    from chain_counting import counting_chains
+    from sglang.srt.models import deepseek_v2, kimi_k3, qwen2_moe
+    from sglang.srt.runtime_context import get_forward, get_parallel
+    from tiny_models import distance
+
+    import fusedfp8
+    from fusedfp8._integrations.serving.hooks import is_a_known_forward
+    from fusedfp8._integrations.sglang.config import FloatCheckpoint
+
+    assert is_a_known_forward(qwen2_moe.Qwen2MoeMLP.forward) and is_a_known_forward(kimi_k3.KimiK3MLP.forward)
+    torch.set_default_dtype(torch.bfloat16)
+    get_parallel().override_permanently(tp_group=None)
+    options = {"prefix": "model.layers.0.mlp", "parallel_group": "replicated"}
+    mlp = deepseek_v2.DeepseekV2MLP(256, 128, "silu", FloatCheckpoint(), **options)
+    for layer in (mlp.gate_up_proj, mlp.down_proj):
+        layer.weight.weight_loader(layer.weight, torch.randn(layer.weight.shape) / 16)
+    x, chains = torch.randn(3, 256), counting_chains()
+    fused, cast = mlp(x), fusedfp8.quantize(x)
+    assert torch.equal(mlp(x, gateup_pre_quant=(cast.data, cast.scale)), fused) and len(chains) == 2
+    assert torch.equal(torch.compile(mlp, fullgraph=True, backend="eager")(x), fused)
+    chains.clear()
+
+    with mlp.act_fn.register_forward_hook(lambda layer, inputs, out: out * 2):
+        assert 0 < distance(mlp(x), 2 * fused) < 0.05
+    with get_forward().scoped(sp_active=True):
+        mlp(x)
+    with mock.patch.object(mlp, "swiglu_limit", 1.0), mock.patch.object(deepseek_v2, "silu_and_mul_clamp") as clamp:
+        mlp(x)
+    assert clamp.called and not chains
+    get_parallel().clear_stamp()
+    torch.set_default_dtype(torch.float32)
+
+
 def on_a_gpu_the_experts_apply_the_routed_scaling_factor():
     from fusedfp8._integrations.sglang import experts
 
@@ -137,6 +171,7 @@ if __name__ == "__main__":
     only_those_who_ask_meet_fusedfp8(sys.argv[1])
     deterministic_inference_turns_on_batch_invariance()
     an_input_that_is_cast_already_gives_the_same()
+    deepseek_s_mlp_is_fused_unless_it_must_not_be()
     mixtral_keeps_its_fused_experts(sys.argv[1])
     symmetric_memory_leaves_shards_that_only_some_ranks_would_pad()
     experts_that_load_all_at_once_are_refused()

@@ -76,6 +76,16 @@ def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path)
     assert_agrees(left["runs"], narrow.reference)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_mlp_and_a_shared_expert_are_each_one_call_and_follow_a_reload(tmp_path, ranks):
+    cases = ("glm", "fp8"), ("dense", "compressed-channel"), ("llama", "bf16")
+    jobs = [[checkpoints.write(tmp_path / f"{case[0]}-{seed}", *case, seed) for seed in range(2)] for case in cases]
+    results, _ = serve(tmp_path, jobs, ranks)
+    assert_all_served(jobs, results)
+    mlp, shared = (f"{2 * width // ranks}x256, 256x{width // ranks}" for width in (512, 256))
+    assert [set(seen["chains"]) for seen in results] == [{mlp, shared}, {mlp}, {mlp}]
+
+
 @pytest.mark.parametrize("expert_ranks", [1, 2])
 def test_two_ranks_serve_shards_that_cut_blocks(tmp_path, expert_ranks):
     jobs = each_kind(tmp_path, "ragged")

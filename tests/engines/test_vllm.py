@@ -1,4 +1,4 @@
-"""Real vLLM, end to end on a CPU: `.ci/with-engine vllm pytest tests/engines/test_vllm.py`."""
+"""Real vLLM, end to end, on a CPU or a Hopper GPU: `.ci/with-engine vllm pytest tests/engines/test_vllm.py`."""
 
 import json
 import socket
@@ -7,6 +7,7 @@ import sys
 import time
 from importlib import metadata
 from importlib.util import find_spec
+from pydoc_data.topics import topics
 
 import checkpoints
 import four_bit
@@ -19,19 +20,23 @@ from agreement import TOLERANCE
 from processes import run_python
 from safetensors.torch import load_file
 from tiny_models import distance
-from vllm_runs import COMPILATION, assert_agrees, engine, error, layers_left, log_lines
+from vllm_runs import COMPILATION, assert_agrees, chains_in_a_run, engine, error, generate, layers_left, log_lines
 
+import fusedfp8
 from fusedfp8._bench import serving
 from fusedfp8._bench.serving_engine import Workload
 from fusedfp8._cli.bench_vllm import table
 from fusedfp8._integrations.serving import startup
+from fusedfp8._integrations.serving.hooks import is_a_known_forward
 from fusedfp8._integrations.serving.model_kernels import model_kernels
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_GRAPHS = {"compilation_config": COMPILATION | {"cudagraph_mode": "NONE"}}  # a replay runs no Python
 
 
 @pytest.fixture(scope="module", autouse=True)
-def on_cpu(tmp_path_factory):
+def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         vllm_on_cpu.set_up(tmp_path_factory.mktemp("vllm"), monkeypatch)
         monkeypatch.setattr(startup, "_queue", None)
@@ -150,6 +155,57 @@ def test_shared_experts_are_added_once(tmp_path):
     with engine(checkpoint.folder) as llm:
         assert not layers_left(llm)
         assert_agrees(llm, checkpoint.reference)
+
+
+def test_a_compiled_model_s_shared_expert_is_one_call(tmp_path, noting_kernels):
+    """It runs inside the expert layer's op, where no pass sees it. The pass still gets the dense block's MLP."""
+    checkpoint = checkpoints.write(tmp_path, "glm", "bf16")
+    with engine(checkpoint.folder, compiled=True, **NO_GRAPHS) as llm:
+        assert not layers_left(llm) and "1024x256 weight: norm, swiglu, FP8 output" in fusions(llm)
+        assert chains_in_a_run(llm) == {"512x256, 256x256"}
+        assert_agrees(llm, checkpoint.reference)
+        assert_precompile_covers(llm, checkpoint.folder)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("fp8", 1), ("compressed-channel", 1), ("bf16", 2)])
+def test_an_uncompiled_mlp_is_one_call_and_follows_a_reload(tmp_path, noting_kernels, kind, ranks):
+    old, new = (checkpoints.write(tmp_path / str(seed), "dense", kind, seed) for seed in range(2))
+    with engine(old.folder, tensor_parallel_size=ranks) as llm:
+        assert chains_in_a_run(llm) == {f"{1024 // ranks}x256, 256x{512 // ranks}"}
+        assert_agrees(llm, old.reference)
+        assert_precompile_covers(llm, old.folder, ranks)
+        assert_reloads_in_place(llm, old, new)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("fp8", 1), ("bf16", 2)])
+def test_deepseek_decodes_with_a_fused_mlp_and_shared_expert_and_reloads(tmp_path, kind, ranks):
+    old, new = (checkpoints.write(tmp_path / str(seed), "deepseek", kind, seed) for seed in range(2))
+    with engine(old.folder, tensor_parallel_size=ranks) as llm:
+        assert not layers_left(llm)
+        assert chains_in_a_run(llm) == {f"{2 * width // ranks}x256, 256x{width // ranks}" for width in (512, 256)}
+        assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+
+
+def test_an_mlp_with_lora_is_not_fused(tmp_path):
+    import peft
+    from vllm.lora.request import LoRARequest
+
+    checkpoint = checkpoints.write(tmp_path, "dense", "bf16")
+    config = peft.LoraConfig(r=8, lora_alpha=4, target_modules=["gate_proj", "up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(checkpoint.reference, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    with engine(checkpoint.folder, enable_lora=True, lora_target_modules=["gate_up_proj"]) as llm:
+        assert not chains_in_a_run(llm)
+        assert_agrees(llm, adapted, lora_request=LoRARequest("adapter", 1, str(tmp_path / "adapter")))
+        assert error(llm, adapted) > 2 * TOLERANCE
+
+
+def test_the_mlps_of_models_that_vllm_does_not_compile_are_known():
+    from vllm.model_executor.models import deepseek_v2, llama, mistral, qwen3_moe
+
+    classes = deepseek_v2.DeepseekV2MLP, qwen3_moe.Qwen3MoeMLP, llama.LlamaMLP, mistral.MistralMLP
+    assert all(is_a_known_forward(each.forward) for each in classes)
 
 
 def test_two_ranks_serve_shards_that_cut_blocks(tmp_path, noting_kernels):
@@ -350,13 +406,45 @@ assert "fusedfp8" in sys.modules["vllm.model_executor.layers.quantization"].QUAN
     assert run_python("-c", program).splitlines()[-1] == "['fusedfp8_plugins']"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", [1, 2])
+def test_captured_graphs_serve_again_after_sleep(tmp_path, level):
+    """The deeper level drops the weights."""
+    old, new = (checkpoints.write(tmp_path / str(seed), "glm", "bf16", seed) for seed in range(2))
+    with engine(old.folder, compiled=True, enable_sleep_mode=True) as llm:
+        assert_agrees(llm, old.reference)
+        llm.sleep(level)
+        llm.wake_up()
+        if level == 1:
+            assert_agrees(llm, old.reference)
+        assert_reloads_in_place(llm, old, new)
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_a_real_model_has_the_loss_that_it_has_in_transformers():
+    import transformers
+
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(topics["execmodel"]).input_ids[:1024]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16).to(device)
+    fusedfp8.convert(model, freeze=True, min_features=0)
+    expected = model(text := torch.tensor([tokens], device=device), labels=text).loss.item()
+    with engine(SMOLLM2, compiled=device == "cuda", max_model_len=2048, kv_cache_memory_bytes=1 << 26) as llm:
+        llm.collective_rpc("note_hidden_states")
+        generate(llm, [tokens])
+        (loss,) = llm.collective_rpc("loss_of_first_prompt", args=(tokens,))
+        print(f"the loss is {loss:.4f} in vLLM and {expected:.4f} in transformers")
+        assert not layers_left(llm) and abs(loss - expected) < 0.02
+
+
 @pytest.mark.hub
 def test_the_http_server_answers_in_sensible_text(tmp_path):
     import requests
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM2]
     command += f"--quantization fusedfp8 --host 127.0.0.1 --port {port} --enforce-eager --max-model-len 128".split()
     command += ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.05", "-cc", json.dumps(COMPILATION)]
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
@@ -377,8 +465,9 @@ def test_the_http_server_answers_in_sensible_text(tmp_path):
     [
         dict(checkpoints.MODELS["moe"], architectures=["Qwen3MoeForCausalLM"], mlp_only_layers=[], dtype="bfloat16"),
         serving.MODELS["gpt-oss-20b"] | checkpoints.SIZES | {"head_dim": 64, "num_local_experts": 4},
+        serving.MODELS["deepseek-v3-shard"] | checkpoints.MODELS["deepseek"] | {"first_k_dense_replace": 0},
     ],
-    ids=["fp8", "mxfp4"],
+    ids=["fp8", "mxfp4", "deepseek"],
 )
 def test_the_benchmark_times_every_case_in_both_engines(sizes):
     workload = Workload(batches=(1, 3), prefill=32, context=16, steps=2, prompts=2, rounds=2)

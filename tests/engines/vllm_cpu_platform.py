@@ -21,7 +21,6 @@ class Platform(CpuPlatform):
         """Compiles as on a GPU: in pieces, with vLLM's IR ops and its pass manager. Its CPU platform has neither."""
         from vllm.config import CompilationMode  # which needs the platform
 
-        vllm_config.parallel_config.worker_cls = "vllm_cpu_worker.Worker"
         compilation = vllm_config.compilation_config
         mode, compilation.mode = compilation.mode, CompilationMode.NONE
         super().check_and_update_config(vllm_config)

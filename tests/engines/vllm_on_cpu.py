@@ -20,18 +20,19 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
-sampled_logits = []
 
 
 def set_up(folder, monkeypatch):
-    """For this process and those that it starts."""
-    package = folder / "vllm_on_cpu-0.dist-info"
-    package.mkdir()
-    (package / "METADATA").write_text("Name: vllm_on_cpu\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(ENTRY_POINTS)
+    """For this process and those that it starts. With a GPU, vLLM keeps its own platform and ops."""
+    if not torch.cuda.is_available():
+        package = folder / "vllm_on_cpu-0.dist-info"
+        package.mkdir()
+        (package / "METADATA").write_text("Name: vllm_on_cpu\nVersion: 0\n")
+        (package / "entry_points.txt").write_text(ENTRY_POINTS)
     monkeypatch.syspath_prepend(folder)
     here = Path(__file__).parent
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (folder, here, here.parent))), prepend=os.pathsep)
@@ -87,7 +88,6 @@ class Ops:
         """No test asks for one."""
 
     def gumbel_sample_cpu(logits, *_):
-        sampled_logits.append(logits.float())
         return logits.argmax(-1)
 
     def cpu_attn_get_scheduler_metadata(**_):
@@ -108,9 +108,19 @@ class Ops:
                 query[start:end].transpose(0, 1), keys, values, visible, scale=options["scale"], enable_gqa=True
             ).transpose(0, 1)
 
+    def mla_decode_kvcache_cpu(out, query, cache, scale, block_table, lengths):
+        for row, length in enumerate(lengths.tolist()):
+            latents = cache[block_table[row, : -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
+            out[row] = (query[row].float() @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+def concat_and_cache_mla(latents, rotated_keys, cache, slots, *_, **__):
+    real = slots >= 0
+    cache.view(-1, cache.shape[-1])[slots[real]] = torch.cat([latents, rotated_keys], -1)[: len(slots)][real]
+
 
 def install_ops():
-    from vllm import _cpu_ops
+    from vllm import _cpu_ops, _custom_ops
     from vllm.model_executor.layers import utils
     from vllm.v1.worker.cpu import warmup
 
@@ -118,6 +128,7 @@ def install_ops():
         if not name.startswith("_"):
             assert hasattr(_cpu_ops, name), name
             setattr(_cpu_ops, name, function)
+    _custom_ops.concat_and_cache_mla = concat_and_cache_mla
     gc.collect = lambda *_: 0  # its many calls would be most of an engine's start
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     utils.check_cpu_sgl_kernel = lambda *_: False  # on a CPU with AMX, it would choose a GEMM that the wheel lacks

@@ -2,12 +2,14 @@
 
 import contextlib
 
+import pytest
 import torch
 from agreement import NEW_TOKENS, PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
 from tiny_models import distance
 
 # vLLM's own custom ops and fusions exist only for GPUs.
-COMPILATION = {"custom_ops": ["none"], "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
+ON_A_CPU = {"custom_ops": ["none"], "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
+COMPILATION = {} if torch.cuda.is_available() else ON_A_CPU
 
 
 @contextlib.contextmanager
@@ -15,9 +17,11 @@ def engine(folder, compiled=False, **options):
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    if torch.cuda.is_available() and options.get("tensor_parallel_size", 1) > torch.cuda.device_count():
+        pytest.skip("needs a GPU for each rank")
     defaults = dict(quantization="fusedfp8", skip_tokenizer_init=True, max_model_len=128, max_num_seqs=4)
     defaults |= dict(kv_cache_memory_bytes=1 << 24, gpu_memory_utilization=0.05, enable_prefix_caching=False)
-    defaults |= dict(enforce_eager=not compiled, compilation_config=dict(COMPILATION))
+    defaults |= dict(enforce_eager=not compiled, compilation_config=dict(COMPILATION), worker_cls="vllm_worker.Worker")
     try:
         llm = vllm.LLM(folder, **defaults | options)
         try:
@@ -53,6 +57,13 @@ def assert_agrees(llm, reference, **options):
     assert error(llm, reference, **options) < TOLERANCE
     for prompt, tokens in zip(PROMPTS, generate(llm, PROMPTS, **options), strict=True):
         assert_best_tokens(reference, prompt, tokens)
+
+
+def chains_in_a_run(llm, **options):
+    """The weights' shapes in each chain that the first rank's layers call. Those in a compiled graph do not count."""
+    llm.collective_rpc("take_chains")
+    generate(llm, PROMPTS[:1], **options)
+    return set(llm.collective_rpc("take_chains")[0])
 
 
 def layers_left(llm):

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..._checkpoints.grid import MX, PER_TENSOR
 from ..._formats.fp8_tensor import FP8Tensor
-from ..._functional.dense import linear_in_model
+from ..._functional.dense import linear_of_parts
 from . import loading
 from .shards import Placed, Shard
 from .storage import Storage, Unsupported
@@ -23,7 +23,6 @@ KNOWN_LAYERS = ("Replicated", "ColumnParallel", "MergedColumnParallel", "QKVPara
 
 
 def check_loader(layer: nn.Module, engine_layers: ModuleType) -> None:
-
     def loaders(kind: type) -> list[object]:
         return [getattr(kind, name, None) for name in ("weight_loader", "weight_loader_v2")]
 
@@ -66,6 +65,10 @@ class Dense:
     def weight(self, layer: nn.Module) -> FP8Tensor:
         return loading.weight_of(layer, "weight", self.storage)
 
+    def tensors(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weight's values and scales, for a call, which should not pay to wrap them."""
+        return layer.weight, getattr(layer, "weight" + self.storage.scale_suffix)
+
     def dequantize(self, layer: nn.Module) -> torch.Tensor:
         """The shard, without its padding."""
         padded = self.weight(layer).dequantize()
@@ -74,10 +77,10 @@ class Dense:
     def apply(self, layer: nn.Module, x: torch.Tensor | FP8Tensor, bias: torch.Tensor | None) -> Any:
         if self.lead:
             x = nn.functional.pad(x.dequantize().to(self.dtype) if isinstance(x, FP8Tensor) else x, (self.lead, 0))
-        out_dtype = self.dtype if isinstance(x, FP8Tensor) else None
+        out_dtype, recipe = self.dtype if isinstance(x, FP8Tensor) else None, self.storage.recipe
         if not self.kept_rows:
-            return linear_in_model(x, self.weight(layer), bias, out_dtype=out_dtype)
-        padded = linear_in_model(x, self.weight(layer), out_dtype=out_dtype)
+            return linear_of_parts(x, *self.tensors(layer), bias, out_dtype=out_dtype, recipe=recipe)
+        padded: Any = linear_of_parts(x, *self.tensors(layer), out_dtype=out_dtype, recipe=recipe)
         out = torch.cat([padded.narrow(-1, offset, size) for offset, size in self.kept_rows], -1)
         return out if bias is None else out + bias
 

@@ -3,9 +3,13 @@
 The constructors are listed too: a new setting of a layer would be ignored by our kernels, in silence.
 """
 
+import ast
+import functools
 import hashlib
 import inspect
 import pkgutil
+import textwrap
+from typing import Any
 
 VLLM, SGLANG = "vllm.model_executor.layers.", "sglang.srt."
 # Each with the `digest_of` it in the version that was tested.
@@ -39,6 +43,21 @@ HOOKS = {
     },
 }
 
+# The bodies of MLPs' `forward` that have been read. Each hands `gate_up_proj`'s product to `act_fn` alone, and that
+# one's to `down_proj` alone, and changes no tensor meanwhile. Many models have the same body, so each names only one.
+FORWARDS = {
+    "83cf9132": "vLLM's DeepseekV2MLP, and SGLang's GemmaMLP",
+    "372cd99c": "vLLM's MistralMLP",
+    "ad9fe6bb": "vLLM's LlamaMLP",
+    "69b5f1fb": "vLLM's Qwen3MoeMLP",
+    "8678ee8b": "SGLang's LlamaMLP",
+    "9b3dbfb7": "SGLang's Qwen2MLP",
+    "152eb997": "SGLang's Qwen2MoeMLP",
+    "802c158b": "SGLang's DeepseekV2MLP",
+    "0d41a784": "SGLang's Glm4MoeMLP",
+    "a5aa5caa": "SGLang's KimiK3MLP",
+}
+
 
 def digest_of(hook: str) -> str | None:
     """Of its parameters' names. None if it is gone."""
@@ -47,8 +66,22 @@ def digest_of(hook: str) -> str | None:
     except (ImportError, AttributeError):
         return None
     names = inspect.signature(found.__init__ if isinstance(found, type) else found).parameters  # type: ignore[misc]
-    return hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
+    return _digest(" ".join(names))
 
 
 def changed_hooks(engine: str) -> list[str]:
     return [hook for hook, digest in HOOKS[engine].items() if digest_of(hook) != digest]
+
+
+@functools.cache
+def is_a_known_forward(forward: Any) -> bool:
+    try:
+        source = inspect.getsource(forward.__code__)  # of a decorator's wrapper, if it has one
+    except (OSError, AttributeError):
+        return False
+    function: Any = ast.parse(textwrap.dedent(source)).body[0]
+    return _digest("\n".join(map(ast.unparse, getattr(function, "body", ())))) in FORWARDS
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

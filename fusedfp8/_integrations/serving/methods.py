@@ -5,13 +5,14 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..._checkpoints.formats import float_list
 from ..._ops.contract import BoundOp
-from . import storage
+from . import mlps, storage
 from .dense import Dense
 from .experts import Experts
 from .kernels import compile_dense_ahead
@@ -92,8 +93,12 @@ class ExpertsMethod(ABC):
 
 
 class DenseMethod(ABC):
+    layers: ModuleType  # the engine's linear ones
+    activations: ModuleType
+
     def __init__(self, name: str, stored: Storage) -> None:
         self.name, self.storage = name, stored
+        mlps.fuse_when_built()
 
     @abstractmethod
     def ranks_of(self, layer: Any) -> tuple[int, int]:
@@ -101,6 +106,18 @@ class DenseMethod(ABC):
 
     @abstractmethod
     def has_bias(self, layer: Any) -> bool: ...
+
+    @abstractmethod
+    def may_defer(self) -> bool:
+        """Whether, in this call, an MLP's first layer may leave its work to the second. See `mlps.py`."""
+
+    def tokens_of(self, x: Any) -> Any:
+        return x
+
+    def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> Any:
+        if isinstance(x, mlps.Deferred):
+            return x.through(layer, bias)
+        return self.dense.apply(layer, self.tokens_of(x), bias)
 
     def create_weights(
         self,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import is_symmetric_memory_enabled
-from sglang.srt.layers import linear
+from sglang.srt.layers import activation, linear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
+from sglang.srt.runtime_context import get_forward
 
 from ..._checkpoints.grid import PER_TENSOR
 from ..._formats.blocks import BLOCK
@@ -18,6 +18,8 @@ from ..serving.storage import Storage, Unsupported
 
 
 class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
+    layers, activations = linear, activation
+
     def __init__(self, layer: Any, name: str, storage: Storage) -> None:
         check_loader(layer, linear)
         if name.endswith(".kv_b_proj"):
@@ -50,10 +52,13 @@ class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
     def has_bias(self, layer: Any) -> bool:
         return bool(layer.with_bias)
 
-    def apply(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> Any:
-        if isinstance(x, tuple):  # a model has cast it already, for several layers
-            x = FP8Tensor(x[0], x[1], self.storage.recipe)
-        return self.dense.apply(layer, x, bias)
+    def may_defer(self) -> bool:
+        """Under sequence parallelism, the layers go around their methods' plain calls."""
+        return not get_forward().sp_active
+
+    def tokens_of(self, x: Any) -> Any:
+        """A model may have cast them already, for several layers."""
+        return FP8Tensor(x[0], x[1], self.storage.recipe) if isinstance(x, tuple) else x
 
 
 def _has_shards_that_cut_blocks(layer: Any, storage: Storage) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import activation, linear
 
 from ..serving.dense import check_loader
 from ..serving.methods import DenseMethod
@@ -12,6 +12,7 @@ from ..serving.storage import Storage, Unsupported
 
 class FusedFP8LinearMethod(DenseMethod, linear.LinearMethodBase):
     supports_pre_processed_weights = True  # nothing is done to them after loading
+    layers, activations = linear, activation
 
     def __init__(self, layer: Any, name: str, storage: Storage) -> None:
         check_loader(layer, linear)
@@ -32,5 +33,6 @@ class FusedFP8LinearMethod(DenseMethod, linear.LinearMethodBase):
     def dequantize_weight(self, layer: Any) -> torch.Tensor:
         return self.dense.dequantize(layer)
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        return self.dense.apply(layer, x, bias)
+    def may_defer(self) -> bool:
+        """The graph pass fuses more."""
+        return not torch.compiler.is_compiling()
