@@ -55,6 +55,10 @@ class Needs(NamedTuple):
     def input_gradient(self) -> bool:
         return self.x or any(self.prologue)
 
+    @property
+    def anything(self) -> bool:
+        return self.x or any([*self.weights, *self.biases, *self.prologue, *self.epilogue])
+
 
 def reads_sums(call: LinearCall, needs: Needs) -> bool:
     if call.is_plain:
@@ -169,8 +173,10 @@ class Backward:
         is_dense = self.call.groups is None
         chain = _without_last_residuals(whole) if is_dense else whole
         count = len(chain.tensors)
-        residuals = zip(whole.tensors[count:], needs[count:])
-        d_residuals = [dy.reshape(each.shape).to(each.dtype) if need else None for each, need in residuals]
+        d_residuals: Gradients = []
+        if chain is not whole:
+            residuals = zip(whole.tensors[count:], needs[count:])
+            d_residuals = [dy.reshape(each.shape).to(each.dtype) if need else None for each, need in residuals]
         needs, bias_dtype = needs[:count], None
         if is_dense and wants_weights and chain.text.startswith(BIAS_ALONE) and needs[0]:
             needs, bias_dtype = [False, *needs[1:]], chain.tensors[0].dtype
@@ -240,10 +246,11 @@ class Backward:
 
         dtype = dtype_between_ops(call.x) if by_autograd or call.x.dtype == FP8 else call.x.dtype
         chain = chain_of_steps([*before, *after]) if before or after else NO_OPS
-        stack = [each._replace(data=_padded(each.data, 0)) for each in map(decoded, weights[:-1])] + [weights[-1]]
+        if len(weights) > 1:
+            weights = [each._replace(data=_padded(each.data, 0)) for each in map(decoded, weights[:-1])] + [weights[-1]]
         copies = for_weights and call.groups is None
         product, copy = input_gradient(
-            dy, stack, dtype, call.recipe, chain=chain, groups=call.groups, copies=copies, bias_dtype=bias_dtype
+            dy, weights, dtype, call.recipe, chain=chain, groups=call.groups, copies=copies, bias_dtype=bias_dtype
         )
         if not by_autograd:
             return product, nothing, copy

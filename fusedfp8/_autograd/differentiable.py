@@ -60,8 +60,9 @@ def _why_linear_has_no_backward(call: LinearCall, weights: Sequence[Tensor]) -> 
         return "masked_linear"
     if what := _why_no_backward(call.x_scale, call.weights):
         return what
-    trains = any(each.requires_grad for each in weights)
-    return f"{call.recipe!r} with a weight that is not frozen" if trains and not has_plain_blocks(call.recipe) else None
+    if not has_plain_blocks(call.recipe) and any(each.requires_grad for each in weights):
+        return f"{call.recipe!r} with a weight that is not frozen"
+    return None
 
 
 def _why_no_backward(x_scale: Tensor | None, weights: Sequence[Weight]) -> str | None:

@@ -22,7 +22,7 @@ from .saved import savable_scale, save, saved, unread
 class Settings(NamedTuple):
     """All that the backward pass needs but tensors."""
 
-    weights: int  # how many
+    needs: Needs
     text: str  # of the chain
     numbers: list[float]
     out_dtype: torch.dtype
@@ -45,7 +45,7 @@ class Kept(NamedTuple):
 
 def differentiable_inputs(call: LinearCall, x: Tensor | None, weights: Sequence[Tensor]) -> list[Tensor | None]:
     """`x` is its anchor if it is FP8, and the `weights` are their masters if they were cast ahead."""
-    return [x, *weights, *(each.bias for each in call.weights), *call.chain.tensors]
+    return [x, *weights, *[each.bias for each in call.weights], *call.chain.tensors]
 
 
 def with_anchor(outputs: Outputs) -> list[Tensor]:
@@ -79,7 +79,7 @@ class Product(torch.autograd.Function):
         offsets = None if call.groups is None else call.groups.bounds
         kept = Kept(offsets, outputs.kept_sums, outputs.transposed_values, outputs.transposed_scale, weight_copy)
         save(ctx, *read, *kept)
-        described = len(call.weights), call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
+        described = needs, call.chain.text, call.chain.numbers, call.out_dtype, call.recipe
         ctx.settings = Settings(*described, inputs[1].dtype, into, again)
         return tuple(tensors)
 
@@ -88,10 +88,10 @@ class Product(torch.autograd.Function):
         refuse_second_derivatives()
         settings: Settings = ctx.settings
         call, kept = _restored(settings, saved(ctx))
-        flags = list(ctx.needs_input_grad[1:])
-        flags[1] &= settings.into.is_wanted()
-        dys = gradients[-1:] if call.out_dtype == FP8 else gradients
-        if not any(flags) or all([dy is None for dy in dys]):
+        needs, dys = settings.needs, gradients[-1:] if call.out_dtype == FP8 else gradients
+        if not settings.into.is_wanted():
+            needs = needs._replace(weights=[False, *needs.weights[1:]])
+        if not needs.anything or all([dy is None for dy in dys]):
             return (None,) * len(ctx.needs_input_grad)
 
         sums, x_copy = kept.sums, None if kept.x_copy is None else Transposed(kept.x_copy, kept.x_copy_scale)
@@ -100,7 +100,7 @@ class Product(torch.autograd.Function):
             sums, x_copy = outputs.kept_sums, transposed_copy_in(outputs)
         if kept.weight_copy is not None:
             call = call._replace(weights=[call.weights[0]._replace(data=kept.weight_copy.T)])
-        backward = Backward(call, Needs.of(call, flags), sums, x_copy, settings.into, settings.weight_dtype)
+        backward = Backward(call, needs, sums, x_copy, settings.into, settings.weight_dtype)
         return None, *backward.run(dys)
 
 
@@ -120,8 +120,8 @@ def _as_they_are_read(call: LinearCall, needs: Needs, has_copy: bool) -> list[An
 
 
 def _restored(settings: Settings, values: list[Any]) -> tuple[LinearCall, Kept]:
-    (x, x_scale, *rest), kept = values[: -len(Kept._fields)], Kept(*values[-len(Kept._fields) :])
-    weights = [Weight(*rest[start : start + 3]) for start in range(0, 3 * settings.weights, 3)]
-    chain = Chain(settings.text, rest[3 * settings.weights :], settings.numbers)
+    first_operand, first_kept = 2 + 3 * len(settings.needs.weights), -len(Kept._fields)
+    weights = [Weight(*values[start : start + 3]) for start in range(2, first_operand, 3)]
+    chain, kept = Chain(settings.text, values[first_operand:first_kept], settings.numbers), Kept(*values[first_kept:])
     groups = None if kept.offsets is None else Groups(kept.offsets)
-    return LinearCall(x, x_scale, weights, chain, settings.out_dtype, settings.recipe, groups=groups), kept
+    return LinearCall(values[0], values[1], weights, chain, settings.out_dtype, settings.recipe, groups=groups), kept

@@ -30,7 +30,7 @@ class DeclaredOutputs(NamedTuple):
 
     widths: Sequence[int]  # of the products
     has_scale: bool
-    has_transposed_copy: bool
+    copied_width: int | None  # of x, if it has a transposed copy
     has_bias_gradient: bool
     has_kept_sums: bool
 
@@ -38,7 +38,8 @@ class DeclaredOutputs(NamedTuple):
     def of(cls, call: LinearCall) -> Self:
         gradient, copies_transposed, bias_dtype, keeps_sums = call.training
         has_bias_gradient = gradient == Gradient.WEIGHT and bias_dtype is not None
-        return cls(call.product_widths, call.out_dtype == FP8, copies_transposed, has_bias_gradient, keeps_sums)
+        copied_width = call.k if copies_transposed else None
+        return cls(call.product_widths, call.out_dtype == FP8, copied_width, has_bias_gradient, keeps_sums)
 
     def allocate(self, call: LinearCall, row_shape: Sequence[int]) -> Outputs:
         """New tensors, but for the caller's own targets."""
@@ -50,9 +51,9 @@ class DeclaredOutputs(NamedTuple):
         if call.has_unwritten_rows:
             for each in (*products, *([] if scale is None else [scale])):
                 each.zero_()
-        if self.has_transposed_copy:
+        if (width := self.copied_width) is not None:
             with_sums = call.training.bias_dtype is not None
-            transposed_values, transposed_scale = empty_transposed_copy(x, math.prod(row_shape), call.k, with_sums)
+            transposed_values, transposed_scale = empty_transposed_copy(x, math.prod(row_shape), width, with_sums)
         if self.has_bias_gradient:
             bias_gradient = x.new_empty(row_shape, dtype=call.training.bias_dtype)
         if self.has_kept_sums:
@@ -61,7 +62,7 @@ class DeclaredOutputs(NamedTuple):
 
     def unflatten(self, tensors: Sequence[Tensor]) -> Outputs:
         count = len(self.widths)
-        copy = self.has_transposed_copy
+        copy = self.copied_width is not None
         present = self.has_scale, copy, copy, self.has_bias_gradient, self.has_kept_sums
         rest = list(tensors[count:])
         return Outputs(tensors[:count], *[rest.pop(0) if is_present else None for is_present in present])
