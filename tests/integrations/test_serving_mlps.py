@@ -133,6 +133,12 @@ def test_a_hook_or_a_new_layer_gets_its_tensor():
     assert torch.equal(mlp(x), apart(mlp, x))
 
 
+def test_a_forward_that_is_patched_later_gets_tensors(monkeypatch):
+    mlp, x = MLP(), torch.randn(3, 512).bfloat16()
+    monkeypatch.setattr(MLP, "forward", ScaledMLP.forward)
+    assert torch.equal(mlp(x), ScaledMLP.forward(mlp, x))
+
+
 def test_a_hook_on_every_module_gets_its_tensors():
     mlp, seen = MLP(), []
     with nn.modules.module.register_module_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape[-1])):

@@ -47,6 +47,7 @@ class FusedMLP:
     def __init__(self, mlp: nn.Module, parts: list[nn.Module], gate: BoundOp) -> None:
         self._mlp, self._parts, self._gate = mlp, parts, gate
         self._method: Any = parts[0].quant_method
+        self._known_forward = type(mlp).forward
 
     def __getattr__(self, name: str) -> Any:
         if name == "_mlp":  # a copy has none at first
@@ -65,6 +66,8 @@ class FusedMLP:
 
     def _is_as_built(self) -> bool:
         """LoRA replaces a layer, and a hook would miss its tensor."""
+        if type(self._mlp).forward is not self._known_forward:
+            return False
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
             return False
         for name, part in zip(PARTS, self._parts):
