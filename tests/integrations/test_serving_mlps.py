@@ -88,6 +88,13 @@ class ScaledMLP(MLP):
         return self.down_proj(self.act_fn(self.gate_up_proj(x)[0] * 2))[0]
 
 
+class MLPWithALineAtTheMargin(MLP):
+    def forward(self, x):
+        self.note = """With this string, dedenting leaves
+the method indented."""
+        return super().forward(x)
+
+
 class ClampedSiluAndMul(SiluAndMul):
     def forward(self, x):
         return super().forward(x.clamp(max=0.1))
@@ -115,8 +122,8 @@ def test_it_gives_what_its_layers_give_apart(device, stored, gate, biased, shape
 
 @pytest.mark.parametrize(
     "build",
-    [ScaledMLP, lambda: MLP(gate=ClampedSiluAndMul), lambda: MLP(width=192)],
-    ids=["another forward", "another gate", "padded halves"],
+    [ScaledMLP, MLPWithALineAtTheMargin, lambda: MLP(gate=ClampedSiluAndMul), lambda: MLP(width=192)],
+    ids=["another forward", "unreadable source", "another gate", "padded halves"],
 )
 def test_what_is_not_known_to_be_a_gated_mlp_is_left(build):
     assert not is_fused(build())
@@ -137,6 +144,18 @@ def test_a_forward_that_is_patched_later_gets_tensors(monkeypatch):
     mlp, x = MLP(), torch.randn(3, 512).bfloat16()
     monkeypatch.setattr(MLP, "forward", ScaledMLP.forward)
     assert torch.equal(mlp(x), ScaledMLP.forward(mlp, x))
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["patched", "replaced"])
+def test_a_method_that_changes_later_gets_tensors(name, is_replaced):
+    mlp, x = MLP(), torch.randn(3, 512).bfloat16()
+    fused, layer = mlp(x), getattr(mlp, name)
+    apply = layer.quant_method.apply
+    if is_replaced:
+        layer.quant_method = SimpleNamespace()
+    layer.quant_method.apply = lambda layer, x, bias: apply(layer, x * 2, bias)
+    assert torch.equal(mlp(x), apart(mlp, x)) and distance(mlp(x), fused) > 0.5
 
 
 def test_a_hook_on_every_module_gets_its_tensors():

@@ -77,9 +77,9 @@ def changed_hooks(engine: str) -> list[str]:
 def is_a_known_forward(forward: Any) -> bool:
     try:
         source = inspect.getsource(forward.__code__)  # of a decorator's wrapper, if it has one
-    except (OSError, AttributeError):
+        function: Any = ast.parse(textwrap.dedent(source)).body[0]
+    except (OSError, AttributeError, SyntaxError):  # a line at the margin keeps a method from being dedented
         return False
-    function: Any = ast.parse(textwrap.dedent(source)).body[0]
     return _digest("\n".join(map(ast.unparse, getattr(function, "body", ())))) in FORWARDS
 
 

@@ -46,7 +46,7 @@ class Deferred:
 class FusedMLP:
     def __init__(self, mlp: nn.Module, parts: list[nn.Module], gate: BoundOp) -> None:
         self._mlp, self._parts, self._gate = mlp, parts, gate
-        self._method: Any = parts[0].quant_method
+        self._methods: list[Any] = [parts[0].quant_method, parts[-1].quant_method]
         self._known_forward = type(mlp).forward
 
     def __getattr__(self, name: str) -> Any:
@@ -55,17 +55,17 @@ class FusedMLP:
         return getattr(self._mlp, name)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        is_fused = self._method.may_defer() and self._is_as_built()
+        is_fused = self._methods[0].may_defer() and self._is_as_built()
         return type(self._mlp).forward(self if is_fused else self._mlp, *arguments, **options)
 
     def gate_up_proj(self, x: Any) -> tuple[Deferred, None]:
-        return Deferred(self._method.tokens_of(x), self._parts[0], self._gate), None
+        return Deferred(self._methods[0].tokens_of(x), self._parts[0], self._gate), None
 
     def act_fn(self, deferred: Deferred) -> Deferred:
         return deferred
 
     def _is_as_built(self) -> bool:
-        """LoRA replaces a layer, and a hook would miss its tensor."""
+        """LoRA replaces a layer, and a hook or a patch would miss its tensor."""
         if type(self._mlp).forward is not self._known_forward:
             return False
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -73,6 +73,9 @@ class FusedMLP:
         for name, part in zip(PARTS, self._parts):
             is_watched = part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__
             if is_watched or self._mlp._modules[name] is not part:
+                return False
+        for layer, method in zip((self._parts[0], self._parts[-1]), self._methods):
+            if layer.quant_method is not method or "apply" in method.__dict__:
                 return False
         return self._mlp.__dict__.get("swiglu_limit") is None  # with one, SGLang's DeepSeek goes around `act_fn`
 
