@@ -71,7 +71,7 @@ def deepseek_s_mlp_is_fused_unless_it_must_not_be():
 
     assert is_a_known_forward(qwen2_moe.Qwen2MoeMLP.forward) and is_a_known_forward(kimi_k3.KimiK3MLP.forward)
     torch.set_default_dtype(torch.bfloat16)
-    get_parallel().override_permanently(tp_group=None)
+    get_parallel().override_permanently(tp_group=None, pp_size=1)
     options = {"prefix": "model.layers.0.mlp", "parallel_group": "replicated"}
     mlp = deepseek_v2.DeepseekV2MLP(256, 128, "silu", FloatCheckpoint(), **options)
     for layer in (mlp.gate_up_proj, mlp.down_proj):
@@ -85,6 +85,8 @@ def deepseek_s_mlp_is_fused_unless_it_must_not_be():
     with mlp.act_fn.register_forward_hook(lambda layer, inputs, out: out * 2):
         assert 0 < distance(mlp(x), 2 * fused) < 0.05
     with get_forward().scoped(sp_active=True):
+        mlp(x)
+    with get_parallel().override(pp_size=2):
         mlp(x)
     with mock.patch.object(mlp, "swiglu_limit", 1.0), mock.patch.object(deepseek_v2, "silu_and_mul_clamp") as clamp:
         mlp(x)

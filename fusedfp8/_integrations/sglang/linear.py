@@ -5,7 +5,7 @@ from typing import Any
 from sglang.srt.distributed.device_communicators.pynccl_allocator import is_symmetric_memory_enabled
 from sglang.srt.layers import activation, linear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
-from sglang.srt.runtime_context import get_forward
+from sglang.srt.runtime_context import get_forward, get_parallel
 
 from ..._checkpoints.grid import PER_TENSOR
 from ..._formats.blocks import BLOCK
@@ -53,8 +53,9 @@ class FusedFP8LinearMethod(DenseMethod, LinearMethodBase):
         return bool(layer.with_bias)
 
     def may_defer(self) -> bool:
-        """Under sequence parallelism, the layers go around their methods' plain calls."""
-        return not get_forward().sp_active
+        if get_parallel().pp_size > 1:  # a pipeline's early receive holds SMs, and a chain would wait for them
+            return False
+        return not get_forward().sp_active  # there the layers go around their methods' plain calls
 
     def tokens_of(self, x: Any) -> Any:
         """A model may have cast them already, for several layers."""
