@@ -272,8 +272,8 @@ def test_a_layerwise_reload_holds_no_dense_layer_to_its_end(tmp_path, monkeypatc
 def test_gpt_oss_loads_from_floats(tmp_path, monkeypatch):
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
-    # vLLM's own experts need an op that its wheel lacks on a CPU.
-    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda self, layer: None)
+    if not torch.cuda.is_available():  # vLLM's own experts need an op that its wheel lacks on a CPU
+        monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda self, layer: None)
     sizes = dict(checkpoints.SIZES, head_dim=64, num_local_experts=4, num_experts_per_tok=2, intermediate_size=128)
     transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
     with engine(str(tmp_path)) as llm:
