@@ -4,6 +4,19 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+# vLLM compares each op that writes to its input, such as an expert layer, with these.
+OPS_THAT_A_PASS_LOOKS_FOR = (
+    "rotary_embedding",
+    "fused_add_rms_norm",
+    "fused_add_rms_norm_static_fp8_quant",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm",
+    "rms_norm_static_fp8_quant",
+    "silu_and_mul",
+    "silu_and_mul_quant",
+    "fused_qk_norm_rope",
+)
+
 
 class Platform(CpuPlatform):
     @classmethod
@@ -12,9 +25,10 @@ class Platform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
-        """The wheel's are for CUDA. A pass looks for this one in each graph."""
-        if not hasattr(torch.ops._C, "rotary_embedding"):
-            torch.library.define("_C::rotary_embedding", "(Tensor positions) -> ()")
+        """The wheel's are for CUDA, so these get a name and no kernel."""
+        for name in OPS_THAT_A_PASS_LOOKS_FOR:
+            if not hasattr(torch.ops._C, name):
+                torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
