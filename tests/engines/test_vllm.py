@@ -341,13 +341,10 @@ def test_deepseek_v4_s_experts_are_taken_with_their_limit(tmp_path):
         assert distance(layer.quant_method.apply(layer, x, weights, ids), reference(x.float(), ids, weights)) < 0.08
 
 
-# vLLM cannot turn that mode off again, so no test after this one may run Qwen3 in this process.
 def test_vllm_s_batch_invariant_mode_turns_on_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    monkeypatch.setattr(
-        "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend.supports_batch_invariance", lambda: True
-    )
-    with engine(checkpoints.write(tmp_path).folder) as llm:
+    # vLLM cannot turn that mode off again, so the worker gets a process of its own.
+    with engine(checkpoints.write(tmp_path).folder, distributed_executor_backend="mp") as llm:
         assert llm.collective_rpc("is_batch_invariant") == [True]
 
 

@@ -122,6 +122,7 @@ def concat_and_cache_mla(latents, rotated_keys, cache, slots, *_, **__):
 def install_ops():
     from vllm import _cpu_ops, _custom_ops
     from vllm.model_executor.layers import utils
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.worker.cpu import warmup
 
     for name, function in vars(Ops).items():
@@ -129,6 +130,7 @@ def install_ops():
             assert hasattr(_cpu_ops, name), name
             setattr(_cpu_ops, name, function)
     _custom_ops.concat_and_cache_mla = concat_and_cache_mla
+    CPUAttentionBackend.supports_batch_invariance = lambda: True
     gc.collect = lambda *_: 0  # its many calls would be most of an engine's start
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     utils.check_cpu_sgl_kernel = lambda *_: False  # on a CPU with AMX, it would choose a GEMM that the wheel lacks
