@@ -158,6 +158,14 @@ def test_a_method_that_changes_later_gets_tensors(name, is_replaced):
     assert torch.equal(mlp(x), apart(mlp, x)) and distance(mlp(x), fused) > 0.5
 
 
+@pytest.mark.parametrize(("kind", "name"), [(GateUp, "forward"), (SiluAndMul, "forward"), (Method, "apply")])
+def test_a_class_that_is_patched_later_is_called(kind, name, monkeypatch):
+    mlp, x, function, calls = MLP(), torch.randn(3, 512).bfloat16(), getattr(kind, name), []
+    monkeypatch.setattr(kind, name, lambda *arguments: calls.append(arguments[0]) or function(*arguments))
+    out = mlp(x)
+    assert len(calls) == (2 if kind is Method else 1) and torch.equal(out, apart(mlp, x))
+
+
 def test_a_hook_on_every_module_gets_its_tensors():
     mlp, seen = MLP(), []
     with nn.modules.module.register_module_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].shape[-1])):

@@ -47,7 +47,7 @@ class FusedMLP:
     def __init__(self, mlp: nn.Module, parts: list[nn.Module], gate: BoundOp) -> None:
         self._mlp, self._parts, self._gate = mlp, parts, gate
         self._methods: list[Any] = [parts[0].quant_method, parts[-1].quant_method]
-        self._known_forward = type(mlp).forward
+        self._known_functions = self._functions()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_mlp":  # a copy has none at first
@@ -64,9 +64,13 @@ class FusedMLP:
     def act_fn(self, deferred: Deferred) -> Deferred:
         return deferred
 
+    def _functions(self) -> list[Any]:
+        forwards = [type(each).forward for each in (self._mlp, *self._parts)]
+        return forwards + [type(each).apply for each in self._methods]
+
     def _is_as_built(self) -> bool:
         """LoRA replaces a layer, and a hook or a patch would miss its tensor."""
-        if type(self._mlp).forward is not self._known_forward:
+        if self._functions() != self._known_functions:
             return False
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
             return False
