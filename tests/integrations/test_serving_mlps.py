@@ -1,6 +1,7 @@
 """An engine's gated MLP as one call, in a stand-in for an engine. tests/engines has the engines' own MLPs."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import fake_driver
@@ -159,9 +160,12 @@ def test_a_method_that_changes_later_gets_tensors(name, is_replaced):
 
 
 @pytest.mark.parametrize(("kind", "name"), [(GateUp, "forward"), (SiluAndMul, "forward"), (Method, "apply")])
-def test_a_class_that_is_patched_later_is_called(kind, name, monkeypatch):
+@pytest.mark.parametrize("is_built_first", [True, False])
+def test_a_class_s_patch_is_called(kind, name, is_built_first, monkeypatch):
     mlp, x, function, calls = MLP(), torch.randn(3, 512).bfloat16(), getattr(kind, name), []
-    monkeypatch.setattr(kind, name, lambda *arguments: calls.append(arguments[0]) or function(*arguments))
+    patch = functools.wraps(function)(lambda *arguments: calls.append(arguments[0]) or function(*arguments))
+    monkeypatch.setattr(kind, name, patch)
+    mlp = mlp if is_built_first else MLP()
     out = mlp(x)
     assert len(calls) == (2 if kind is Method else 1) and torch.equal(out, apart(mlp, x))
 

@@ -11,6 +11,8 @@ import pkgutil
 import textwrap
 from typing import Any
 
+from torch import nn
+
 VLLM, SGLANG = "vllm.model_executor.layers.", "sglang.srt."
 # Each with the `digest_of` it in the version that was tested.
 HOOKS = {
@@ -81,6 +83,16 @@ def is_a_known_forward(forward: Any) -> bool:
     except (OSError, AttributeError, SyntaxError):  # a line at the margin keeps a method from being dedented
         return False
     return _digest("\n".join(map(ast.unparse, getattr(function, "body", ())))) in FORWARDS
+
+
+def is_unpatched(kind: type) -> bool:
+    """Whether each function that a call of this layer or method may run was written in its class."""
+    for base in (each for each in kind.__mro__ if each is not nn.Module):
+        for name in (each for each in vars(base) if each.startswith(("forward", "apply", "__call__"))):
+            code = getattr(getattr(base, name), "__code__", None)  # a wrapper copies the names, but not this
+            if code is None or code.co_qualname != f"{base.__qualname__}.{name}":
+                return False
+    return True
 
 
 def _digest(text: str) -> str:

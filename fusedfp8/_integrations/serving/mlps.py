@@ -22,7 +22,7 @@ from ..._precompile.recording import on_meta
 from ..._torch_ops import library
 from .dense import Dense
 from .experts import GATES
-from .hooks import is_a_known_forward
+from .hooks import is_a_known_forward, is_unpatched
 from .kernels import kernels_of, meta
 from .startup import compile_ahead
 
@@ -97,7 +97,8 @@ def _when_placed(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     gate_up, activation, down = parts
     if not _are_a_pair(gate_up, down) or not (gate := _gate_of(activation, gate_up.quant_method.activations)):
         return
-    if is_a_known_forward(type(parent).forward):
+    involved = gate_up, gate_up.quant_method, activation, down, down.quant_method
+    if is_a_known_forward(type(parent).forward) and all(is_unpatched(type(each)) for each in involved):
         parent.forward = FusedMLP(parent, parts, gate).forward
         _compile_ahead(gate_up, down, gate)
 
