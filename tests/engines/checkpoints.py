@@ -103,6 +103,8 @@ def write(folder, model="dense", kind="fp8", seed=0, **changes):
             continue
         if weight.ndim == 1:
             weight.add_(0.2 * torch.randn(weight.shape))
+        if key.endswith("e_score_correction_bias"):  # so that the router has no near tie
+            weight[config.num_experts_per_tok :] -= 8
         if key.endswith(PROJECTIONS) and form:
             stored, meant = publishing.stored_as(form, key, uneven(weight))
             tensors |= stored

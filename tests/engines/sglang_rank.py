@@ -1,4 +1,4 @@
-"""One rank of SGLang's model runner: `sglang_rank.py RANK FOLDER SERVER_ARGUMENTS...`.
+"""One rank of SGLang's model runner: `sglang_rank.py DEVICE RANK FOLDER SERVER_ARGUMENTS...`.
 
 It serves each checkpoint that `FOLDER/jobs.json` lists, and then that checkpoint's successor by a reload. What it saw
 goes to `FOLDER/RANK.pt`.
@@ -11,9 +11,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import sglang_on_cpu
+import sglang_stand_ins
 import torch
 from agreement import NEW_TOKENS, PROMPTS
+
+REPLAY = torch.cuda.CUDAGraph.replay
 
 
 def generate(runner):
@@ -28,7 +30,7 @@ def generate(runner):
     while len(steps) < NEW_TOKENS:
         steps.append([each.clone() for each in model_batch.decode(steps[-1][0], batch, runner)])
     tokens, logits = (torch.stack(each, 1) for each in zip(*steps))
-    return list(zip(tokens.tolist(), logits))
+    return list(zip(tokens.tolist(), logits.cpu()))
 
 
 def runner_for(folder, arguments):
@@ -69,8 +71,10 @@ def observe(runner, successor):
 
     modules = runner.model.named_modules()
     methods = {name: type(each.quant_method).__name__ for name, each in modules if hasattr(each, "quant_method")}
-    seen = {"methods": methods, "batch_invariant": settings.current.batch_invariant, "runs": generate(runner)}
-    seen["chains"] = sorted(set(chains))
+    seen = {"methods": methods, "batch_invariant": settings.current.batch_invariant}
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=REPLAY) as replay:
+        seen["runs"] = generate(runner)
+    seen |= {"chains": sorted(set(chains)), "replays": replay.call_count}
     seen["direct_update"] = runner.weight_updater.update_weights_from_tensor([], load_format="direct")
     seen["late_clamp"] = error_for_a_late_clamp(runner.model)
     if successor:
@@ -81,8 +85,8 @@ def observe(runner, successor):
     return seen
 
 
-def main(rank, folder, *options):
-    sglang_on_cpu.set_up()
+def main(device, rank, folder, *options):
+    sglang_stand_ins.set_up(device)
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     from sglang.benchmark import model_batch
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -92,7 +96,8 @@ def main(rank, folder, *options):
 
     load_plugins()
     jobs = json.loads(Path(folder, "jobs.json").read_text())
-    arguments = prepare_server_args(["--model-path", jobs[0][0], *sglang_on_cpu.ARGUMENTS, *options])
+    options = *sglang_stand_ins.ARGUMENTS[device].split(), *options
+    arguments = prepare_server_args(["--model-path", jobs[0][0], *options])
     arguments.resolve_once()
     logging.getLogger("fusedfp8").addHandler(log := logging.handlers.BufferingHandler(1000))
     # Only on a CPU does SGLang pad a model's sizes. The plug-in should meet them as on a GPU.

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import sglang_on_cpu
+import sglang_stand_ins
 import torch
 
 IN_A_BLOCK = {"prefix": "model.layers.0.mlp.down_proj", "params_dtype": torch.bfloat16}
@@ -169,7 +169,7 @@ def sglang_s_own_runner_for_mxfp4_is_not_taken_for_the_user_s(folder):
 
 
 if __name__ == "__main__":
-    sglang_on_cpu.set_up()
+    sglang_stand_ins.set_up()
     only_those_who_ask_meet_fusedfp8(sys.argv[1])
     deterministic_inference_turns_on_batch_invariance()
     an_input_that_is_cast_already_gives_the_same()

@@ -1,4 +1,4 @@
-"""SGLang's real model runner on a CPU: `.ci/with-engine sglang pytest tests/engines/test_sglang.py`."""
+"""SGLang's real model runner: `.ci/with-engine sglang pytest tests/engines/test_sglang.py`."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import checkpoints
 import publishing
 import pytest
 import torch
-from agreement import PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
+from agreement import NEW_TOKENS, PROMPTS, TOLERANCE, assert_best_tokens, expected_logits
 from processes import run_python
 from safetensors.torch import save_file
 from tiny_models import distance
@@ -17,15 +17,16 @@ from tiny_models import distance
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
 HERE = Path(__file__).parent
 ALL_EXPERTS = {"mlp_only_layers": []}  # SGLang's Qwen3-MoE has no dense blocks
+SCALED_ROUTING = {"n_routed_experts": 8, "routed_scaling_factor": 2.5}
 
 
-def serve(folder, jobs, ranks=1, options=()):
+def serve(folder, jobs, ranks=1, options=(), device="cpu"):
     """What the first rank saw of each job, and its log."""
     listed = [(old.folder, new and new.folder) for old, new in jobs]
     (folder / "jobs.json").write_text(json.dumps(listed))
 
     def run(rank):
-        run_python(HERE / "sglang_rank.py", rank, folder, "--tp-size", ranks, *options, OMP_NUM_THREADS="1")
+        run_python(HERE / "sglang_rank.py", device, rank, folder, "--tp-size", ranks, *options, OMP_NUM_THREADS="1")
 
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(run, range(ranks)))
@@ -74,6 +75,25 @@ def test_each_kind_of_checkpoint_gives_transformers_tokens_and_reloads(tmp_path)
     assert layers_left(left) == {f"model.layers.{index}.mlp.down_proj" for index in range(2)}
     assert line.startswith("fusedfp8 leaves model.layers.*.mlp.down_proj on the engine's kernel: it is narrower")
     assert_agrees(left["runs"], narrow.reference)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "kind", "changes", "options"),
+    [
+        ("dense", "fp8", {}, ()),
+        ("moe", "bf16", ALL_EXPERTS, ()),
+        # On a GPU, SGLang stacks a shared expert with the others, or else runs it on a second stream.
+        ("glm", "fp8", SCALED_ROUTING, ()),
+        ("glm", "bf16", SCALED_ROUTING, ("--disable-shared-experts-fusion",)),
+    ],
+    ids=["dense", "moe", "stacked", "shared"],
+)
+def test_cuda_graphs_decode_as_transformers_does_and_follow_a_reload(tmp_path, model, kind, changes, options):
+    jobs = [[checkpoints.write(tmp_path / str(seed), model, kind, seed, **changes) for seed in range(2)]]
+    results, _ = serve(tmp_path, jobs, options=options, device="cuda")
+    assert_all_served(jobs, results)
+    assert results[0]["replays"] == NEW_TOKENS - 1
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
