@@ -45,6 +45,11 @@ class DeclaredOutputs(NamedTuple):
         """New tensors, but for the caller's own targets."""
         x = call.x
         products = call.targets or [x.new_empty((*row_shape, width), dtype=call.out_dtype) for width in self.widths]
+        return self.around(products, call, row_shape)
+
+    def around(self, products: Sequence[Tensor], call: LinearCall, row_shape: Sequence[int]) -> Outputs:
+        """These products, with new tensors for the rest."""
+        x = call.x
         scale = transposed_values = transposed_scale = bias_gradient = kept_sums = None
         if self.has_scale:
             scale = empty_scales_for(products[0], call.recipe)

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
+from typing import NamedTuple
 
 import jinja2
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     """A translation unit and the name of its one kernel."""
 
     name: str

@@ -1,6 +1,7 @@
 """Which tensors the kernels can read where they lie, and copies of those they cannot."""
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -38,16 +39,15 @@ def row_stride(tensor: torch.Tensor) -> int | None:
     return stride if stride >= width and (aligned or (tensor.itemsize > 1 and width % 8)) else None
 
 
-def contiguous_layout(x_shape: torch.Size, width: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """Of a product with x's rows and this width: how many rows it has, its shape and its strides."""
-    if len(x_shape) == 2:
-        return x_shape[0], (x_shape[0], width), (width, 1)
-    *row_shape, _ = x_shape
-    rows, strides = 1, [1]
+def contiguous_layout(row_shape: Sequence[int], width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A product's shape and strides."""
+    if len(row_shape) == 1:
+        return (row_shape[0], width), (width, 1)
+    stride, strides = width, [1]
     for size in reversed(row_shape):
-        strides.insert(0, rows * width)
-        rows *= size
-    return rows, (*row_shape, width), tuple(strides)
+        strides.insert(0, stride)
+        stride *= size or 1
+    return (*row_shape, width), tuple(strides)
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:

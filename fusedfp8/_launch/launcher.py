@@ -15,7 +15,7 @@ from .._planning.arguments import ExpertRows, Integers, StackedWeight
 from .._planning.cast_apart import may_cast_apart
 from .._planning.problem import Problem
 from . import counters, steps
-from .addressing import locate_rows, locate_scales, reserve
+from .addressing import contiguous_layout, locate_rows, locate_scales, reserve
 from .operands import Located, Rows, joint_biases, op_operands, operand_kinds, pack_training
 from .planner import Planner
 from .row_pass import RowPass
@@ -45,7 +45,7 @@ class Launcher(Planner):
         if not driver.is_current(self.device):
             return driver.on_device(self.device, self, call, outputs)
         row_shape, groups = call.row_shape, call.groups
-        m, outputs = math.prod(row_shape), outputs or self.declared.allocate(call, row_shape)
+        m, outputs = math.prod(row_shape), outputs or self.allocate(call, row_shape)
         if m == 0:  # a gather of no rows
             return outputs
         stream = driver.current_stream(self.device)
@@ -84,6 +84,13 @@ class Launcher(Planner):
         for product, written in detours:
             product.copy_(written)
         return outputs
+
+    def allocate(self, call: LinearCall, row_shape: tuple[int, ...]) -> Outputs:
+        """As `DeclaredOutputs.allocate`, with the driver's quicker tensors for the products."""
+        products = list(call.targets)
+        for width in () if products else self.declared.widths:
+            products.append(driver.empty(self.device, *contiguous_layout(row_shape, width), call.out_dtype))
+        return self.declared.around(products, call, row_shape)
 
     def locate_weights(self, call: LinearCall, held: list[torch.Tensor]) -> tuple[Located, ...]:
         weights = [_with_stacked_scales(call, held)] if call.stacks_weights else call.weights

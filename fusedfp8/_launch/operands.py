@@ -32,6 +32,7 @@ REMEMBERED = 4096
 RECENT = 512
 PLAIN, SWIZZLED = False, True
 STORE_ROWS = 16  # of one TMA store
+NO_OPERAND = bytes(OpOperand())
 
 
 def locate(data: torch.Tensor, scale: torch.Tensor | None, held: list[torch.Tensor]) -> Located:
@@ -214,4 +215,4 @@ def joint_biases(weights: Sequence[Weight], held: list[torch.Tensor]) -> list[Op
 
 def pack_operands(operands: Sequence[OpOperand]) -> bytes:
     """As a kernel's parameter of their own, which has one entry at least."""
-    return b"".join(map(bytes, operands or [OpOperand()]))
+    return b"".join(map(bytes, operands)) or NO_OPERAND

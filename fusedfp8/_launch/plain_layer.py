@@ -1,6 +1,7 @@
 """A launcher's shortcut for what `nn.Linear` is asked. It has located the weight and the bias once."""
 
 import functools
+import math
 
 import torch
 
@@ -67,6 +68,6 @@ class PlainLayer:
 @functools.lru_cache(RECENT)
 def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, bool, int, tuple[int, ...], tuple[int, ...]]:
     """The GEMM's launch, whether a cast precedes it, the token count, and the output's shape and strides."""
-    m, shape, strides = contiguous_layout(x_shape, launcher.problem.n)
+    m, (shape, strides) = math.prod(x_shape[:-1]), contiguous_layout(x_shape[:-1], launcher.problem.n)
     planner = launcher.after_cast if launcher.after_cast and launcher.casts_apart(m) else launcher
     return planner.launch_for(m), planner is not launcher, m, shape, strides

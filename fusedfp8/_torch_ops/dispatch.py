@@ -86,7 +86,7 @@ def chain(steps: Sequence[LinearCall]) -> list[Outputs]:
             return one_by_one(steps, linear)
         launchers.append(launcher)
         calls.append(call)
-        outputs.append(launcher.declared.allocate(call, call.row_shape))
+        outputs.append(launcher.allocate(call, call.row_shape))
     key = tuple(launchers)
     (_chain_launchers.get(key) or _chain_launchers.setdefault(key, ChainLauncher(key)))(calls, outputs)
     return outputs
