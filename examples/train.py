@@ -141,6 +141,9 @@ def main() -> None:
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # Or attention sums its gradients in any order, and runs from one seed end up to 1% apart.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
     text, held_out = read_text(device)
     forms = ["BF16", "FP8", "fused FP8"] if options.fuse else ["BF16", "FP8"]
     runs = {form: train(form, text, held_out, options) for form in forms}
