@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_int, c_void_p
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,8 @@ SHARED_BYTES_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_S
 MOST_SHARED_BYTES = 227 * 1024
 # The driver tells what fits only of a kernel. It assembles this one itself, so no cache need hold it.
 EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+# `CUlaunchConfig` and `CUlaunchAttribute`. The binding takes longer to fill them in than a launch does.
+_pack_config, _pack_attribute = struct.Struct("7I2PI0P").pack, struct.Struct("i4x3I52x").pack
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -121,28 +124,24 @@ class Grid(NamedTuple):
     cooperative: bool = False  # it starts only once all its CTAs can, so they may wait for each other
 
 
-@functools.lru_cache(4096)
-def _launch_config(grid: Grid, stream: int) -> tuple[c_void_p, Any]:
-    """Its address, and its owner."""
+@functools.cache
+def _attributes(cluster: int, cooperative: bool) -> tuple[int, int, Any]:
+    """Their address, their number, and their owner."""
+    names = driver.CUlaunchAttributeID
     # Every kernel waits for its predecessor before it touches what that one uses, so it may always start early.
-    attributes = [driver.CUlaunchAttribute()]
-    attributes[0].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attributes[0].value.programmaticStreamSerializationAllowed = 1
-    if grid.clustered:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attributes[1].value.clusterDim
-        size.x, size.y, size.z = grid.ctas[0], 1, 1
-    if grid.cooperative:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attributes[-1].value.cooperative = 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *grid.ctas, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = grid.threads, 1, 1
-    config.sharedMemBytes, config.hStream = grid.shared_bytes, driver.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return c_void_p(config.getPtr()), config
+    attributes = [_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)]
+    if cluster:
+        attributes.append(_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1))
+    if cooperative:
+        attributes.append(_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1, 0, 0))
+    owner = ctypes.create_string_buffer(b"".join(attributes))
+    return ctypes.addressof(owner), len(attributes), owner
+
+
+def _launch_config(grid: Grid, stream: int) -> bytes:
+    (across, down), threads, shared_bytes, clustered, cooperative = grid
+    attributes, count, _ = _attributes(clustered and across, cooperative)
+    return _pack_config(across, down, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
 
 
 def resident_clusters(device: int, sizes: Iterable[int]) -> tuple[int, ...]:
@@ -153,10 +152,15 @@ def resident_clusters(device: int, sizes: Iterable[int]) -> tuple[int, ...]:
         with outside_capture():
             kernel = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(EMPTY_KERNEL)), b"empty"))
             checked(driver.cuFuncSetAttribute(kernel, SHARED_BYTES_LIMIT, MOST_SHARED_BYTES))
-            configs = [_launch_config(Grid((size, 1), 32, MOST_SHARED_BYTES, True), 0)[1] for size in sizes]
-            return tuple(checked(driver.cuOccupancyMaxActiveClusters(kernel, each)) for each in configs)
+            return tuple(_active_clusters(kernel, Grid((size, 1), 32, MOST_SHARED_BYTES, True)) for size in sizes)
     finally:
         checked(driver.cuCtxSetCurrent(before))
+
+
+def _active_clusters(kernel: Any, grid: Grid) -> int:
+    packed = ctypes.create_string_buffer(_launch_config(grid, 0))
+    config = driver.CUlaunchConfig(_ptr=ctypes.addressof(packed))
+    return int(checked(driver.cuOccupancyMaxActiveClusters(kernel, config)))
 
 
 def is_green(stream: int) -> bool:
@@ -168,8 +172,7 @@ def launch(kernel: Handle, grid: Grid, stream: int, parameters: Sequence[bytes])
     """The device must be current."""
     count = len(parameters)  # a GEMM has one, and an array takes three times as long to make
     pointers = ctypes.byref(ctypes.c_char_p(parameters[0])) if count == 1 else (ctypes.c_char_p * count)(*parameters)
-    address, _kept_alive = _launch_config(grid, stream)
-    if status := function("cuLaunchKernelEx")(address, kernel, pointers, None):
+    if status := function("cuLaunchKernelEx")(_launch_config(grid, stream), kernel, pointers, None):
         checked((status,))
 
 
@@ -178,7 +181,7 @@ def prepare(kernel: Handle, grid: Grid, device: int) -> Callable[[bytes], None]:
     launch_kernel, config_for = function("cuLaunchKernelEx"), functools.cache(functools.partial(_launch_config, grid))
 
     def start(parameter: bytes) -> None:
-        config = config_for(current_stream(device))[0]
+        config = config_for(current_stream(device))
         if status := launch_kernel(config, kernel, ctypes.byref(ctypes.c_char_p(parameter)), None):
             checked((status,))
 

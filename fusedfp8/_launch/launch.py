@@ -59,30 +59,47 @@ class Launch:
     """The workspace holds the weights, the tokens' values, their scales, and then the sums of K's slices."""
 
     __slots__ = (
+        "follows_cast",
         "grid",
         "kernel",
+        "needs_counters",
         "plan",
         "problem",
         "slice_offset",
         "token_rows",
+        "token_scale_stride",
+        "token_stride",
         "token_value_bytes",
         "workspace_bytes",
     )
 
-    def __init__(self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, plan: Plan) -> None:
-        """`problem` is the kernel's, with the K of this launch. `m` is the most rows that it serves."""
-        self.kernel, self.problem = kernel, problem
+    def __init__(
+        self, kernel: Kernel, problem: Problem, m: int, tiling: Tiling, plan: Plan, follows_cast: bool = False
+    ) -> None:
+        """`problem` is the kernel's, with the K of this launch. `m` is the most rows that it serves.
+
+        A cast kernel that it follows leaves the tokens where the shared pass would.
+        """
+        self.kernel, self.problem, self.follows_cast = kernel, problem, follows_cast
         ctas = tiling.cluster, tiling.clusters
         self.grid = driver.Grid(ctas, kernel.threads, kernel.layout.shared_bytes, tiling.cluster > 1)
         self.plan = bytes(plan)
-        self.token_rows = self.token_value_bytes = 0
+        self.token_rows = self.token_stride = self.token_scale_stride = self.token_value_bytes = 0
         self.workspace_bytes = kernel.weight_workspace.size
-        if kernel.config.token_source is Source.SHARED_PASS:
+        shares_tokens = kernel.config.token_source is Source.SHARED_PASS
+        self.needs_counters = shares_tokens or self.workspace_bytes > 0 or tiling.slices > 1
+        if shares_tokens or follows_cast:
             self.token_rows = rows = m + spare_rows(problem, m, tiling)
+            self.token_stride, self.token_scale_stride = round_up(problem.k, ROW_ALIGNMENT), scale_block_stride(rows)
             self.token_value_bytes = _value_bytes(rows, problem.k)
-            self.workspace_bytes += self.token_value_bytes + 4 * problem.token_scale_blocks * scale_block_stride(rows)
+            self.workspace_bytes += self.token_value_bytes + 4 * problem.token_scale_blocks * self.token_scale_stride
         self.slice_offset = round_up(self.workspace_bytes, WORKSPACE_ALIGNMENT)
         if tiling.slices > 1:
             # `PairSums` in `split_k.cuh`: two tokens' four columns, and their row sums.
             per_slice = kernel.config.tile_m // 2 * kernel.config.tile_n // 4 * 40
             self.workspace_bytes = self.slice_offset + tiling.clusters * per_slice
+
+    def tokens_in(self, workspace: int) -> tuple[tuple[int, int], tuple[int, int, int]]:
+        """Where their values and their scales lie, with the strides."""
+        start = workspace + self.kernel.weight_workspace.size
+        return (start, self.token_stride), (start + self.token_value_bytes, 1, self.token_scale_stride)

@@ -50,21 +50,20 @@ class Launcher(Planner):
             return outputs
         stream = driver.current_stream(self.device)
         held: list[torch.Tensor] = []  # what the steps read and write, beside the call's own tensors
-        planner: Planner = self
-        before: list[Step] = []
         x = self.locate(call.x.T if self.problem.x_transposed else call.x, call.x_scale, call.x, held)
         operands = op_operands(self.operand_kinds, call.chain, m, held) if self.operand_kinds else []
-        if self.after_cast and self.casts_apart(m):
-            of_prologue = len(self.row_pass.operand_kinds)
-            cast, x = self.row_pass.ahead_of_gemm(m, x[0], operands[:of_prologue], held)
-            planner, before, operands = self.after_cast, [cast], operands[of_prologue:]
         if self.problem.joint_biases:
             operands += joint_biases(call.weights, held)
 
         expected = groups.expected_rows * self.problem.experts if groups else 0
-        launch = planner.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
+        launch = self.launch_for(call.x.shape[-1] if self.tokens_along_k else m, expected)
         products, detours = locate_products(call, outputs, held)
         workspace = launch.workspace_bytes and reserve(self.device, launch.workspace_bytes, held)
+        before: list[Step] = []
+        if launch.follows_cast:
+            of_prologue = len(self.row_pass.operand_kinds)
+            before = [self.row_pass.ahead_of(launch, workspace, m, x[0], operands[:of_prologue])]
+            operands = operands[of_prologue:]
         gemm = steps.gemm_step(
             launch,
             m,
@@ -73,7 +72,7 @@ class Launcher(Planner):
             products,
             operands,
             workspace,
-            workspace and counters.counters_for(self.device, stream),
+            counters.counters_for(self.device, stream) if launch.needs_counters else 0,
             product_scales=0 if outputs.scale is None else outputs.scale.data_ptr(),
             sources=_address(groups.sources, held) if groups and groups.sources is not None else 0,
             expert_rows=_expert_rows(call, held) if groups else NO_EXPERTS,

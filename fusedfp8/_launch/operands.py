@@ -91,9 +91,8 @@ def tokens_argument(launch: Launch, m: int, rows: Rows, scales: Scales | None, s
 
 @functools.lru_cache(REMEMBERED)
 def _workspace_tokens(launch: Launch, stage_rows: int, workspace: int) -> tuple[bytes, Rows, Scales, Loads]:
-    """What the shared pass writes, which is alike for all the token counts of a launch."""
-    values = workspace, round_up(launch.problem.k, ROW_ALIGNMENT)
-    scales = workspace + launch.token_value_bytes, 1, scale_block_stride(launch.token_rows)
+    """What the shared pass or a cast kernel writes, which is alike for all the token counts of a launch."""
+    values, scales = launch.tokens_in(workspace)
     maps, loads = _fp8_token_maps(launch, launch.token_rows, stage_rows, values, scales)
     return maps, values, scales, loads
 

@@ -12,7 +12,7 @@ from . import counters
 from .addressing import contiguous_layout, locate_rows, reserve
 from .launch import Launch
 from .launcher import Launcher
-from .operands import RECENT, Located, Rows, locate, op_operands
+from .operands import RECENT, Rows, locate, op_operands
 from .steady import SteadyGemm, steady_gemm
 from .steps import gemm_step, run
 
@@ -47,27 +47,22 @@ class PlainLayer:
         return out
 
     def _run_any(self, x_shape: torch.Size, x: Rows) -> torch.Tensor:
-        device, stream, room, zeroed = self.device, driver.current_stream(self.device), 0, 0
-        launch, casts_apart, m, shape, strides = _plan(self.launcher, x_shape)
+        device, stream, room = self.device, driver.current_stream(self.device), 0
+        launch, m, shape, strides = _plan(self.launcher, x_shape)
         held: list[torch.Tensor] = []
-        tokens: Located = x, None
         if launch.workspace_bytes:
-            room, zeroed = reserve(device, launch.workspace_bytes, held), counters.counters_for(device, stream)
-        elif x[1] == self.k and not casts_apart:
+            room = reserve(device, launch.workspace_bytes, held)
+        elif x[1] == self.k:
             self.steady = x_shape, shape, strides, steady_gemm(device, launch, m, self.weights, self.operands)
+        zeroed = counters.counters_for(device, stream) if launch.needs_counters else 0
         out = driver.empty(device, shape, strides, self.out_dtype)
-        before = []
-        if casts_apart:
-            cast, tokens = self.launcher.row_pass.ahead_of_gemm(m, x, (), held)
-            before.append(cast)
-        products = ((out.data_ptr(), self.n),)
-        run([*before, gemm_step(launch, m, tokens, self.weights, products, self.operands, room, zeroed)], stream)
+        gemm = gemm_step(launch, m, (x, None), self.weights, ((out.data_ptr(), self.n),), self.operands, room, zeroed)
+        run((self.launcher.row_pass.ahead_of(launch, room, m, x), gemm) if launch.follows_cast else (gemm,), stream)
         return out
 
 
 @functools.lru_cache(RECENT)
-def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, bool, int, tuple[int, ...], tuple[int, ...]]:
-    """The GEMM's launch, whether a cast precedes it, the token count, and the output's shape and strides."""
-    m, (shape, strides) = math.prod(x_shape[:-1]), contiguous_layout(x_shape[:-1], launcher.problem.n)
-    planner = launcher.after_cast if launcher.after_cast and launcher.casts_apart(m) else launcher
-    return planner.launch_for(m), planner is not launcher, m, shape, strides
+def _plan(launcher: Launcher, x_shape: torch.Size) -> tuple[Launch, int, tuple[int, ...], tuple[int, ...]]:
+    """The GEMM's launch, the token count, and the output's shape and strides."""
+    m = math.prod(x_shape[:-1])
+    return launcher.launch_for(m), m, *contiguous_layout(x_shape[:-1], launcher.problem.n)

@@ -31,10 +31,15 @@ class Planner:
     """The launches of one problem, under the settings of the moment it was made."""
 
     def __init__(
-        self, problem: Problem, device: int, copies_transposed: bool = False, may_cast_apart: bool = False
+        self,
+        problem: Problem,
+        device: int,
+        copies_transposed: bool = False,
+        may_cast_apart: bool = False,
+        follows_cast: bool = False,
     ) -> None:
         self.device, self.problem, self.copies_transposed = device, problem, copies_transposed
-        self.tokens_along_k = problem.grouping is Grouping.K
+        self.tokens_along_k, self.follows_cast = problem.grouping is Grouping.K, follows_cast
         assert problem.may_copy_transposed or not copies_transposed
         for prepare in before_first_call:
             prepare(problem)
@@ -46,23 +51,22 @@ class Planner:
         self.launch_for = functools.lru_cache(REMEMBERED_LAUNCHES)(self._launch_for)
         self.planned = functools.lru_cache(REMEMBERED_LAUNCHES)(self._plan)
         # The tiles and the strips of a dense GEMM are the same for all counts up to the end of a strip.
+        # After a cast kernel there are no strips.
         self.rounds_counts = self.problem.grouping is Grouping.NONE and not has_whole_rows(self.problem.recipe)
 
         self.after_cast: Planner | None = None
         if may_cast_apart and not self.card.is_limited:  # which a row pass does not keep to
-            self.after_cast = Planner(after_the_cast(problem), device)
+            self.after_cast = Planner(after_the_cast(problem), device, follows_cast=True)
             self.apart_is_faster = apart_is_faster(problem, self.card, batch_invariant)
-
-    def casts_apart(self, tokens: int) -> bool:
-        """Whether a cast kernel runs first. The GEMM is then `after_cast`'s."""
-        return self.after_cast is not None and self.apart_is_faster(tokens)
 
     def _launch_for(self, tokens: int, expected: int = 0) -> Launch:
         """`expected` is how many of an expert GEMM's rows are likely to be real."""
+        if self.after_cast and self.apart_is_faster(tokens):
+            return self.after_cast._launch_for(tokens)
         likely = expected if 0 < expected < tokens else tokens
         config, split = self.choose(likely)
         if self.rounds_counts:
-            tokens = likely = round_up(tokens, min(STRIP_ROWS, config.tile_m))
+            tokens = likely = round_up(tokens, config.tile_m if self.follows_cast else min(STRIP_ROWS, config.tile_m))
         return self.planned(config, split, tokens, likely)
 
     def _plan(self, config: Config, split: int, tokens: int, likely: int) -> Launch:
@@ -72,4 +76,4 @@ class Planner:
         )
         assert tiling is not None
         plan = make_plan(problem, m, tiling, limited=self.card.is_limited, copies_transposed=self.copies_transposed)
-        return Launch(self.kernel(config), problem, m, tiling, plan)
+        return Launch(self.kernel(config), problem, m, tiling, plan, self.follows_cast)

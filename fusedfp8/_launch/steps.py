@@ -36,11 +36,10 @@ def gemm_step(
 ) -> Step:
     """From where the operands lie. It writes the struct in the order that `gemm_arguments` declares."""
     kernel = launch.kernel
-    weights_room = kernel.weight_workspace.size
     parts = [
         caster_maps(kernel, rows, x[0], operands, stored_weights) if kernel.config.casters else b"",
-        tokens_argument(launch, rows, x[0], x[1], sources, workspace + weights_room),
-        weights_argument(kernel, launch.problem.k, weights, weights_room and workspace),
+        tokens_argument(launch, rows, x[0], x[1], sources, workspace),
+        weights_argument(kernel, launch.problem.k, weights, kernel.weight_workspace.size and workspace),
     ]
     for index, product in enumerate(products):
         parts.append(product_argument(launch, product_rows or rows, index, product, product_scales))

@@ -19,6 +19,7 @@ from fusedfp8._planning.source import argument_type, chain_source
 from fusedfp8._torch_ops import dispatch
 
 MOST_SHARED_BYTES = 227 * 1024
+IDS = cuda.CUlaunchAttributeID
 ITEM_BYTES = {kind: size for size, kind in tensor_map.TYPES.items()}
 SWIZZLE_BYTES = {kind: size for size, kind in tensor_map.SWIZZLES.items()}
 
@@ -43,10 +44,11 @@ def _encode_map(target, kind, rank, address, sizes, strides, box, steps, interle
     return 0
 
 
-def _attribute_ids(config):
-    """The binding shows none for a config that it did not make. Each takes 72 bytes, and starts with its id."""
+def _attributes(config):
+    """By their ids. The binding shows none for a config that it did not make. Each takes 72 bytes."""
     first = ctypes.c_void_p.from_address(config.getPtr() + 40).value
-    return [ctypes.c_int.from_address(first + 72 * index).value for index in range(config.numAttrs)]
+    attributes = [cuda.CUlaunchAttribute(_ptr=first + 72 * index) for index in range(config.numAttrs)]
+    return {each.id: each.value for each in attributes}
 
 
 class FakeDriver:
@@ -65,9 +67,15 @@ class FakeDriver:
         return any(0 <= address - each.data_ptr() <= each.nbytes() - length for each in self.storages)
 
     def launch(self, config, program, parameters, extra):
-        config = cuda.CUlaunchConfig(_ptr=config.value)
+        packed = ctypes.create_string_buffer(config)
+        config = cuda.CUlaunchConfig(_ptr=ctypes.addressof(packed))
         across, down = config.gridDimX, config.gridDimY
         assert 0 < across < 2**31 and 0 < down < 2**16 and config.sharedMemBytes <= MOST_SHARED_BYTES
+        attributes = _attributes(config)
+        overlap = attributes[IDS.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION]
+        assert overlap.programmaticStreamSerializationAllowed
+        if cluster := attributes.get(IDS.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION):
+            assert (cluster.clusterDim.x, cluster.clusterDim.y, cluster.clusterDim.z) == (across, 1, 1)
         arguments, steps, address = None, [], ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
         if program in self.argument_types:
             assert across <= 8, "a grid's rows are its clusters"
@@ -83,7 +91,7 @@ class FakeDriver:
             address += -(-ctypes.sizeof(kind) // 64) * 64
         if steps:
             self.chains.append(steps)
-            assert cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE in _attribute_ids(config)
+            assert attributes[IDS.CU_LAUNCH_ATTRIBUTE_COOPERATIVE].cooperative
             assert down <= MENU_CARD.clusters[across - 1], "the grid of a chain must be resident"
         self.launches.append(Launch(program.name, across * down, arguments, int(config.hStream)))
         return 0
