@@ -44,6 +44,9 @@ class Down(Linear):
 
 class SiluAndMul(nn.Module):
     def forward(self, x):
+        return self.forward_native(x)
+
+    def forward_native(self, x):
         gate, up = x.float().chunk(2, -1)
         return (nn.functional.silu(gate) * up).to(x.dtype)
 
@@ -159,7 +162,17 @@ def test_a_method_that_changes_later_gets_tensors(name, is_replaced):
     assert torch.equal(mlp(x), apart(mlp, x)) and distance(mlp(x), fused) > 0.5
 
 
-@pytest.mark.parametrize(("kind", "name"), [(GateUp, "forward"), (SiluAndMul, "forward"), (Method, "apply")])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (GateUp, "forward"),
+        (GateUp, "__call__"),
+        (Linear, "__call__"),
+        (SiluAndMul, "forward"),
+        (SiluAndMul, "forward_native"),
+        (Method, "apply"),
+    ],
+)
 @pytest.mark.parametrize("is_built_first", [True, False])
 def test_a_class_s_patch_is_called(kind, name, is_built_first, monkeypatch):
     mlp, x, function, calls = MLP(), torch.randn(3, 512).bfloat16(), getattr(kind, name), []
@@ -167,7 +180,14 @@ def test_a_class_s_patch_is_called(kind, name, is_built_first, monkeypatch):
     monkeypatch.setattr(kind, name, patch)
     mlp = mlp if is_built_first else MLP()
     out = mlp(x)
-    assert len(calls) == (2 if kind is Method else 1) and torch.equal(out, apart(mlp, x))
+    assert len(calls) == (2 if kind in (Method, Linear) else 1) and torch.equal(out, apart(mlp, x))
+
+
+def test_a_patch_of_one_gate_is_called():
+    mlp, x = MLP(), torch.randn(3, 512).bfloat16()
+    fused, function = mlp(x), mlp.act_fn.forward_native
+    mlp.act_fn.forward_native = lambda x: function(x * 2)
+    assert torch.equal(mlp(x), apart(mlp, x)) and distance(mlp(x), fused) > 0.5
 
 
 def test_a_hook_on_every_module_gets_its_tensors():

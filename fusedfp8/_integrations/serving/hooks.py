@@ -85,13 +85,18 @@ def is_a_known_forward(forward: Any) -> bool:
     return _digest("\n".join(map(ast.unparse, getattr(function, "body", ())))) in FORWARDS
 
 
+def functions_of(kind: type) -> list[tuple[type, str]]:
+    """Each that a call of this layer or method may run, by its class and its name."""
+    names = ((base, name) for base in kind.__mro__ if base is not nn.Module for name in vars(base))
+    return [(base, name) for base, name in names if name.startswith(("forward", "apply", "__call__"))]
+
+
 def is_unpatched(kind: type) -> bool:
-    """Whether each function that a call of this layer or method may run was written in its class."""
-    for base in (each for each in kind.__mro__ if each is not nn.Module):
-        for name in (each for each in vars(base) if each.startswith(("forward", "apply", "__call__"))):
-            code = getattr(getattr(base, name), "__code__", None)  # a wrapper copies the names, but not this
-            if code is None or code.co_qualname != f"{base.__qualname__}.{name}":
-                return False
+    """Whether each of those was written in its class."""
+    for base, name in functions_of(kind):
+        code = getattr(getattr(base, name), "__code__", None)  # a wrapper copies the names, but not this
+        if code is None or code.co_qualname != f"{base.__qualname__}.{name}":
+            return False
     return True
 
 

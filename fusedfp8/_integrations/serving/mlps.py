@@ -22,7 +22,7 @@ from ..._precompile.recording import on_meta
 from ..._torch_ops import library
 from .dense import Dense
 from .experts import GATES
-from .hooks import is_a_known_forward, is_unpatched
+from .hooks import functions_of, is_a_known_forward, is_unpatched
 from .kernels import kernels_of, meta
 from .startup import compile_ahead
 
@@ -47,6 +47,12 @@ class FusedMLP:
     def __init__(self, mlp: nn.Module, parts: list[nn.Module], gate: BoundOp) -> None:
         self._mlp, self._parts, self._gate = mlp, parts, gate
         self._methods: list[Any] = [parts[0].quant_method, parts[-1].quant_method]
+        # A patch replaces a function in its class, or hides it in a subclass or in an object.
+        self._watched, self._names = [(type(mlp), "forward")], []
+        for each in (*parts, *self._methods):
+            functions = [*functions_of(type(each)), (type(each), "__call__")]
+            self._watched += dict.fromkeys([*functions, *((type(each), name) for _, name in functions)])
+            self._names += [(each, name) for name in dict.fromkeys(name for _, name in functions)]
         self._known_functions = self._functions()
 
     def __getattr__(self, name: str) -> Any:
@@ -65,22 +71,19 @@ class FusedMLP:
         return deferred
 
     def _functions(self) -> list[Any]:
-        forwards = [type(each).forward for each in (self._mlp, *self._parts)]
-        return forwards + [type(each).apply for each in self._methods]
+        return [getattr(kind, name) for kind, name in self._watched]
 
     def _is_as_built(self) -> bool:
         """LoRA replaces a layer, and a hook or a patch would miss its tensor."""
-        if self._functions() != self._known_functions:
+        if self._functions() != self._known_functions or any(name in each.__dict__ for each, name in self._names):
             return False
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
             return False
         for name, part in zip(PARTS, self._parts):
-            is_watched = part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__
-            if is_watched or self._mlp._modules[name] is not part:
+            if part._forward_hooks or part._forward_pre_hooks or self._mlp._modules[name] is not part:
                 return False
-        for layer, method in zip((self._parts[0], self._parts[-1]), self._methods):
-            if layer.quant_method is not method or "apply" in method.__dict__:
-                return False
+        if self._parts[0].quant_method is not self._methods[0] or self._parts[-1].quant_method is not self._methods[1]:
+            return False
         return self._mlp.__dict__.get("swiglu_limit") is None  # with one, SGLang's DeepSeek goes around `act_fn`
 
 
