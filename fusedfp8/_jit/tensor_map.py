@@ -15,9 +15,7 @@ TYPES = {size: int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_U
 SWIZZLES = {size: int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{size}B")) for size in (32, 64, 128)}
 _NO_SWIZZLE = int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE)
 _NO_INTERLEAVE = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
-_PROMOTIONS = {
-    size: int(getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B")) for size in (128, 256)
-}
+_FETCH_256_BYTES = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B)  # into L2, on a miss
 _ZERO_FILL = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)  # reads past an edge give zeros
 _EVERY_ELEMENT = struct.pack("2I", 1, 1)
 _pack_sizes, _pack_stride, _pack_box = (struct.Struct(each).pack for each in ("2Q", "Q", "2I"))
@@ -25,15 +23,9 @@ _Room = ctypes.c_char * (MAP_BYTES + ALIGNMENT)
 
 
 def matrix_map(
-    address: int,
-    item_bytes: int,
-    shape: tuple[int, int],
-    row_stride: int,
-    box: tuple[int, int],
-    swizzled: bool,
-    fetch_bytes: int = 256,
+    address: int, item_bytes: int, shape: tuple[int, int], row_stride: int, box: tuple[int, int], swizzled: bool
 ) -> bytes:
-    """A context must be current. A miss brings `fetch_bytes` into L2."""
+    """A context must be current."""
     room = _Room()
     start = ctypes.addressof(room)
     offset = -start % ALIGNMENT
@@ -48,7 +40,7 @@ def matrix_map(
         _EVERY_ELEMENT,
         _NO_INTERLEAVE,
         SWIZZLES[box[1] * item_bytes] if swizzled else _NO_SWIZZLE,
-        _PROMOTIONS[fetch_bytes],
+        _FETCH_256_BYTES,
         _ZERO_FILL,
     )
     if status:

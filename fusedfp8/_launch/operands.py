@@ -141,7 +141,7 @@ def _packed_map(problem: Problem, height: int, rows: Rows, box_rows: int) -> byt
     """Of FP4's bytes. See `map_column` in `gemm/loader.cuh`."""
     (address, stride), together = rows, 2 if problem.interleaved else 1
     shape = max(1, problem.experts) * height // together, (together - 1) * stride + problem.k // 2
-    return matrix_map(address, 1, shape, together * stride, (box_rows, BLOCK // 2), PLAIN, fetch_bytes=BLOCK)
+    return matrix_map(address, 1, shape, together * stride, (box_rows, BLOCK // 2), PLAIN)
 
 
 @functools.lru_cache(RECENT)

@@ -24,6 +24,7 @@ MAX_CLUSTER = 8  # the largest portable one
 LONG_SPLITS = 12, 16, 20, 28, 40, 60, 120
 SHORTEST_SLICED_PART = 4  # products; shorter ones do not pay for the trip through global memory
 MAX_STAGES = 16
+MOST_FP4_ROWS_IN_FLIGHT = 6 * 256  # over all stages. With more, memory serves them more slowly
 MOST_OVERLAPPED_K_BLOCKS = 12  # past that a tile's ends count for little, and the plain loop is faster
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_BYTES_PER_CTA = 1024
@@ -159,6 +160,8 @@ def layout_of(problem: Problem, config: Config) -> Layout:
     fixed_bytes += DECODE_TABLE_BYTES * (config.weight_source is Source.FP4)
     room = SM_SHARED_BYTES // config.ctas_per_sm - RESERVED_BYTES_PER_CTA - fixed_bytes
     stage_bytes, most_stages = _stage_bytes(problem, config), min(MAX_STAGES, scale_stages)
+    if config.weight_source is Source.FP4:
+        most_stages = min(most_stages, MOST_FP4_ROWS_IN_FLIGHT // config.tile_n)
 
     output_bytes, chunk_bytes = 128, _chunk_bytes(problem, config)
     if config.split_k:

@@ -11,14 +11,15 @@ template <int GROUPS, int BATCH> struct RowExponents {
     const u8* first;  // of the batch
     u32 word[4 * CHUNKS];
 
-    // A batch that follows another starts in that one's last chunk.
+    // A batch that follows another starts in that one's last chunk. Later batches come back to the same line, and with
+    // `L1::no_allocate` they would have to fetch it from memory again.
     DEVICE void load(int k_block, bool follows) {
         const int offset = (u64)first % 16, end = offset + GROUPS - k_block * GROUPS_PER_BLOCK;
         UNROLL for (int i = 0; i < 4; ++i) word[i] = word[BATCH + i];
         UNROLL for (int i = 0; i < CHUNKS; ++i) {
             u32* to = word + 4 * i;
             asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0;"
-                         "@p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%5];}"
+                         "@p ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%5];}"
                          : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
                          : "r"(int(i == 0 ? !follows : 16 * i < end)), "l"(first - offset + 16 * i) : "memory");
         }

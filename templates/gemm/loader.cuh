@@ -88,8 +88,10 @@ template <class G> struct Loader {
             const int row = G::HAS_EXPERTS ? tile.expert * G::height(0) + at.row : at.row;
             const int column = map_column(args.weights[at.weight], row, k_block);
             u8* to = shared.weights[state.stage] + first * Weights::STAGED_ROW_BYTES;
-            if (!Weights::MULTICAST && args.plan.weights_read_once) tma_load_once(to, map, column, map_row(row), full);
-            else if constexpr (G::DECODES_WEIGHTS) tma_load<false>(to, map, column, map_row(row), full);
+            // What one miss brings into L2 serves four k-blocks of FP4. Marked as read once, it would not last for them.
+            if constexpr (G::DECODES_WEIGHTS) tma_load<false>(to, map, column, map_row(row), full);
+            else if (!Weights::MULTICAST && args.plan.weights_read_once)
+                tma_load_once(to, map, column, map_row(row), full);
             else load_box<Weights>(to, map, k_block, row, full);
         }
     }
