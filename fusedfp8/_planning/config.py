@@ -170,7 +170,7 @@ def layout_of(problem: Problem, config: Config) -> Layout:
         # At least 2 KB a warp; and whatever the stages leave, up to a whole tile.
         chunk_for_all = MATH_WARPS * 16 * chunk_bytes
         spare = room - min(most_stages, (room - MATH_WARPS * 2048) // stage_bytes) * stage_bytes
-        output_bytes = min(spare, 2 * config.tile_m * config.tile_n) // chunk_for_all * chunk_for_all
+        output_bytes = min(spare, 2 * max(config.tile_m, BLOCK) * config.tile_n) // chunk_for_all * chunk_for_all
     stages = min(most_stages, (room - output_bytes) // stage_bytes)
     shared_bytes = stages * stage_bytes + output_bytes + fixed_bytes
     stages_operand = _stages_operand(problem, config, stages, output_bytes)
@@ -180,6 +180,8 @@ def layout_of(problem: Problem, config: Config) -> Layout:
 def _stages_operand(problem: Problem, config: Config, stages: int, output_bytes: int) -> bool:
     buffer_bytes = MATH_WARPS * 16 * _chunk_bytes(problem, config)
     if problem.stageable_operand is None or not buffer_bytes or config.weight_source is Source.IN_STAGE:
+        return False
+    if config.tile_m < BLOCK:  # its buffers are for both warpgroups' rows
         return False
     buffers = sum(size // buffer_bytes for size in (output_bytes, config.tile_m * BLOCK, config.tile_n * BLOCK))
     return buffers * buffer_bytes >= 2 * config.tile_m * config.tile_n and problem.k_blocks >= stages
@@ -310,6 +312,9 @@ def _many_token_configs(problem: Problem) -> Iterator[Config]:
         yield Config(256, tile_n, *sources, multicast=multicast, lean_producers=lean)
     for tile_n, multicast in itertools.product((32, 64, 96, 112, 128, 160, 176, 192, 256), ("", "tokens", "weights")):
         yield Config(128, tile_n, *sources, multicast=multicast, lean_producers=lean)
+    # It leaves one warpgroup idle, but spreads a small product over twice the SMs.
+    if sources == (Source.FP8, Source.FP8) and problem.grouping is Grouping.NONE and has_plain_blocks(problem.recipe):
+        yield Config(64, 32, *sources, lean_producers=lean)
     if _stages_can_cast_weights(problem):
         yield from (Config(tile_m, BLOCK, sources[0], Source.IN_STAGE) for tile_m in (128, 256))
 

@@ -35,6 +35,7 @@ KERNEL_SHARPNESS = 4.04
 # One block of K.
 MULTIPLY = 0.341  # for each 128x128 of a tile
 MULTIPLY_SWAPPED = 0.457
+MULTIPLY_ALONE = 0.115  # by one warpgroup, whose waits nothing hides
 SCALE_SLOT = 0.00626  # each of a tile's weight scales
 CAST_TOKEN_GROUP = 0.23  # eight rows, by one warp
 CAST_PROLOGUE = 0.246
@@ -157,6 +158,8 @@ def _block(problem: Problem, m: int, tiling: Tiling, rows: float, busy: int) -> 
     if not has_whole_rows(problem.recipe):
         multiply += SCALE_SLOT * config.tile_n / max(16, layout.weight_rows_per_scale)
     multiply *= 1 - POWER_REGAINED * max(0, 1 - busy / CARD_SMS)
+    if config.tile_m < BLOCK and not config.swap_ab:
+        multiply = MULTIPLY_ALONE
 
     token_bytes, weight_bytes, cast = min(config.tile_m, m) * BLOCK, config.tile_n * BLOCK, 0.0
     if config.token_source is Source.IN_STAGE:

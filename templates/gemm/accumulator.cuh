@@ -15,7 +15,7 @@ DEVICE int fragment_column(int element) { return element / 4 * 8 + lane_index() 
 
 template <class G, class Consumers> struct Accumulator {
     // The tile takes MMAS_A x MMAS_B products of MMA_M x MMA_N.
-    static constexpr int MMAS_A = OperandA<G>::TILE_ROWS / Consumers::MMA_M;
+    static constexpr int MMAS_A = ceil_div(OperandA<G>::TILE_ROWS, Consumers::MMA_M);
     static constexpr int MMAS_B = OperandB<G>::TILE_ROWS / G::MMA_N;
     static constexpr int ELEMENTS = G::MMA_N / 2;
     using Fragment = float[ELEMENTS];

@@ -165,6 +165,34 @@ template <class G> struct Loader {
         __syncwarp();  // every hold, before the arrival that could end the phase
     }
 
+    DEVICE void load_stage(const Tile<G>& tile, int k_block) const {
+        load_tokens(tile, k_block);
+        if (!G::COMBINES || state.count >= G::STAGES) load_weights(tile, k_block);
+    }
+
+    // The narrowest tiles wait for this loop, and one lane runs it sooner alone. Wider tiles would lose 1% by that.
+    DEVICE void load_stages(const Tile<G>& tile, int first, int end) {
+        if constexpr (G::TILE_N <= 32) {
+            const PipelineState<G> at_first = state;
+            if (elect_one()) {
+                NO_UNROLL for (int k_block = first; k_block < end; ++k_block) {
+                    pipeline.producer_acquire(state);
+                    load_stage(tile, k_block);
+                    state.advance();
+                }
+            }
+            __syncwarp();  // that lane's waits, before the others copy the next scales
+            state = at_first;
+            state.advance_by(end - first);
+        } else {
+            NO_UNROLL for (int k_block = first; k_block < end; ++k_block) {
+                pipeline.producer_acquire(state);
+                if (elect_one()) load_stage(tile, k_block);
+                state.advance();
+            }
+        }
+    }
+
     // Weights wait for the tokens' cast too. Sent ahead, they would queue before its accesses and delay everything.
     DEVICE void load_tile(const Tile<G>& tile) {
         constexpr bool LOADS_FP8_TOKENS = Tokens::SOURCE == Source::FP8 && !G::GATHERS_TOKENS;
@@ -182,16 +210,7 @@ template <class G> struct Loader {
             pipeline.producer_acquire(state);
             if (COPIES_SCALES) copy_scales(tile, k_block, end - k_block, copies_token_scales);
 
-            // The whole warp loops, so that TMA's operands stay in uniform registers. A lone lane is too slow for
-            // narrow tiles.
-            NO_UNROLL for (int next = k_block; next < end; ++next) {
-                pipeline.producer_acquire(state);
-                if (elect_one()) {
-                    load_tokens(tile, next);
-                    if (!G::COMBINES || state.count >= G::STAGES) load_weights(tile, next);
-                }
-                state.advance();
-            }
+            load_stages(tile, k_block, end);
             k_block = end;
         }
 

@@ -204,7 +204,7 @@ template <class G, class Consumers> struct Mainloop {
         state.advance();
     }
 
-    // ---- A last tile may have no row for a warpgroup, which then only passes the stages on
+    // ---- A last tile, or any of 64 tokens, may have no row for a warpgroup, which then only passes the stages on
 
     DEVICE bool can_skip(const Tile<G>& tile) const {
         constexpr bool HAS_OTHER_WORK = G::SWAP_AB || G::SPLIT_K || G::CASTS_WEIGHTS_IN_STAGE;

@@ -78,6 +78,7 @@ def one_of_each_family(configs):
     for config in sorted(configs, key=lambda config: (config.tile_m * config.tile_n, config.tile_m)):
         key = (
             config.swap_ab,
+            not config.swap_ab and config.tile_m < 128,
             config.multicast,
             config.token_source,
             config.weight_source,
