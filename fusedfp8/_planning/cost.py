@@ -77,6 +77,7 @@ CAST_WEIGHT_BY_CTA = 0.438  # one block of it
 CAST_APART = 0.25  # so little, since it hides the GEMM's own start
 CAST_APART_IN_CHAIN = 1.6  # more, where the previous GEMM would have done so
 CAST_APART_RATE = 3.2e6
+CAST_APART_ROW = 0.0012  # however short it is, since each starts a CTA
 PROLOGUE_STRIP = 0.2  # what a prologue adds to CAST_STRIP
 PROLOGUE_START = 1.5  # and to START_SHARED_PASS
 FIRST_WAVE_STRIP = 0.15  # without one, what is added for the strips that the first tiles wait for
@@ -85,7 +86,8 @@ HAND_OVER = 1.0  # and to their start
 
 def predict_cast_apart(problem: Problem, m: int) -> float:
     read = problem.x_dtype.itemsize * (2 if problem.gated_input else 1)
-    return CAST_APART + CAST_APART_IN_CHAIN * _follows_a_gemm(problem) + m * problem.k * (read + 1) / CAST_APART_RATE
+    row = max(problem.k * (read + 1) / CAST_APART_RATE, CAST_APART_ROW)
+    return CAST_APART + CAST_APART_IN_CHAIN * _follows_a_gemm(problem) + m * row
 
 
 def _follows_a_gemm(problem: Problem) -> bool:

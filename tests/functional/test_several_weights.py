@@ -219,6 +219,14 @@ def test_a_plain_layer_has_the_same_bits_when_it_casts_apart(k, dtype, options):
     assert_same_bits(*results)
 
 
+def test_many_short_rows_are_not_cast_apart():
+    floats = torch.empty(16384, 256, dtype=torch.bfloat16)
+    frozen = fusedfp8.quantize_weight(floats[:256])
+    with fake_driver.installed() as fake:
+        linear(floats, frozen)
+    assert len(fake.launches) == 1
+
+
 def test_a_frozen_layer_casts_apart_for_middling_token_counts_alone():
     floats = torch.empty(4096, 1024, dtype=torch.bfloat16)
     frozen = fusedfp8.quantize_weight(floats)
