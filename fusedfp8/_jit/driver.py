@@ -124,9 +124,13 @@ class Grid(NamedTuple):
     cooperative: bool = False  # it starts only once all its CTAs can, so they may wait for each other
 
 
+# Configs point into these for good. A cache cannot own them: of two threads that miss it together, it keeps one result.
+_attribute_buffers: dict[bytes, Any] = {}
+
+
 @functools.cache
-def _attributes(cluster: int, cooperative: bool) -> tuple[int, int, Any]:
-    """Their address, their number, and their owner."""
+def _attributes(cluster: int, cooperative: bool) -> tuple[int, int]:
+    """Their address and their number."""
     names = driver.CUlaunchAttributeID
     # Every kernel waits for its predecessor before it touches what that one uses, so it may always start early.
     attributes = [_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)]
@@ -134,13 +138,13 @@ def _attributes(cluster: int, cooperative: bool) -> tuple[int, int, Any]:
         attributes.append(_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1))
     if cooperative:
         attributes.append(_pack_attribute(names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1, 0, 0))
-    owner = ctypes.create_string_buffer(b"".join(attributes))
-    return ctypes.addressof(owner), len(attributes), owner
+    packed = b"".join(attributes)
+    return ctypes.addressof(_attribute_buffers.setdefault(packed, ctypes.create_string_buffer(packed))), len(attributes)
 
 
 def _launch_config(grid: Grid, stream: int) -> bytes:
     (across, down), threads, shared_bytes, clustered, cooperative = grid
-    attributes, count, _ = _attributes(clustered and across, cooperative)
+    attributes, count = _attributes(clustered and across, cooperative)
     return _pack_config(across, down, 1, threads, 1, 1, shared_bytes, stream, attributes, count)
 
 
